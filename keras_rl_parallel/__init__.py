@@ -1,0 +1,51 @@
+"""Fast, parallel reinforcement learning for Keras 3 and TensorFlow.
+
+The names here and in `callbacks` are public; every other module is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from keras_rl_parallel.common.errors import DivergenceError, EnvError, RunError
+from keras_rl_parallel.common.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from keras_rl_parallel import callbacks
+    from keras_rl_parallel.agents.d3qn import D3QN, D3QNConfig
+    from keras_rl_parallel.agents.loading import load
+    from keras_rl_parallel.training.results import Evaluation, History
+
+__all__ = [
+    "D3QN",
+    "D3QNConfig",
+    "DivergenceError",
+    "EnvError",
+    "Evaluation",
+    "History",
+    "RunError",
+    "__version__",
+    "callbacks",
+    "load",
+]
+
+# Imported on first use: every actor imports this package, and needs none of them.
+_HOMES = {
+    "D3QN": "agents.d3qn",
+    "D3QNConfig": "agents.d3qn",
+    "Evaluation": "training.results",
+    "History": "training.results",
+    "load": "agents.loading",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "callbacks":
+            return importlib.import_module(f"{__name__}.callbacks")
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+import sys
+
+from keras_rl_parallel.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,38 @@
+"""Messages over the pipes that an actor inherits.
+
+Only the two processes hold these pipes, so there is no port to guard and no /dev/shm to fill.
+"""
+
+import pickle
+import struct
+from typing import IO, Any
+
+_LENGTH = struct.Struct("<Q")
+
+# An actor writes this first: start-up code such as sitecustomize may have printed before it.
+GREETING = b"keras_rl_parallel actor\n"
+
+
+def send(pipe: IO[bytes], message: object) -> None:
+    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    pipe.write(_LENGTH.pack(len(payload)) + payload)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes]) -> Any:
+    """The next message. Raises EOFError once the other side is gone."""
+    (length,) = _LENGTH.unpack(_read(pipe, _LENGTH.size))
+    return pickle.loads(_read(pipe, length))
+
+
+def await_greeting(pipe: IO[bytes]) -> None:
+    while not (line := pipe.readline()).endswith(GREETING):
+        if not line:
+            raise EOFError
+
+
+def _read(pipe: IO[bytes], size: int) -> bytes:
+    data = pipe.read(size)
+    if len(data) < size:
+        raise EOFError
+    return data

@@ -1,0 +1,73 @@
+"""Plays evaluation episodes a slice at a time, so that training can go on between slices."""
+
+import collections
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from keras_rl_parallel.actors.messages import EvaluatedEpisode, EvaluationJob
+from keras_rl_parallel.common.randomness import GlobalRandomStream, seed_globals
+from keras_rl_parallel.envs.checked import CheckedEnv
+
+_Turn = tuple[int, list[EvaluatedEpisode]]  # Steps taken, and the episodes that they ended.
+
+
+class Evaluator:
+    """A queue of jobs. Its randomness is its own, so it never changes what training draws."""
+
+    def __init__(self) -> None:
+        self.jobs: collections.deque[EvaluationJob] = collections.deque()
+        self._playing: Iterator[_Turn] | None = None
+        self._globals = GlobalRandomStream(0)
+
+    def add(self, jobs: Iterable[EvaluationJob]) -> None:
+        self.jobs.extend(jobs)
+
+    def advance(
+        self, envs: Sequence[CheckedEnv], *, steps: float = np.inf, seconds: float = np.inf
+    ) -> tuple[EvaluatedEpisode, ...]:
+        """Play the oldest job on, up to its end or either limit."""
+        if self._playing is None:
+            self._playing = _play(self.jobs[0], envs)
+        finished: list[EvaluatedEpisode] = []
+        deadline = time.monotonic() + seconds
+        with self._globals:
+            for taken, ended in self._playing:
+                finished += ended
+                steps -= taken
+                if steps <= 0 or time.monotonic() > deadline:
+                    break
+            else:
+                self._playing = None
+                self.jobs.popleft()
+        return tuple(finished)
+
+
+def _play(job: EvaluationJob, envs: Sequence[CheckedEnv]) -> Iterator[_Turn]:
+    forward = job.policy.compile()
+    rng = np.random.default_rng(job.seeds)
+    spec = envs[0].spaces.observation
+    observations = np.zeros((len(envs), *spec.shape), spec.dtype)
+    waiting = collections.deque(job.seeds)
+    playing: dict[int, int] = {}  # From an env's column to its episode's seed.
+    while waiting or playing:
+        for column, env in enumerate(envs):
+            if waiting and column not in playing:
+                playing[column] = seed = waiting.popleft()
+                seed_globals(seed)
+                observations[column] = env.reset(seed)
+        actions = job.exploration.choose(forward(observations), rng)
+        taken, ended = len(playing), []
+        for column in list(playing):
+            env = envs[column]
+            observations[column], _, terminated, truncated, _ = env.step(actions[column])
+            over = terminated or truncated
+            if over or env.episode_length >= job.cap:
+                seed = playing.pop(column)
+                ended.append(
+                    EvaluatedEpisode(
+                        job.evaluation, seed, env.episode_return, env.episode_length, not over
+                    )
+                )
+        yield taken, ended

@@ -1,0 +1,99 @@
+"""Everything that passes between a run and its actors."""
+
+import dataclasses
+from typing import NamedTuple
+
+from keras_rl_parallel.actors.exploration import EpsilonGreedy
+from keras_rl_parallel.actors.policy import Policy
+from keras_rl_parallel.envs.source import EnvSource
+from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.replay.chunk import Chunk
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """The first message to an actor."""
+
+    env: EnvSource
+    spaces: Spaces
+    eval_env: EnvSource | None = None
+    max_episode_steps: int | None = None
+    reproducible: bool = False  # Nothing that the actor sends may depend on a clock.
+    entropy: tuple[int, ...] = (0,)
+    actor: int = 0
+    registrations: dict[str, bytes] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Staffing:
+    """Which env copies an actor runs, by index. A later one may add training copies.
+
+    With no `evaluation` copies, evaluation takes the place of the one training copy between two
+    of its episodes.
+    """
+
+    training: tuple[int, ...]
+    evaluation: tuple[int, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluationJob:
+    evaluation: int
+    policy: Policy
+    exploration: EpsilonGreedy
+    seeds: tuple[int, ...]
+    cap: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """Work for an actor, which does nothing unasked. That is how the limiter pauses it."""
+
+    ticket: int
+    steps: int = 0
+    policy: Policy | None = None  # None: the same as before.
+    exploration: EpsilonGreedy = dataclasses.field(default_factory=EpsilonGreedy)
+    evaluations: tuple[EvaluationJob, ...] = ()
+    finish_evaluations: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Halt:
+    """Take no more training steps, even those already ordered."""
+
+
+class Episode(NamedTuple):
+    episode_return: float
+    length: int
+    end: int  # How many of its chunk's steps had been taken when it ended.
+    pickled_info: dict[str, bytes]
+
+
+class EvaluatedEpisode(NamedTuple):
+    evaluation: int
+    seed: int
+    episode_return: float
+    length: int
+    capped: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """A result of an order. `done` marks the last. With no ticket, it comes from idle time."""
+
+    actor: int
+    ticket: int | None
+    done: bool = False
+    chunk: Chunk | None = None
+    episodes: tuple[Episode, ...] = ()
+    evaluated: tuple[EvaluatedEpisode, ...] = ()
+    step_seconds: float = 0.0  # What the chunk's steps took, without the policy or resets.
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    actor: int
+    message: str
+
+
+Command = Staffing | Order | Halt

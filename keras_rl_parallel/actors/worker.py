@@ -1,0 +1,171 @@
+"""What an actor does with its orders, the same in a process of its own or in the caller's."""
+
+import contextlib
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from keras_rl_parallel.actors.collector import Collector, Slot
+from keras_rl_parallel.actors.evaluator import Evaluator
+from keras_rl_parallel.actors.messages import Order, Report, Setup, Staffing
+from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.errors import EnvError
+from keras_rl_parallel.common.randomness import GlobalRandomStream, draw_seed
+from keras_rl_parallel.envs.checked import CheckedEnv
+from keras_rl_parallel.envs.source import EnvSource
+
+# A chunk is sent when its order is filled or after this long, whichever comes first.
+SEND_SECONDS = 0.1
+_IDLE_SLICE_SECONDS = 0.002
+
+
+class Worker:
+    """Its methods yield reports and never send, so any channel can carry them."""
+
+    def __init__(self, setup: Setup, place: str) -> None:
+        self.halted = False  # Training is over; evaluation may go on.
+        self.dismissed = False  # Nobody is listening any more.
+        self._setup = setup
+        self._place = place
+        rng = np.random.default_rng([*setup.entropy, setup.actor])
+        self._globals = GlobalRandomStream(draw_seed(rng))
+        self._collector = Collector(
+            setup.spaces.observation, rng, seed_every_episode=setup.reproducible
+        )
+        self._evaluator = Evaluator()
+        self._forward: Callable[[Array], Array] | None = None
+        self._evaluation_indices: tuple[int, ...] = ()
+        self._evaluation_envs: list[CheckedEnv] = []
+        self._steps_evaluation_waited = 0
+
+    @property
+    def has_idle_work(self) -> bool:
+        return (
+            bool(self._evaluator.jobs and self._evaluation_indices) and not self._setup.reproducible
+        )
+
+    def handle(self, command: Staffing | Order) -> Iterator[Report]:
+        if isinstance(command, Staffing):
+            self._staff(command)
+        else:
+            yield from self._fill(command)
+
+    def use_idle_time(self) -> Iterator[Report]:
+        evaluated = self._evaluator.advance(self._own_envs(), seconds=_IDLE_SLICE_SECONDS)
+        if evaluated:
+            yield Report(self._setup.actor, None, evaluated=evaluated)
+
+    def close(self) -> None:
+        for env in [*(slot.env for slot in self._collector.slots), *self._evaluation_envs]:
+            try:
+                env.close()
+            except EnvError as error:
+                warnings.warn(str(error), stacklevel=1)  # The others must still be closed.
+
+    def _staff(self, staffing: Staffing) -> None:
+        self._evaluation_indices = staffing.evaluation
+        slots = self._collector.slots
+        with self._globals:
+            for index in staffing.training[len(slots) :]:
+                slots.append(Slot(index, self._make(self._setup.env, index)))
+
+    def _make(self, source: EnvSource, index: int) -> CheckedEnv:
+        env = source.make(index, limit=self._setup.max_episode_steps, place=self._place)
+        if not env.spaces.fits(self._setup.spaces):
+            env.close()
+            raise EnvError(
+                f"The env in {self._place} has {env.spaces}, but the agent has "
+                f"{self._setup.spaces}. Every copy needs the same spaces."
+            )
+        others = [*(slot.env for slot in self._collector.slots), *self._evaluation_envs]
+        if any(env.raw is other.raw for other in others):
+            raise EnvError(
+                f"{source.name} returned the same env twice. Make a new one in each call, "
+                "or pass `envs_per_actor=1`."
+            )
+        return env
+
+    def _fill(self, order: Order) -> Iterator[Report]:
+        if order.policy is not None:
+            self._forward = order.policy.compile()
+        self._evaluator.add(order.evaluations)
+        if self._evaluation_indices:
+            yield from self._evaluate_beside_training(order)
+        remaining = order.steps
+        while remaining and not self.halted:
+            if self._awaits_training_env() and self._can_borrow_training_env():
+                yield from self._evaluate_in_place_of_training(order)
+            assert self._forward is not None
+            with self._globals:
+                chunk, episodes, step_seconds = self._collector.collect(
+                    remaining, self._forward, order.exploration, self._send_rule()
+                )
+            remaining -= len(chunk)
+            if self._awaits_training_env():
+                self._steps_evaluation_waited += len(chunk)
+            done = not remaining and not order.finish_evaluations
+            yield Report(
+                self._setup.actor, order.ticket, done, chunk, episodes, step_seconds=step_seconds
+            )
+            if done:
+                return
+        if order.finish_evaluations and self._awaits_training_env():
+            yield from self._evaluate_in_place_of_training(order)
+        yield Report(self._setup.actor, order.ticket, done=True)
+
+    def _send_rule(self) -> Callable[[bool], bool]:
+        deadline = math.inf if self._setup.reproducible else time.monotonic() + SEND_SECONDS
+        awaited = self._awaits_training_env()
+        return lambda episode_ended: (
+            self.halted or (awaited and episode_ended) or time.monotonic() > deadline
+        )
+
+    def _awaits_training_env(self) -> bool:
+        return bool(self._evaluator.jobs) and not self._evaluation_indices
+
+    def _can_borrow_training_env(self) -> bool:
+        """Between episodes, or when the training episode seems never to end."""
+        between_episodes = self._collector.slots[0].observation is None
+        return between_episodes or self._steps_evaluation_waited >= self._evaluator.jobs[0].cap
+
+    def _evaluate_beside_training(self, order: Order) -> Iterator[Report]:
+        """Give the newest job as many steps as training gets, after finishing older ones."""
+        if self._evaluator.jobs:
+            leave = 0 if order.finish_evaluations else 1
+            yield from self._finish_jobs(order, self._own_envs(), leave)
+        if self._evaluator.jobs and (
+            evaluated := self._evaluator.advance(self._own_envs(), steps=order.steps)
+        ):
+            yield Report(self._setup.actor, order.ticket, evaluated=evaluated)
+
+    def _evaluate_in_place_of_training(self, order: Order) -> Iterator[Report]:
+        slot = self._collector.slots[0]
+        # Unless it is seeded anew, training would repeat its episodes after each evaluation.
+        slot.observation, slot.seeded = None, False
+        self._steps_evaluation_waited = 0
+        if self._setup.eval_env is None:
+            yield from self._finish_jobs(order, [slot.env], leave=0)
+            return
+        # Only one env may be alive, so the two take turns.
+        self._collector.slots.pop().env.close()
+        with GlobalRandomStream(0):
+            env = self._make(self._setup.eval_env, slot.index)
+        with contextlib.closing(env):
+            yield from self._finish_jobs(order, [env], leave=0)
+        if not order.finish_evaluations:
+            self._staff(Staffing((slot.index,)))
+
+    def _finish_jobs(self, order: Order, envs: list[CheckedEnv], leave: int) -> Iterator[Report]:
+        while len(self._evaluator.jobs) > leave:
+            evaluated = self._evaluator.advance(envs, seconds=SEND_SECONDS)
+            yield Report(self._setup.actor, order.ticket, evaluated=evaluated)
+
+    def _own_envs(self) -> list[CheckedEnv]:
+        source = self._setup.eval_env or self._setup.env
+        for index in self._evaluation_indices[len(self._evaluation_envs) :]:
+            with GlobalRandomStream(0):
+                self._evaluation_envs.append(self._make(source, index))
+        return self._evaluation_envs

@@ -1,0 +1,1 @@
+"""Internal: the agents. Use them as `keras_rl_parallel.D3QN`."""

@@ -1,0 +1,328 @@
+"""What every agent can do. An algorithm adds its settings, networks and update."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import math
+import os
+import secrets
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
+
+import numpy as np
+
+from keras_rl_parallel.actors.exploration import EpsilonGreedy
+from keras_rl_parallel.actors.policy import Program
+from keras_rl_parallel.agents import networks
+from keras_rl_parallel.agents.config import AgentConfig, to_json
+from keras_rl_parallel.agents.experience import new_experience, replay_capacity
+from keras_rl_parallel.agents.live_model import LiveModel
+from keras_rl_parallel.agents.predict import choose_actions
+from keras_rl_parallel.callbacks import Callback
+from keras_rl_parallel.common.errors import DivergenceError, RunError
+from keras_rl_parallel.common.randomness import GlobalRandomStream
+from keras_rl_parallel.common.settings import PATH, refuse_unknown, whole
+from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
+from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.learner.devices import resolve_strategy
+from keras_rl_parallel.learner.loop import Learner, Update
+from keras_rl_parallel.learner.runtime import keras
+from keras_rl_parallel.learner.weights import Snapshot
+from keras_rl_parallel.replay.buffers import UniformReplay
+from keras_rl_parallel.replay.limiter import Limiter
+from keras_rl_parallel.storage.model_file import write_model
+from keras_rl_parallel.storage.ranking import Candidate
+from keras_rl_parallel.training.budget import Budget
+from keras_rl_parallel.training.evaluate import evaluate
+from keras_rl_parallel.training.fit import fit
+from keras_rl_parallel.training.options import EvaluateOptions, FitOptions
+from keras_rl_parallel.training.results import Evaluation, History
+from keras_rl_parallel.training.state import RunState, Trainee
+
+Config = TypeVar("Config", bound=AgentConfig)
+Auto = Literal["auto"]
+
+_SETTING_HINTS = {
+    "lr": "Did you mean `learning_rate`?",
+    **{name: "Pass it to `fit` instead." for name in FitOptions.names()},
+}
+
+
+class Agent(abc.ABC, Generic[Config]):
+    """Attributes:
+    config: The settings.
+    stop_training: Set it to True in a callback to end the run cleanly.
+    """
+
+    _algorithm: ClassVar[str]
+    _config_type: type[Config]
+
+    def __init__(
+        self, env: Any, model: Any, strategy: Any, seed: int | None, settings: Mapping[str, Any]
+    ) -> None:
+        refuse_unknown(settings, self._config_type.names(), self._algorithm, _SETTING_HINTS)
+        self.config = self._config_type(**settings)
+        if "learning_rate" in settings and not isinstance(self.config.optimizer, str):
+            raise ValueError(
+                "A Keras optimizer brings its own learning rate. Set it there, and leave "
+                "`learning_rate` out."
+            )
+        seed = whole(0).or_(None).check("seed", seed)
+        self.stop_training = False
+        self._state = RunState(secrets.randbelow(2**31) if seed is None else seed)
+        self._rng = np.random.default_rng(self._state.seed)
+        # `load` passes an env that it has inspected, or only the spaces if it has none.
+        env = env if isinstance(env, InspectedEnv | Spaces) else EnvSource.of(env).inspect()
+        self._env = env if isinstance(env, InspectedEnv) else None
+        self._spaces: Spaces = self._env.spaces if self._env else env
+        if self._env:
+            replay_capacity(self.config, self._spaces.observation)
+        self._batch_size_is_users = "batch_size" in settings
+        self._strategy = None if strategy is None else self._fit_batch_to(strategy)
+        self._learner: Learner | None = None
+        self._experience: tuple[UniformReplay, Limiter] | None = None
+        self._is_training = False
+        self._built_model: LiveModel | None = None
+        if model is not None:
+            spec, outputs = self._spaces.observation, self._spaces.action.count
+            self._built_model = LiveModel(networks.adopt(model, spec, outputs, self.seed), spec)
+
+    @abc.abstractmethod
+    def _default_model(self) -> keras.Model: ...
+
+    @abc.abstractmethod
+    def _new_update(self) -> Update:
+        """Called in the strategy's scope."""
+
+    @abc.abstractmethod
+    def _exploration(self, step: int) -> EpsilonGreedy: ...
+
+    @property
+    def seed(self) -> int:
+        """The seed that was given, or the one drawn in its place."""
+        return self._state.seed
+
+    @property
+    def history(self) -> History:
+        """The run so far."""
+        return self._state.history
+
+    @property
+    def model(self) -> keras.Model:
+        """The Keras model with the latest weights. Training goes on from whatever it holds."""
+        return self._live_model.showing(self._state.latest)
+
+    def fit(
+        self,
+        steps: int | None = None,
+        episodes: int | None = None,
+        *,
+        actors: int | Auto = "auto",
+        envs_per_actor: int | Auto = "auto",
+        mode: Literal["async", "sync"] = "async",
+        send_every: int | Auto = "auto",
+        run_dir: str | os.PathLike[str] | None = "auto",
+        eval_every: int | Auto | None = "auto",
+        eval_episodes: int | Auto = "auto",
+        eval_env: Any = None,
+        max_episode_steps: int | None = None,
+        tensorboard: bool = True,
+        keep_best: int = 3,
+        callbacks: Iterable[Callback] | None = (),
+        verbose: int = 1,
+    ) -> History:
+        """Train until either budget is spent. Calling again trains on.
+
+        Args:
+            steps: Env steps for this call, over all actors.
+            episodes: Finished episodes for this call, over all actors.
+            actors: Actor processes; 0 steps the env in this process.
+            envs_per_actor: Envs that one actor steps with one batched forward pass.
+            mode: With "sync", the same seed and settings give the same weights on one machine.
+            send_every: Steps that an actor gathers before sending.
+            run_dir: The run's folder. "auto" is a new one under runs/; None writes nothing.
+            eval_every: Steps between evaluations; None for never.
+            eval_episodes: Episodes in an evaluation.
+            eval_env: What evaluation runs on, if not the env.
+            max_episode_steps: Cut episodes after this many steps, in place of the env's limit.
+            tensorboard: Whether to write TensorBoard logs to the run folder.
+            keep_best: How many of the best models to keep.
+            callbacks: Instances of `keras_rl_parallel.callbacks.Callback`.
+            verbose: 0 is silent, 1 shows a progress bar, 2 prints plain lines.
+        """
+        given = locals()
+        options = FitOptions(**{name: given[name] for name in FitOptions.names()})
+        env = self._require_env("fit")
+        if self._is_training:
+            raise RuntimeError("This agent is already training. Call `fit` after it has finished.")
+        if self._experience is None or not self._experience[1].steps:
+            budget = Budget(options.steps, options.episodes).guessed_steps
+            self._experience = new_experience(
+                self.config, env.spaces.observation, self.seed, budget
+            )
+        trainee = Trainee(
+            self,
+            self._algorithm,
+            env,
+            self._state,
+            *self._experience,
+            prepare=self._prepare,
+            exploration=self._exploration,
+            settings=lambda: to_json(self.config),
+            save=self._save_candidate,
+        )
+        self.stop_training, self._is_training = False, True
+        try:
+            fit(trainee, options, eval_env, callbacks)
+        except DivergenceError:
+            self._learner = None  # Its optimizer's state is spoilt too.
+            raise
+        finally:
+            self._is_training = False
+            if self._built_model:
+                self._built_model.showing(self._state.latest)
+        return self.history
+
+    def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
+        """An action ready for `env.step`; a batch of observations gives an array of actions.
+
+        Args:
+            observation: As the env returns it, or a batch of such.
+            deterministic: Whether to act greedily. If not, it explores as training now would.
+            action_mask: True or 1 for each action that is allowed.
+        """
+        self._live_model.showing(self._state.latest)
+        return choose_actions(
+            self._live_model.forward,
+            self._spaces,
+            observation,
+            action_mask,
+            self._acting(deterministic),
+            self._rng,
+        )
+
+    def evaluate(
+        self,
+        episodes: int = 10,
+        *,
+        actors: int | Auto = "auto",
+        seed: int | None = None,
+        deterministic: bool = True,
+        max_episode_steps: int | None = None,
+        verbose: int = 1,
+    ) -> Evaluation:
+        """Play episodes with the latest weights, without learning.
+
+        Args:
+            episodes: How many.
+            actors: Actor processes; 0 plays in this process. Auto is one for each core, unless
+                the last `fit` ran a single env.
+            seed: Episode i is reset with `seed + i`. By default the seeds are fresh.
+            deterministic: Whether to act greedily.
+            max_episode_steps: Cut episodes after this many steps, in place of the env's limit.
+            verbose: 0 is silent, 1 shows a progress bar, 2 prints plain lines.
+        """
+        given = locals()
+        options = EvaluateOptions(**{name: given[name] for name in EvaluateOptions.names()})
+        env = self._require_env("evaluate")
+        if self._state.single_env_actors is not None and actors == "auto":
+            if self._is_training:
+                raise RuntimeError(
+                    "This run has a single env, and `evaluate` would need a second. Use "
+                    "`eval_every` and `on_evaluation_end`, or pass `actors=1` to allow a second."
+                )
+            options = dataclasses.replace(options, actors=self._state.single_env_actors)
+        self._live_model.showing(self._state.latest)
+        return evaluate(env, self._live_model.policy(), self._acting(deterministic), options)
+
+    def restore_best(self) -> Self:
+        """Go back to the run's best weights, target networks included."""
+        if not self._state.ranking.candidates:
+            raise RunError(
+                "There is no best model to restore. Call `fit` with `keep_best` above 0."
+            )
+        weights = self._state.ranking.candidates[0].snapshot.weights
+        if self._learner:
+            self._learner.load_weights(weights)
+        self._state.latest = Snapshot(weights, self.history.updates)
+        self._live_model.showing(self._state.latest)
+        return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the latest model as .keras or .h5, or only its weights as .weights.h5."""
+        file = Path(PATH.check("path", path)).expanduser()
+        self._live_model.showing(self._state.latest)
+        note = self._note(self.history.steps, self.history.updates)
+        write_model(self._live_model.copy_with(self._live_model.policy().weights), file, note)
+
+    @property
+    def _live_model(self) -> LiveModel:
+        if self._built_model is None:
+            keras.Model  # noqa: B018  Keras draws from `random` as it loads, so it goes first.
+            with GlobalRandomStream(self.seed):
+                self._built_model = LiveModel(self._default_model(), self._spaces.observation)
+        return self._built_model
+
+    def _resume(
+        self, steps: int, updates: int, horizon: float | None, batch_size: int | None
+    ) -> None:
+        """Take a saved model's place in its run."""
+        self.history.steps, self.history.updates, self._state.horizon = steps, updates, horizon
+        if batch_size:
+            self.config = dataclasses.replace(self.config, batch_size=batch_size)
+            self._strategy = self._strategy and self._fit_batch_to(self._strategy)
+
+    def _acting(self, deterministic: bool) -> EpsilonGreedy:
+        return EpsilonGreedy() if deterministic else self._exploration(self.history.steps)
+
+    def _require_env(self, method: str) -> InspectedEnv:
+        if self._env is None:
+            raise ValueError(f"`{method}` needs an env. Load with `krp.load(path, env=...)`.")
+        return self._env
+
+    def _fit_batch_to(self, strategy: Any) -> Any:
+        """Resolve the strategy, and make sure that a batch splits evenly over its replicas."""
+        strategy = resolve_strategy(strategy)
+        size, replicas = self.config.batch_size, strategy.num_replicas_in_sync
+        even = size + -size % replicas
+        if even != size and self._batch_size_is_users:
+            raise ValueError(
+                f"Expected `batch_size` to split evenly over {replicas} replicas. "
+                f"Received: batch_size={size}. Try {even}."
+            )
+        self.config = dataclasses.replace(self.config, batch_size=even)
+        return strategy
+
+    def _prepare(self) -> tuple[Learner, Program]:
+        """Build the learner, and give it any weights that the user has set since the last call."""
+        latest = self._state.latest
+        self._live_model.showing(latest)
+        policy = self._live_model.policy()
+        if self._learner is None:
+            self._strategy = self._strategy or self._fit_batch_to(None)
+            with self._strategy.scope():
+                update = self._new_update()
+            spec = self._spaces.observation
+            self._learner = Learner(update, self._strategy, spec, self.config.batch_size)
+            self._learner.start_at(self.history.updates)
+        elif latest is None or (latest.weights[: len(policy.weights)] != policy.weights).any():
+            self._learner.load_weights(policy.weights)
+        self._state.latest = Snapshot(self._learner.weights(), self.history.updates)
+        return self._learner, policy.program
+
+    def _save_candidate(self, candidate: Candidate, path: Path) -> None:
+        note = self._note(candidate.step, candidate.snapshot.updates)
+        write_model(self._live_model.copy_with(candidate.snapshot.weights), path, note)
+
+    def _note(self, steps: int, updates: int) -> dict[str, Any]:
+        horizon = self._state.horizon
+        return {
+            "algorithm": self._algorithm,
+            "spaces": dataclasses.asdict(self._spaces),
+            "settings": to_json(self.config),
+            "steps": steps,
+            "updates": updates,
+            "horizon": None if horizon == math.inf else horizon,
+        }

@@ -1,0 +1,154 @@
+"""The settings that every agent has."""
+
+import dataclasses
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+from keras_rl_parallel.common.settings import (
+    FLAG,
+    FRACTION,
+    POSITIVE,
+    SIZES,
+    Rule,
+    Settings,
+    number,
+    one_of,
+    setting,
+    whole,
+)
+from keras_rl_parallel.learner.runtime import keras
+
+_OPTIMIZER_NAMES = one_of(
+    "adam", "adamw", "adamax", "nadam", "rmsprop", "sgd", "adagrad", "adadelta", "lion", "lamb"
+)
+_KERAS_OBJECTS = ("learning_rate", "optimizer")
+
+
+def _learning_rate(value: Any) -> Any:
+    schedule = "keras" in sys.modules and keras.optimizers.schedules.LearningRateSchedule
+    return value if schedule and isinstance(value, schedule) else POSITIVE.convert(value)
+
+
+def _optimizer(value: Any) -> Any:
+    if isinstance(value, str):
+        return _OPTIMIZER_NAMES.convert(value.lower())
+    if "keras" in sys.modules and isinstance(value, keras.optimizers.Optimizer):
+        return value
+    raise TypeError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AgentConfig(Settings):
+    hidden: tuple[int, ...] = setting(
+        (128, 128), SIZES, "Sizes of the default network's hidden layers."
+    )
+    learning_rate: Any = setting(
+        5e-4,
+        Rule("a number above 0 or a Keras schedule", _learning_rate),
+        "The optimizer's step size, or a Keras schedule over updates.",
+    )
+    gamma: float = setting(0.99, FRACTION, "Discount for each step.")
+    batch_size: int = setting(128, whole(1), "Transitions in an update, over all replicas.")
+    buffer_size: int | str = setting(
+        "auto",
+        whole(32).or_("auto"),
+        "Steps that the replay holds. Auto is 100,000, or what fits in a quarter of the memory.",
+    )
+    warmup_steps: int | str = setting(
+        "auto",
+        whole(0).or_("auto"),
+        "Steps before the first update. Auto is a tenth of the budget, at most 1,000.",
+    )
+    updates_per_step: float = setting(0.5, POSITIVE, "Updates for each env step after the warm-up.")
+    n_step: int = setting(3, whole(1), "Rewards summed before bootstrapping.")
+    prioritized: bool = setting(False, FLAG, "Sample steps with large TD errors more often.")
+    priority_exponent: float = setting(
+        0.6, FRACTION, "How strongly errors set priorities (alpha); 0 is uniform."
+    )
+    importance_exponent: float = setting(
+        0.4, FRACTION, "How fully importance weights undo the priorities' bias (beta)."
+    )
+    max_grad_norm: float | None = setting(
+        10.0, POSITIVE.or_(None), "Clip the summed gradient to this global norm."
+    )
+    tau: float = setting(
+        1.0,
+        number("a number above 0 and at most 1", lambda value: 0 < value <= 1),
+        "How far a target update moves the target network; 1 copies.",
+    )
+    optimizer: Any = setting(
+        "adam",
+        Rule(f"a Keras optimizer or {_OPTIMIZER_NAMES.expected}", _optimizer),
+        "An optimizer's name, or a Keras optimizer, which brings its own learning rate.",
+    )
+    reward_scale: float = setting(
+        1.0, POSITIVE, "Multiplies rewards for learning. Reported returns stay the env's own."
+    )
+
+
+class AgentSettings(TypedDict, total=False):
+    """`AgentConfig` as keyword arguments, for editors and type checkers."""
+
+    hidden: Sequence[int]
+    learning_rate: Any
+    gamma: float
+    batch_size: int
+    buffer_size: int | str
+    warmup_steps: int | str
+    updates_per_step: float
+    n_step: int
+    prioritized: bool
+    priority_exponent: float
+    importance_exponent: float
+    max_grad_norm: float | None
+    tau: float
+    optimizer: Any
+    reward_scale: float
+
+
+def new_optimizer(config: AgentConfig) -> Any:
+    """A fresh optimizer. Call it in the strategy's scope, which an optimizer captures."""
+    if isinstance(config.optimizer, str):
+        options = {"learning_rate": config.learning_rate}
+        return keras.optimizers.get({"class_name": config.optimizer, "config": options})
+    optimizer = config.optimizer
+    rate = getattr(optimizer, "_learning_rate", None)
+    # A schedule of the user's own class cannot be rebuilt from its name.
+    with keras.saving.custom_object_scope({type(rate).__name__: type(rate)}):
+        return type(optimizer).from_config(optimizer.get_config())
+
+
+def to_json(config: AgentConfig) -> dict[str, Any]:
+    stored = config.as_dict()
+    if not isinstance(config.optimizer, str):
+        del stored["learning_rate"]
+    for name in _KERAS_OBJECTS:
+        if not isinstance(stored.get(name, ""), str | float):
+            try:
+                stored[name] = keras.saving.serialize_keras_object(stored[name])
+            except NotImplementedError:
+                stored[name] = {"class_name": type(stored[name]).__name__}
+    return stored
+
+
+def from_json(stored: dict[str, Any], custom_objects: dict[str, Any] | None) -> dict[str, Any]:
+    """Settings as keyword arguments. Only Keras's own classes and `custom_objects` are built."""
+    settings = dict(stored)
+    for name in _KERAS_OBJECTS:
+        if isinstance(described := settings.get(name), dict):
+            try:
+                settings[name] = keras.saving.deserialize_keras_object(
+                    described, custom_objects, safe_mode=True
+                )
+                if isinstance(settings[name], dict):
+                    raise TypeError
+            except (TypeError, ValueError):
+                del settings[name]
+                warnings.warn(
+                    f"The stored `{name}` ({described.get('class_name')}) cannot be rebuilt, so "
+                    f"further training uses the default. Pass `{name}` or `custom_objects`.",
+                    stacklevel=1,
+                )
+    return settings

@@ -1,0 +1,8 @@
+"""Observers of a run. Pass them to `fit(callbacks=[...])`."""
+
+from keras_rl_parallel.callbacks.base import Callback
+from keras_rl_parallel.callbacks.best_models import BestModels
+from keras_rl_parallel.callbacks.stop_on import StopOn
+from keras_rl_parallel.callbacks.tensorboard import TensorBoard
+
+__all__ = ["BestModels", "Callback", "StopOn", "TensorBoard"]

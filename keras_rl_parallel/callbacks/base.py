@@ -1,0 +1,75 @@
+"""The base of all callbacks, and what the built-in ones see of a run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from keras_rl_parallel.learner.weights import Snapshot
+from keras_rl_parallel.storage.ranking import Candidate, Ranking
+from keras_rl_parallel.storage.run_folder import RunFolder
+
+Logs = dict[str, Any]
+
+
+class Callback:
+    """Override any of the four hooks. They run in the calling process and thread.
+
+    `self.agent` is the agent in training; set `self.agent.stop_training = True` to end the run.
+    """
+
+    agent: Any
+
+    def on_train_begin(self, logs: Logs) -> None:
+        """`logs` has `step`, `updates`, `steps`, `episodes`, `run_dir` and `devices`."""
+
+    def on_episode_end(self, episode: int, logs: Logs) -> None:
+        """`logs` has `episode_return`, `episode_length`, `step`, `actor` and the last `info`.
+
+        `episode` counts from 0 over the whole run.
+        """
+
+    def on_evaluation_end(self, logs: Logs) -> None:
+        """`logs` has `mean`, `std`, `ci95`, `returns`, `lengths`, `capped` and `step`."""
+
+    def on_train_end(self, logs: Logs) -> None:
+        """`logs` has `step`, `updates`, `seconds` and `stop_reason`. Also called after an error."""
+
+
+@dataclasses.dataclass
+class RunView:
+    """Internal: the parts of a run that built-in callbacks use."""
+
+    title: str
+    folder: RunFolder | None
+    evaluates: bool
+    ranking: Ranking
+    save: Callable[[Candidate, Path], None]
+    # The latest weights, or during a hook those that played its episode or evaluation.
+    weights: Snapshot
+    stop_reason: str = "stop_training"
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """Internal: where the run stands, and what happened since the last such report."""
+
+    step: int
+    fraction: float  # Of this call's budget.
+    seconds: float  # Of this call.
+    staffing: str
+    scalars: dict[str, float]
+
+
+class BuiltIn(Callback):
+    """Internal: a callback that also sees the run itself."""
+
+    _run: RunView
+
+    def _check_run(self, *, has_folder: bool, evaluates: bool) -> None:
+        """Called before anything is started or written, so it may refuse the run."""
+
+    def _on_progress(self, progress: Progress) -> None:
+        """Called at least about once a second, and at every hundredth of the budget."""

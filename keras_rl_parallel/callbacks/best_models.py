@@ -1,0 +1,84 @@
+import collections
+import statistics
+import time
+import warnings
+
+from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
+from keras_rl_parallel.common.settings import NUMBER, one_of, whole
+from keras_rl_parallel.storage.ranking import Candidate
+from keras_rl_parallel.storage.run_folder import MODEL_FORMATS
+
+# Average returns may improve hundreds of times a second, and a save takes tens of milliseconds.
+_SECONDS_BETWEEN_WRITES = 10.0
+
+
+class BestModels(BuiltIn):
+    """Keeps the run's top `k` models in `best/`, and the very best as `best.keras`.
+
+    Args:
+        k: How many to keep.
+        format: "keras" or "h5".
+        monitor: "evaluation" or "average_return". With no evaluation it falls back to the average
+            return, and with no finished episode to the last weights.
+        window: Episodes in the average return.
+        threshold: The least score that earns a place in `best/`. `best.keras` is always written.
+    """
+
+    def __init__(
+        self,
+        k: int = 3,
+        format: str = "keras",
+        monitor: str = "evaluation",
+        window: int = 5,
+        threshold: float | None = None,
+    ) -> None:
+        self.k = whole(1).check("k", k)
+        self.format = one_of(*MODEL_FORMATS).check("format", format)
+        self.monitor = one_of("evaluation", "average_return").check("monitor", monitor)
+        self.window = whole(1).check("window", window)
+        self.threshold = NUMBER.or_(None).check("threshold", threshold)
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self._returns: collections.deque[float] = collections.deque(maxlen=self.window)
+        self._written_at = time.monotonic()
+        self._unwritten = False
+        self._first_step = logs["step"]
+        earlier = self._run.ranking.candidates
+        evaluates = self._run.evaluates and self.monitor == "evaluation"
+        if earlier and earlier[0].monitor == "evaluation" and not evaluates:
+            warnings.warn(
+                "This run's best models were ranked by evaluation, which average returns cannot "
+                "displace. Keep evaluating to update them, or `save` the latest model yourself.",
+                stacklevel=1,
+            )
+
+    def on_episode_end(self, episode: int, logs: Logs) -> None:
+        self._returns.append(logs["episode_return"])
+        if len(self._returns) == self.window:
+            self._offer(logs["step"], "average_return", statistics.fmean(self._returns))
+
+    def on_evaluation_end(self, logs: Logs) -> None:
+        if self.monitor == "evaluation":
+            self._offer(logs["step"], "evaluation", logs["mean"])
+            if self._unwritten:
+                self._write()
+
+    def on_train_end(self, logs: Logs) -> None:
+        if 0 < len(self._returns) < self.window:
+            self._offer(logs["step"], "average_return", statistics.fmean(self._returns))
+        if logs["step"] > self._first_step:
+            self._offer(logs["step"], "last", None)
+            self._write()
+
+    def _on_progress(self, progress: Progress) -> None:
+        if self._unwritten and time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
+            self._write()
+
+    def _offer(self, step: int, monitor: str, score: float | None) -> None:
+        candidate = Candidate(self._run.weights, step, monitor, score)
+        self._unwritten |= self._run.ranking.offer(candidate, self.k)
+
+    def _write(self) -> None:
+        if self._run.folder:
+            self._run.ranking.write(self._run.folder, self.format, self.threshold, self._run.save)
+        self._written_at, self._unwritten = time.monotonic(), False

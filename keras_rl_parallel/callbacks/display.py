@@ -1,0 +1,66 @@
+import collections
+import contextlib
+import statistics
+import sys
+from pathlib import Path
+
+from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
+from keras_rl_parallel.common.screen import ProgressLine
+
+_RECENT_EPISODES = 20
+
+
+class Display(BuiltIn):
+    """Internal: says how the run is set up, how far it is, and how it ended."""
+
+    def __init__(self, verbose: int) -> None:
+        self._verbose = verbose
+        self._returns: collections.deque[float] = collections.deque(maxlen=_RECENT_EPISODES)
+        self._evaluation: float | None = None
+        self._staffing = ""
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self._first_step = logs["step"]
+        self._budget = f"/{logs['step'] + logs['steps']:,}" if logs["steps"] else ""
+        self._line = ProgressLine(bar=self._verbose == 1 and sys.stdout.isatty())
+        self._line.say(f"Training {self._run.title}")
+        self._line.say(f"  learner: {logs['devices']}")
+        if self._run.folder:
+            self._line.say(f"  run folder: {_short(self._run.folder.path)}")
+
+    def on_episode_end(self, episode: int, logs: Logs) -> None:
+        self._returns.append(logs["episode_return"])
+
+    def on_evaluation_end(self, logs: Logs) -> None:
+        self._evaluation = logs["mean"]
+
+    def on_train_end(self, logs: Logs) -> None:
+        self._line.close()
+        reason = logs["stop_reason"]
+        ending = "Finished" if reason in ("steps", "episodes") else f"Stopped ({reason})"
+        self._line.say(
+            f"{ending} after {logs['step']:,} steps, {logs['updates']:,} updates "
+            f"and {logs['seconds']:.1f} s."
+        )
+        for best in self._run.ranking.candidates[:1]:
+            score = "last weights" if best.score is None else f"{best.monitor} {best.score:.1f}"
+            file = self._run.ranking.best_file
+            place = f", saved as {_short(file)}" if file and self._run.folder else ""
+            self._line.say(f"Best model: {score.replace('_', ' ')} at step {best.step:,}{place}")
+
+    def _on_progress(self, progress: Progress) -> None:
+        if progress.staffing != self._staffing:
+            self._staffing = progress.staffing
+            self._line.say(f"  actors: {progress.staffing}")
+        parts = [f"step {progress.step:,}{self._budget}"]
+        if self._returns:
+            parts.append(f"return {statistics.fmean(self._returns):.1f}")
+        if self._evaluation is not None:
+            parts.append(f"eval {self._evaluation:.1f}")
+        self._line.update(progress.fraction, progress.step - self._first_step, ", ".join(parts))
+
+
+def _short(path: Path) -> Path:
+    with contextlib.suppress(ValueError):
+        return path.relative_to(Path.cwd())
+    return path

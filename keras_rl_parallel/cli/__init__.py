@@ -1,0 +1,1 @@
+"""Internal: the `krp` command."""

@@ -1,0 +1,73 @@
+"""Makes flags from the settings dataclasses, so the two can never differ."""
+
+import argparse
+import contextlib
+import dataclasses
+import difflib
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from keras_rl_parallel.common.settings import FLAG, SIZES, Settings
+
+
+class Parser(argparse.ArgumentParser):
+    """Keeps errors short, and suggests the flag that was probably meant."""
+
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation would break as soon as a later flag shares it.
+        super().__init__(**options, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"krp: error: {message}\nSee `{self.prog} --help`.\n")
+
+    def refuse(self, unknown: Sequence[str]) -> NoReturn:
+        word = unknown[0].partition("=")[0]
+        meant = "--learning-rate" if word == "--lr" else word
+        close = difflib.get_close_matches(meant, list(self._option_string_actions), n=1)
+        self.error(f"unknown argument {word}." + (f" Did you mean {close[0]}?" if close else ""))
+
+
+def add_flags(parser: argparse.ArgumentParser, title: str, settings: type[Settings]) -> None:
+    group = parser.add_argument_group(title)
+    for field in dataclasses.fields(settings):
+        rule = field.metadata["rule"]
+        default = " ".join(map(str, field.default)) if rule is SIZES else field.default
+        help = field.metadata["help"] + ("" if default is None else f" Default: {default}.")
+        options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": help.replace("%", "%%")}
+        if rule is FLAG:
+            options["action"] = argparse.BooleanOptionalAction
+        elif rule is SIZES:
+            options |= {"nargs": "+", "action": _Sizes, "metavar": "N"}
+        elif field.name.endswith("_dir"):
+            options |= {"type": _text_or_none, "metavar": "DIR"}
+        else:
+            options |= {"type": parse_value, "metavar": "X"}
+        group.add_argument(flag_of(field.name), **options)
+
+
+def given_flags(arguments: argparse.Namespace, settings: type[Settings]) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in settings.names()}
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_value(text: str) -> Any:
+    """The plainest reading of a flag's text. The setting's own rule then judges it."""
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return _text_or_none(text)
+
+
+def _text_or_none(text: str) -> str | None:
+    return None if text.lower() == "none" else text
+
+
+class _Sizes(argparse.Action):
+    """Takes `64 64` and `64,64` alike."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        words = " ".join(values).strip("()[]").replace(",", " ").split()
+        setattr(namespace, self.dest, [parse_value(word) for word in words])

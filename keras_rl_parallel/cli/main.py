@@ -1,0 +1,44 @@
+"""The entry point of `krp`: it runs a command, and turns errors into messages and exit codes."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from keras_rl_parallel.cli.commands import add_evaluate, add_train
+from keras_rl_parallel.cli.flags import Parser
+from keras_rl_parallel.common.errors import DivergenceError, EnvError, RunError
+from keras_rl_parallel.common.version import VERSION
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="krp", description="Fast, parallel reinforcement learning for Keras.")
+    parser.add_argument("--version", action="version", version=f"krp {VERSION}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    add_train(commands)
+    add_evaluate(commands)
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        arguments.parser.refuse(unknown)
+
+    # As with `python -m`, "module:Id-v0" may name a module in the working directory.
+    sys.path.append(str(Path.cwd()))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            arguments.run(arguments)
+    except KeyboardInterrupt:
+        print("krp: interrupted", file=sys.stderr)
+        return 130
+    except (ValueError, TypeError, EnvError, RunError, DivergenceError) as error:
+        if os.environ.get("KRP_TRACEBACK"):
+            raise
+        print(f"krp: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ValueError | TypeError) else 1
+    return 0
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"krp: warning: {message}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Internal: small helpers that every layer may use."""

@@ -1,0 +1,71 @@
+"""How many cores and how much memory this process may really use."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def usable_cores(cgroups: Path = _CGROUPS) -> int:
+    """Cores left by the CPU affinity and by a container's quota."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores: float = len(affinity(0)) if affinity else os.cpu_count() or 1
+    quotas = [_numbers(group / "cpu.max") for group in _own_groups(cgroups)]
+    quotas.append(
+        _numbers(cgroups / "cpu/cpu.cfs_quota_us") + _numbers(cgroups / "cpu/cpu.cfs_period_us")
+    )
+    for quota in quotas:
+        if len(quota) == 2:
+            cores = min(cores, quota[0] / quota[1])
+    return max(1, math.floor(cores))
+
+
+def total_memory(cgroups: Path = _CGROUPS) -> int:
+    """Bytes of memory on the machine, or a container's limit if that is lower."""
+    files = [group / "memory.max" for group in _own_groups(cgroups)]
+    files.append(cgroups / "memory/memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *(n for file in files for n in _numbers(file))])
+
+
+def free_memory() -> int:
+    return min(psutil.virtual_memory().available, total_memory() - tree_memory(os.getpid()))
+
+
+def tree_memory(pid: int) -> int:
+    """Resident bytes of a process and its descendants."""
+    total = 0
+    try:
+        root = psutil.Process(pid)
+        for process in [root, *root.children(recursive=True)]:
+            total += process.memory_info().rss
+    except psutil.Error:
+        pass  # One ended meanwhile; an estimate will do.
+    return total
+
+
+def _own_groups(cgroups: Path) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, any of which may hold the limit."""
+    yield cgroups
+    for line in _text(_MEMBERSHIP).splitlines():
+        if line.startswith("0::"):
+            group = cgroups
+            for name in Path(line[3:]).parts[1:]:
+                group = group / name
+                yield group
+
+
+def _numbers(file: Path) -> list[int]:
+    """The limits in a cgroup file. No limit is written "max" or "-1", and is left out."""
+    return [int(word) for word in _text(file).split() if word.isdigit()]
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""

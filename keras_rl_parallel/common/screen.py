@@ -1,0 +1,75 @@
+"""Progress with time left: a bar on a terminal, and plain lines anywhere else."""
+
+import collections
+import sys
+import time
+
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_LINES = 5.0
+_LONGEST_BETWEEN_LINES = 60.0
+_RATE_WINDOW_SECONDS = 30.0
+
+
+class ProgressLine:
+    def __init__(self, *, bar: bool, unit: str = "steps") -> None:
+        self._wants_bar = bar
+        self._unit = unit
+        self._bar: tqdm[None] | None = None
+        self._started = self._printed_at = time.monotonic()
+        self._unprinted = ""
+        self._marks = collections.deque([(self._started, 0.0, 0)])
+
+    def say(self, text: str) -> None:
+        """Print a lasting line."""
+        encoding = sys.stdout.encoding or "utf-8"
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
+        sys.stdout.flush()
+
+    def update(self, fraction: float, count: int, text: str) -> None:
+        now = time.monotonic()
+        status = f"{text}, {self._pace(now, fraction, count)}"
+        if self._wants_bar:
+            if self._bar is None:
+                self._bar = tqdm(
+                    total=1.0,
+                    file=sys.stdout,
+                    dynamic_ncols=True,
+                    miniters=0,
+                    bar_format="{percentage:3.0f}%|{bar}| {desc}",
+                )
+            self._bar.set_description_str(status, refresh=False)
+            self._bar.n = fraction
+            self._bar.update(0)
+            return
+        self._unprinted = f"{fraction:4.0%} {status}"
+        # Lines grow rarer, so that a run of days leaves a log that can be read.
+        gap = min(max(_SECONDS_BETWEEN_LINES, (now - self._started) / 10), _LONGEST_BETWEEN_LINES)
+        if now - self._printed_at >= gap:
+            self._print(now)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        elif self._unprinted:
+            self._print(time.monotonic())
+
+    def _print(self, now: float) -> None:
+        self.say(self._unprinted)
+        self._printed_at, self._unprinted = now, ""
+
+    def _pace(self, now: float, fraction: float, count: int) -> str:
+        marks = self._marks
+        if fraction > marks[-1][1] or count > marks[-1][2]:
+            marks.append((now, fraction, count))
+        # Recent progress only: start-up says nothing about the time left.
+        horizon = min(_RATE_WINDOW_SECONDS, (now - self._started) / 2)
+        while len(marks) > 2 and now - marks[1][0] > horizon and marks[1][1] < fraction:
+            marks.popleft()
+        then, earlier_fraction, earlier_count = marks[0]
+        seconds = max(now - then, 1e-9)
+        rate = (count - earlier_count) / seconds
+        speed = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
+        gained = fraction - earlier_fraction
+        left = tqdm.format_interval((1 - fraction) * seconds / gained) if gained else "?"
+        return f"{speed} {self._unit}/s, {left} left"

@@ -1,0 +1,139 @@
+"""Dataclass fields that carry their own check and help text.
+
+The same fields validate arguments, make the command line's flags and fill the docs' tables.
+"""
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """What a value must be. `convert` returns its plain form, or raises Type- or ValueError."""
+
+    expected: str
+    convert: Callable[[Any], Any]
+
+    def check(self, name: str, value: Any) -> Any:
+        try:
+            return self.convert(value)
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(
+                f"Expected `{name}` to be {self.expected}. Received: {name}={value!r}"
+            ) from None
+
+    def or_(self, *words: str | None) -> "Rule":
+        """This rule, or one of a few special values such as "auto"."""
+
+        def convert(value: Any) -> Any:
+            if (value is None or isinstance(value, str)) and value in words:
+                return value
+            try:
+                return self.convert(value)
+            except TypeError:
+                if isinstance(value, str) and any(words):
+                    raise ValueError from None  # The right type, but not one of the words.
+                raise
+
+        return Rule(" or ".join([self.expected, *map(repr, words)]), convert)
+
+
+def whole(minimum: int) -> Rule:
+    def convert(value: Any) -> int:
+        # 1e5 is how many people write a step count.
+        if _real(value) < minimum or value != int(value):
+            raise ValueError
+        return int(value)
+
+    return Rule(f"a whole number of at least {minimum}", convert)
+
+
+def number(expected: str, holds: Callable[[float], bool]) -> Rule:
+    def convert(value: Any) -> float:
+        if not holds(_real(value)):
+            raise ValueError
+        return float(value)
+
+    return Rule(expected, convert)
+
+
+def one_of(*choices: Any) -> Rule:
+    def convert(value: Any) -> Any:
+        return choices[choices.index(value)]
+
+    return Rule(" or ".join(map(repr, choices)), convert)
+
+
+def _real(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError
+    if not math.isfinite(value):
+        raise ValueError
+    return float(value)
+
+
+def _flag(value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError
+    return bool(value)
+
+
+def _path(value: Any) -> str:
+    path = os.fsdecode(value)
+    if not path or "\0" in path:
+        raise ValueError
+    return path
+
+
+def _sizes(value: Any) -> tuple[int, ...]:
+    sizes = [value] if isinstance(value, numbers.Real | str) else value
+    return tuple(whole(1).convert(size) for size in sizes)
+
+
+FLAG = Rule("True or False", _flag)
+PATH = Rule("a path", _path)
+SIZES = Rule("a list of layer sizes, such as (128, 128)", _sizes)
+NUMBER = number("a number", lambda value: True)
+POSITIVE = number("a number above 0", lambda value: value > 0)
+FRACTION = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
+
+
+def setting(default: Any, rule: Rule, help: str) -> Any:
+    return dataclasses.field(default=default, metadata={"rule": rule, "help": help})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Base of dataclasses whose fields are made by `setting`."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = field.metadata["rule"].check(field.name, getattr(self, field.name))
+            object.__setattr__(self, field.name, value)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.names()}
+
+
+def refuse_unknown(
+    given: Iterable[str], known: Iterable[str], owner: str, hints: Mapping[str, str]
+) -> None:
+    """Raise a TypeError, with the likely intention, for the first name that is not known."""
+    names = list(known)
+    for name in given:
+        if name not in names:
+            close = difflib.get_close_matches(name, names, n=1)
+            guess = f"Did you mean `{close[0]}`?" if close else f"It takes: {', '.join(names)}."
+            raise TypeError(f"{owner} has no setting `{name}`. {hints.get(name, guess)}")

@@ -1,0 +1,1 @@
+"""Internal: turns whatever the user gave into a checked env."""

@@ -1,0 +1,163 @@
+"""The only place that calls a user's env: it adapts the old Gym API and checks every result."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.errors import EnvError, users_traceback
+from keras_rl_parallel.envs.spaces import Spaces
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_SHORT_VECTOR = 64
+
+
+class CheckedEnv:
+    """Steps an env by action index, and keeps the running episode's return and length.
+
+    An observation may be the env's own array, which it may change: copy it before the next call.
+    """
+
+    def __init__(self, env: Any, *, limit: int | None, owned: bool, place: str) -> None:
+        self.raw = env
+        self.spaces = Spaces.of(env)
+        self.limit = limit or _own_limit(env)
+        self.episode_return = 0.0
+        self.episode_length = 0
+        self._owned = owned
+        self._place = place
+        self._steps = 0
+        self._first_action = self.spaces.action.start
+        self._shape = self.spaces.observation.shape
+        self._dtype = np.dtype(self.spaces.observation.dtype)
+        self._is_short_vector = len(self._shape) == 1 and self._shape[0] <= _SHORT_VECTOR
+        self._reset_takes_seed = _takes_seed(env)
+        self._replaced_limits = [(w, w._max_episode_steps) for w in _time_limits(env) if limit]
+        for wrapper, _ in self._replaced_limits:
+            wrapper._max_episode_steps = limit
+
+    def reset(self, seed: int | None = None) -> Array:
+        self.episode_return, self.episode_length = 0.0, 0
+        try:
+            if seed is not None and self._reset_takes_seed:
+                result = self.raw.reset(seed=seed)
+            else:
+                if seed is not None and callable(getattr(self.raw, "seed", None)):
+                    self.raw.seed(seed)
+                result = self.raw.reset()
+        except (Exception, SystemExit) as error:
+            raise self._fault(f"`reset` raised:\n\n{users_traceback(error)}") from None
+        if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None):
+            result = result[0]
+        return self._checked(result, "reset")
+
+    def step(self, action: int) -> tuple[Array, float, bool, bool, Any]:
+        """Return the observation, the reward, terminated, truncated and the info."""
+        self._steps += 1
+        self.episode_length += 1
+        try:
+            result = self.raw.step(action + self._first_action)
+        except (Exception, SystemExit) as error:
+            raise self._fault(f"`step` raised:\n\n{users_traceback(error)}") from None
+        try:
+            observation, reward, terminated, truncated, info = (
+                result if len(result) == 5 else _from_old_api(*result)
+            )
+            terminated, truncated = bool(terminated), bool(truncated)
+        except (TypeError, ValueError):
+            raise self._fault(
+                "expected `step` to return (observation, reward, terminated, truncated, info), "
+                f"or (observation, reward, done, info). Received: {result!r:.300}"
+            ) from None
+        if type(reward) is not float or not -_FLOAT32_MAX <= reward <= _FLOAT32_MAX:
+            reward = self._checked_reward(reward)
+        self.episode_return += reward
+        truncated = truncated or self.episode_length == self.limit
+        return self._checked(observation, "step"), reward, terminated, truncated, info
+
+    def close(self) -> None:
+        """Close an env that we made. The user's own instance stays open and as it was."""
+        for wrapper, limit in self._replaced_limits:
+            wrapper._max_episode_steps = limit
+        if self._owned and hasattr(self.raw, "close"):
+            try:
+                self.raw.close()
+            except Exception as error:
+                raise self._fault(f"`close` raised:\n\n{users_traceback(error)}") from None
+
+    def _checked(self, observation: Any, call: str) -> Array:
+        # For a short vector, Python's sum is several times quicker than np.isfinite.
+        if (
+            self._is_short_vector
+            and type(observation) is np.ndarray
+            and observation.shape == self._shape
+            and observation.dtype == self._dtype
+            and math.isfinite(sum(observation.tolist()))
+        ):
+            return observation
+        try:
+            return self.spaces.observation.convert(observation)
+        except ValueError as error:
+            raise self._fault(f"the observation from `{call}` {error}.") from None
+
+    def _checked_reward(self, reward: Any) -> float:
+        if isinstance(reward, int | np.number):
+            value = float(reward)
+        else:
+            boxed = np.asarray(reward, dtype=object).ravel()
+            is_number = boxed.size == 1 and hasattr(boxed[0], "__float__")
+            value = float(boxed[0]) if is_number else math.nan
+        if not abs(value) <= _FLOAT32_MAX:
+            raise self._fault(f"the reward is {reward!r:.100}, which is not one finite number.")
+        return value
+
+    def _fault(self, what: str) -> EnvError:
+        return EnvError(
+            f"The env in {self._place} failed at its step {self._steps} "
+            f"(step {self.episode_length} of the episode): {what}"
+        )
+
+
+def _from_old_api(observation: Any, reward: Any, done: Any, info: Any) -> tuple[Any, ...]:
+    cut = isinstance(info, dict) and bool(info.get("TimeLimit.truncated"))
+    return observation, reward, done and not cut, done and cut, info
+
+
+def _layers(env: Any) -> list[Any]:
+    """The env and whatever it wraps, outermost first."""
+    layers = [env]
+    while hasattr(inner := getattr(layers[-1], "__dict__", {}).get("env"), "reset"):
+        if any(inner is layer for layer in layers):
+            break
+        layers.append(inner)
+    return layers
+
+
+def _time_limits(env: Any) -> list[Any]:
+    return [layer for layer in _layers(env) if type(layer).__name__ == "TimeLimit"]
+
+
+def _own_limit(env: Any) -> int | None:
+    # Under a wrapper that skips frames the true limit is lower, so this one is never reached.
+    return min((wrapper._max_episode_steps for wrapper in _time_limits(env)), default=None)
+
+
+def _takes_seed(env: Any) -> bool:
+    """A wrapper's `reset(**kwargs)` takes a seed only if what it wraps does."""
+    for layer in _layers(env):
+        parameters = parameters_of(layer.reset)
+        if "seed" in parameters:
+            return True
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            return False
+    return True
+
+
+def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(function).parameters)
+    except (TypeError, ValueError):  # Compiled code may have no signature.
+        return {}

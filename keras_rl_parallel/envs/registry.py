@@ -1,0 +1,41 @@
+"""Carries the calling process's Gymnasium registrations into actors."""
+
+import contextlib
+import dataclasses
+import pickle
+from typing import Any
+
+import cloudpickle
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+
+
+@dataclasses.dataclass(frozen=True)
+class _LazyEntryPoint:
+    """Unpickled on use, so that an actor never imports the module of an env it does not run."""
+
+    pickled: bytes
+
+    def __call__(self, **kwargs: Any) -> Any:
+        return pickle.loads(self.pickled)(**kwargs)
+
+
+def export_registrations() -> dict[str, bytes]:
+    """Pickle each registration apart, so that a bad one cannot spoil the rest."""
+    exported = {}
+    for env_id, spec in list(gymnasium.registry.items()):
+        # One that cannot be pickled matters only if it is the run's env, which is checked apart.
+        with contextlib.suppress(Exception):
+            creator = spec.entry_point
+            if isinstance(creator, str) and creator.startswith("__main__:"):
+                creator = load_env_creator(creator)
+            if callable(creator):
+                creator = _LazyEntryPoint(cloudpickle.dumps(creator))
+            exported[env_id] = cloudpickle.dumps(dataclasses.replace(spec, entry_point=creator))
+    return exported
+
+
+def import_registrations(exported: dict[str, bytes]) -> None:
+    for env_id, pickled in exported.items():
+        with contextlib.suppress(Exception):
+            gymnasium.registry[env_id] = pickle.loads(pickled)

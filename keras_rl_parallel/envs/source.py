@@ -1,0 +1,135 @@
+"""One way to make copies of an env, whichever form the user gave it in."""
+
+import dataclasses
+import os
+import pickle
+from typing import Any
+
+import cloudpickle
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from keras_rl_parallel.common.errors import EnvError, users_traceback
+from keras_rl_parallel.envs import lookup
+from keras_rl_parallel.envs.checked import CheckedEnv, parameters_of
+from keras_rl_parallel.envs.indices import IndexLease
+from keras_rl_parallel.envs.spaces import Spaces
+
+
+class CannotCopy(Exception):
+    """The env, or the function that makes it, cannot be sent to another process."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pickled:
+    """Unpickled once for each copy, so that no two share an instance or a closure."""
+
+    payload: bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvSource:
+    """`target` is a name, a callable, an instance, or one of those pickled."""
+
+    target: Any
+    name: str
+
+    @classmethod
+    def of(cls, env: Any, argument: str = "env") -> "EnvSource":
+        if isinstance(env, str | os.PathLike):
+            name = os.fsdecode(env).strip()
+            return cls(lookup.absolute(name), name)
+        if _is_env(env):
+            inner = getattr(env, "unwrapped", env)
+            return cls(env, getattr(getattr(inner, "spec", None), "id", type(inner).__name__))
+        if callable(env):
+            name = getattr(getattr(env, "func", env), "__name__", type(env).__name__)
+            return cls(env, "env" if name == "<lambda>" else name)
+        raise TypeError(
+            f"Expected `{argument}` to be a Gymnasium id, 'module:Id-v0', 'file.py:ClassName', "
+            f"a callable that makes an env, or an env. Received: {env!r:.200}"
+        )
+
+    @property
+    def is_instance(self) -> bool:
+        return _is_env(self.target)
+
+    def portable(self) -> "EnvSource":
+        """A source that can be sent to an actor. Raises `CannotCopy`."""
+        try:
+            if isinstance(self.target, str):
+                if isinstance(found := lookup.find(self.target), EnvSpec):
+                    cloudpickle.dumps(found)  # It travels with the registry.
+                return self
+            payload = cloudpickle.dumps(self.target)
+            if self.is_instance:
+                pickle.loads(payload)
+        except Exception as error:
+            raise CannotCopy(f"{type(error).__name__}: {error}") from None
+        return EnvSource(_Pickled(payload), self.name)
+
+    def make(self, index: int, *, limit: int | None, place: str) -> CheckedEnv:
+        target = lookup.find(self.target) if isinstance(self.target, str) else self.target
+        if isinstance(target, EnvSpec):
+            limit = limit or target.max_episode_steps
+        try:
+            env = _build(target, index)
+        except (Exception, SystemExit) as error:
+            raise EnvError(
+                f"Making the env {self.name} in {place} raised:\n\n{users_traceback(error)}"
+            ) from None
+        if not _is_env(env):
+            raise TypeError(
+                f"Expected {self.name} to make an env, with `reset` and `step`. "
+                f"Received: {env!r:.200}"
+            )
+        owned = not self.is_instance
+        try:
+            if isinstance(env, gymnasium.vector.VectorEnv):
+                raise ValueError(
+                    "Expected a single env. Received a vector env. Pass what makes one copy; "
+                    "`actors` and `envs_per_actor` say how many run."
+                )
+            return CheckedEnv(env, limit=limit, owned=owned, place=place)
+        except ValueError:
+            if owned and hasattr(env, "close"):
+                env.close()
+            raise
+
+    def inspect(self) -> "InspectedEnv":
+        """Make one copy, read its spaces and close it. It is neither reset nor stepped."""
+        lease = IndexLease()
+        try:
+            env = self.make(lease.take(1)[0], limit=None, place="this process")
+            env.close()
+        finally:
+            lease.release()
+        return InspectedEnv(self, env.spaces, env.limit)
+
+
+@dataclasses.dataclass(frozen=True)
+class InspectedEnv:
+    source: EnvSource
+    spaces: Spaces
+    limit: int | None
+
+
+def _is_env(value: Any) -> bool:
+    return not isinstance(value, type) and hasattr(value, "step") and hasattr(value, "reset")
+
+
+def _build(target: Any, index: int) -> Any:
+    if isinstance(target, _Pickled):
+        target = pickle.loads(target.payload)
+    if _is_env(target):
+        return target
+    if not isinstance(target, EnvSpec):
+        return target(index=index) if "index" in parameters_of(target) else target()
+    # Not `gymnasium.make`, whose checker and time limit refuse envs with the old API.
+    creator: Any = target.entry_point
+    env = (load_env_creator(creator) if isinstance(creator, str) else creator)(**target.kwargs)
+    if isinstance(env, gymnasium.Env):
+        env.unwrapped.spec = target
+    for wrapper in target.additional_wrappers:
+        env = load_env_creator(wrapper.entry_point)(env=env, **(wrapper.kwargs or {}))
+    return env

@@ -1,0 +1,1 @@
+"""Internal: devices, the tf.data feed and the fused update loop."""

@@ -1,0 +1,85 @@
+"""TensorFlow and Keras, loaded quietly on first use.
+
+Modules take `tf` and `keras` from here, so importing them costs nothing.
+"""
+
+import contextlib
+import functools
+import importlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from keras_rl_parallel.common.machine import usable_cores
+
+
+@contextlib.contextmanager
+def hushed() -> Iterator[None]:
+    """Hide what C++ code prints, unless the block fails and the text may say why."""
+    sys.stderr.flush()
+    screen = os.dup(2)
+    with tempfile.TemporaryFile() as noise:
+        os.dup2(noise.fileno(), 2)
+        try:
+            yield
+        except Exception:
+            noise.seek(0)
+            os.write(screen, noise.read())
+            raise
+        finally:
+            sys.stderr.flush()
+            os.dup2(screen, 2)
+            os.close(screen)
+
+
+@functools.cache
+def load() -> dict[str, Any]:
+    wants_logs = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") in ("0", "1")
+    with contextlib.nullcontext() if wants_logs else hushed():
+        modules = {name: importlib.import_module(name) for name in ("tensorflow", "keras")}
+        backend = modules["keras"].backend.backend()
+        if backend != "tensorflow":
+            raise ValueError(
+                f"Keras is set to use {backend}, but training needs its TensorFlow backend. "
+                "Set the environment variable KERAS_BACKEND=tensorflow before importing Keras."
+            )
+        _configure(modules["tensorflow"])
+    return modules
+
+
+def _configure(tensorflow: Any) -> None:
+    """Set what can be set only before TensorFlow starts; a user who got there first keeps theirs."""
+    config = tensorflow.config
+    threads_chosen = (
+        config.threading.get_intra_op_parallelism_threads()
+        or "TF_NUM_INTRAOP_THREADS" in os.environ
+    )
+    with contextlib.suppress(RuntimeError):
+        if not threads_chosen:
+            # TensorFlow ignores container limits, and would fight the actors for the last core.
+            config.threading.set_intra_op_parallelism_threads(max(1, usable_cores() - 1))
+    for gpu in config.list_physical_devices("GPU"):
+        with contextlib.suppress(RuntimeError, ValueError):
+            config.experimental.set_memory_growth(gpu, True)
+
+
+class _LazyModule:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_"):  # Inspection by tools must not cost an import.
+            raise AttributeError(attribute)
+        return getattr(load()[self._name], attribute)
+
+
+if TYPE_CHECKING:
+    import keras
+    import tensorflow as tf
+else:
+    tf = _LazyModule("tensorflow")
+    keras = _LazyModule("keras")
+
+__all__ = ["hushed", "keras", "load", "tf"]

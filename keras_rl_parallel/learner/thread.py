@@ -1,0 +1,49 @@
+"""Runs blocks in the background, while the calling thread samples, receives and reports."""
+
+import dataclasses
+import queue
+import threading
+from collections.abc import Callable
+
+from keras_rl_parallel.learner.loop import BlockOutput, Learner
+from keras_rl_parallel.replay.buffers import Sample
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockDone:
+    ticket: int
+    sample: Sample
+    output: BlockOutput
+    done: bool = True
+
+
+class LearnerThread:
+    """Posts a `BlockDone` for each submitted sample, or the exception that stopped it."""
+
+    def __init__(self, learner: Learner, post: Callable[[object], None]) -> None:
+        self._learner = learner
+        self._post = post
+        self._feed = learner.new_feed()
+        self._submitted: queue.SimpleQueue[tuple[int, Sample] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="krp-learner", daemon=True)
+        self._feed.put(None)
+        self._thread.start()
+
+    def submit(self, ticket: int, sample: Sample) -> None:
+        self._feed.put(sample)
+        self._submitted.put((ticket, sample))
+
+    def close(self) -> None:
+        """Finish the submitted blocks and stop."""
+        self._submitted.put(None)
+        self._feed.close()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            # The empty block compiles the loop while the actors gather the warm-up.
+            self._learner.run_block(self._feed)
+            while (job := self._submitted.get()) is not None:
+                self._post(BlockDone(*job, self._learner.run_block(self._feed)))
+        except Exception as error:
+            self._post(error)

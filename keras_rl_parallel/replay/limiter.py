@@ -1,0 +1,29 @@
+"""Holds the ratio of updates to steps from both sides."""
+
+import dataclasses
+import math
+
+
+@dataclasses.dataclass
+class Limiter:
+    """Each step after the warm-up earns `updates_per_step` updates.
+
+    The learner may run only updates that are earned, and actors may be only so many steps ahead
+    of those that are done. So neither the number of actors nor their speed changes the ratio.
+    """
+
+    updates_per_step: float
+    warmup_steps: int
+    steps: int = 0
+    updates: int = 0
+
+    @property
+    def owed(self) -> int:
+        earned = max(0, self.steps - self.warmup_steps) * self.updates_per_step
+        return math.floor(earned + 1e-9) - self.updates
+
+    def allows_steps(self, in_flight: int, slack: int) -> bool:
+        """Whether actors may be given more work, beside `in_flight` steps not yet received."""
+        # Counted from the step that earns the next update, so the two sides cannot both wait.
+        next_update_at = self.warmup_steps + (self.updates + 1) / self.updates_per_step
+        return self.steps + in_flight < next_update_at + slack

@@ -1,0 +1,149 @@
+"""A ring of steps that holds each observation once and keeps n-step returns up to date."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.envs.spaces import ObservationSpec
+from keras_rl_parallel.replay.chunk import OPEN, TERMINATED, Chunk
+
+_BYTES_BESIDE_OBSERVATION = 34
+
+
+class Transitions(NamedTuple):
+    """The target of each is `reward + discount * value(next_observation)`."""
+
+    observation: Array
+    action: Array
+    reward: Array
+    discount: Array
+    next_observation: Array
+
+
+class Storage:
+    """Each row holds an observation and, once it is known, the step taken from it.
+
+    Rows of an episode are linked, so that many envs can write to one ring. Links point to newer
+    rows, which outlive the older ones. The last observation of an open or cut episode has a row
+    with no step. A step can be sampled at once, with as many of its n rewards as have arrived.
+
+    A row's serial is its count since the first write; `serial % capacity` is its place.
+    """
+
+    def __init__(self, spec: ObservationSpec, capacity: int, *, n_step: int, gamma: float) -> None:
+        self.capacity = capacity
+        self.written = 0
+        self.has_step = np.zeros(capacity, bool)
+        self._n_step = n_step
+        self._gamma = np.float32(gamma)
+        self._observation = np.zeros((capacity, *spec.shape), spec.dtype)
+        self._action = np.zeros(capacity, np.int32)
+        self._reward = np.zeros(capacity, np.float32)
+        self._terminal = np.zeros(capacity, bool)
+        self._following = np.zeros(capacity, np.int32)
+        self._previous_serial = np.zeros(capacity, np.int64)
+        self._return = np.zeros(capacity, np.float32)
+        self._discount = np.zeros(capacity, np.float32)
+        self._bootstrap = np.zeros(capacity, np.int32)
+        # For each stream with an open episode, the serial of the row that awaits its step.
+        self._heads: dict[int, int] = {}
+
+    @staticmethod
+    def row_bytes(spec: ObservationSpec) -> int:
+        return spec.nbytes + _BYTES_BESIDE_OBSERVATION
+
+    @property
+    def rows(self) -> int:
+        return min(self.written, self.capacity)
+
+    def add(self, chunk: Chunk) -> tuple[Array, Array]:
+        """Store a chunk. Return the rows given a step, and those given only an observation."""
+        if len(chunk) + len(chunk.lengths) > self.capacity:
+            raise ValueError(f"A chunk of {len(chunk)} steps overfills {self.capacity} rows.")
+        lasts = np.cumsum(chunk.lengths) - 1
+        firsts = lasts - chunk.lengths + 1
+        terminated = chunk.endings == TERMINATED
+        heads = self._live_heads(chunk)
+        joined = heads >= 0
+
+        # A step takes a new row unless its head waits for it; a final observation follows it.
+        new_rows = np.ones(len(chunk), np.int64)
+        new_rows[firsts[joined]] = 0
+        new_rows[lasts[~terminated]] += 1
+        ends = self.written + np.cumsum(new_rows)
+        serials = ends - new_rows
+        serials[firsts[joined]] = heads[joined]
+        final_serials = np.where(terminated, serials[lasts], ends[lasts] - 1)
+        self.written = int(ends[-1])
+
+        rows = serials % self.capacity
+        final_rows = final_serials % self.capacity
+        bare_rows = final_rows[~terminated]
+        self._observation[rows] = chunk.observations
+        self._observation[bare_rows] = chunk.final_observations[~terminated]
+        self._action[rows] = chunk.actions
+        self._reward[rows] = chunk.rewards
+        self.has_step[rows] = True
+        self.has_step[bare_rows] = False
+        self._terminal[rows] = False
+        self._terminal[rows[lasts]] = terminated
+        self._following[rows[:-1]] = rows[1:]
+        self._following[rows[lasts]] = final_rows
+
+        previous = np.concatenate([[-1], serials[:-1]])
+        previous[firsts] = np.where(joined, self._previous_serial[rows[firsts]], -1)
+        self._previous_serial[rows] = previous
+        self._previous_serial[bare_rows] = serials[lasts[~terminated]]
+
+        is_open = chunk.endings == OPEN
+        self._heads.update(
+            zip(chunk.streams[is_open].tolist(), final_serials[is_open].tolist(), strict=True)
+        )
+        self._sum_returns(np.concatenate([rows, *self._rows_before(rows[firsts[joined]])]))
+        return rows, bare_rows
+
+    def gather(self, rows: Array) -> Transitions:
+        return Transitions(
+            self._observation.take(rows, axis=0),
+            self._action.take(rows),
+            self._return.take(rows),
+            self._discount.take(rows),
+            self._observation.take(self._bootstrap.take(rows), axis=0),
+        )
+
+    def unchanged_since(self, rows: Array, written: int) -> Array:
+        """Which of `rows` have not been overwritten since `self.written` was `written`."""
+        return (rows - written) % self.capacity >= self.written - written
+
+    def _live_heads(self, chunk: Chunk) -> Array:
+        """The serial that each segment goes on from, or -1 if there is none any more."""
+        heads = np.full(len(chunk.lengths), -1, np.int64)
+        for segment in np.flatnonzero(chunk.continues):
+            heads[segment] = self._heads.get(int(chunk.streams[segment]), -1)
+        oldest_survivor = self.written + len(chunk) + len(chunk.lengths) - self.capacity
+        heads[heads < oldest_survivor] = -1
+        return heads
+
+    def _rows_before(self, rows: Array) -> list[Array]:
+        """The earlier steps whose n rewards reach `rows`."""
+        found = []
+        for _ in range(self._n_step - 1):
+            serials = self._previous_serial[rows]
+            rows = serials[serials >= max(0, self.written - self.capacity)] % self.capacity
+            found.append(rows)
+        return found
+
+    def _sum_returns(self, rows: Array) -> None:
+        total = self._reward[rows]
+        discount = self._gamma * ~self._terminal[rows]
+        reached = self._following[rows]
+        for _ in range(self._n_step - 1):
+            goes_on = self.has_step[reached] & (discount > 0)
+            total += goes_on * discount * self._reward[reached]
+            further = discount * self._gamma * ~self._terminal[reached]
+            discount = np.where(goes_on, further, discount)
+            reached = np.where(goes_on, self._following[reached], reached)
+        self._return[rows] = total
+        self._discount[rows] = discount
+        self._bootstrap[rows] = reached

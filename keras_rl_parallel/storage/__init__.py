@@ -1,0 +1,1 @@
+"""Internal: the run folder and model files."""

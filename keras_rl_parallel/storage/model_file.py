@@ -1,0 +1,100 @@
+"""Stock Keras files, with a JSON note beside the model that says how to act and train on."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.learner.runtime import keras
+from keras_rl_parallel.storage.atomic import replacing
+
+FORMAT_VERSION = 1
+_NOTE = "keras_rl_parallel.json"  # A member of the .keras archive, or an attribute of the .h5.
+
+
+def write_model(model: keras.Model, path: Path, note: dict[str, Any]) -> None:
+    import h5py
+
+    if path.suffix not in (".keras", ".h5"):
+        raise ValueError(f"Expected a path ending in .keras, .h5 or .weights.h5. Received: {path}")
+    text = json.dumps({"format_version": FORMAT_VERSION, **note})
+    with replacing(path) as temporary, _without_advice():
+        if path.name.endswith(".weights.h5"):
+            model.save_weights(temporary)
+            return
+        model.save(temporary)
+        if path.suffix == ".keras":
+            with zipfile.ZipFile(temporary, "a") as archive:
+                archive.writestr(_NOTE, text)
+        else:
+            with h5py.File(temporary, "a") as file:
+                file.attrs[_NOTE] = text
+
+
+def read_note(path: Path) -> dict[str, Any] | None:
+    """The note, or None for a model that other code saved. It needs no TensorFlow."""
+    import h5py
+
+    if not path.is_file():
+        raise RunError(f"There is no model at {path}.")
+    if path.name.endswith(".weights.h5"):
+        raise _weights_only(path)
+    if path.suffix not in (".keras", ".h5"):
+        raise RunError(f"Expected a .keras or .h5 model, or a run folder. Received: {path}")
+    try:
+        if path.suffix == ".keras":
+            with zipfile.ZipFile(path) as archive:
+                text = archive.read(_NOTE) if _NOTE in archive.namelist() else None
+        else:
+            with h5py.File(path, "r") as file:
+                if "model_config" not in file.attrs:
+                    raise _weights_only(path)
+                text = file.attrs.get(_NOTE)
+        note = None if text is None else json.loads(text)
+        is_newer = note is not None and note["format_version"] > FORMAT_VERSION
+    except (OSError, zipfile.BadZipFile, ValueError, KeyError, TypeError) as error:
+        raise RunError(
+            f"{path} is not a whole {path.suffix} model ({error}). Copy it again, or use one "
+            "from the run's best/ folder."
+        ) from None
+    if is_newer:
+        raise RunError(f"{path} was saved by a newer keras_rl_parallel. Upgrade to load it.")
+    return note
+
+
+def read_model(path: Path, custom_objects: dict[str, Any] | None) -> keras.Model:
+    """Load in safe mode, which refuses to run code stored in the file."""
+    load_model = keras.models.load_model
+    try:
+        with _without_advice():
+            return load_model(path, custom_objects, compile=False, safe_mode=True)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0][:300]
+        if "Lambda" in reason and "safe_mode" in str(error):
+            reason = "it holds a Lambda, whose stored code is never run. Use stock layers instead."
+        raise RunError(f"Could not load {path}: {reason}") from None
+
+
+def _weights_only(path: Path) -> RunError:
+    return RunError(
+        f"{path} holds weights but no model. Make the agent, then call "
+        "`agent.model.load_weights(path)`."
+    )
+
+
+@contextlib.contextmanager
+def _without_advice() -> Iterator[None]:
+    """Keras logs that .h5 is a legacy format at every save."""
+    logger = logging.getLogger("absl")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,96 @@
+"""The folder that a run writes to."""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.common.version import VERSION
+from keras_rl_parallel.storage.atomic import write_json
+
+FORMAT_VERSION = 1
+MODEL_FORMATS = ("keras", "h5")
+_CONFIG = "config.json"
+_RESULTS = (_CONFIG, "episodes.csv", "best", "best.keras", "best.h5")
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def episodes(self) -> Path:
+        return self.path / "episodes.csv"
+
+    @property
+    def ranked(self) -> Path:
+        return self.path / "best"
+
+    def best(self, format: str) -> Path:
+        return self.path / f"best.{format}"
+
+    @classmethod
+    def claim(cls, path: Path) -> "RunFolder":
+        """Make `path` this run's. Raises RunError if another run has it."""
+        folder = cls(path.expanduser().absolute())
+        if not folder._try_claim():
+            raise RunError(
+                f"{path} already holds a run or files that one would overwrite. Choose another "
+                "`run_dir`. To train on from a run's best model, start with `krp.load`."
+            )
+        return folder
+
+    @classmethod
+    def claim_new(cls, name: str) -> "RunFolder":
+        """Claim a new folder under runs/."""
+        stem = re.sub(r"[^\w.-]+", "_", name)[-60:].lstrip("._-")
+        base = Path("runs", f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()
+        others = (base.with_name(f"{base.name}-{number}") for number in itertools.count(2))
+        folders = map(cls, itertools.chain([base], others))
+        return next(folder for folder in folders if folder._try_claim())
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        header = {"format_version": FORMAT_VERSION, "version": VERSION}
+        write_json(self.path / _CONFIG, {**header, **config})
+
+    def give_up(self) -> None:
+        """Free the folder of a run that failed before its first step, but keep the logs."""
+        with contextlib.suppress(OSError):
+            for name in (_CONFIG, self.episodes.name):
+                (self.path / name).unlink(missing_ok=True)
+            shutil.rmtree(self.ranked, ignore_errors=True)
+
+    def find_best(self) -> Path:
+        for format in MODEL_FORMATS:
+            if self.best(format).is_file():
+                return self.best(format)
+        raise RunError(f"{self.path} has no best.keras or best.h5. Pass a run's folder or model.")
+
+    def _try_claim(self) -> bool:
+        try:
+            if any((self.path / name).exists() for name in _RESULTS):
+                return False
+            self.logs.mkdir(parents=True, exist_ok=True)
+            # Exclusive creation settles a race between two runs.
+            with contextlib.suppress(FileExistsError):
+                (self.path / _CONFIG).touch(exist_ok=False)
+                return True
+            return False
+        except OSError as error:
+            raise RunError(
+                f"Cannot use {self.path} as a run folder: {error.strerror}. "
+                "Choose another `run_dir`, or None to write nothing."
+            ) from None

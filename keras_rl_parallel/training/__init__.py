@@ -1,0 +1,1 @@
+"""Internal: the run loop, its plan and its evaluations."""

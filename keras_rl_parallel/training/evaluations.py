@@ -1,0 +1,110 @@
+"""When a run evaluates, and the gathering of each evaluation's episodes from the actors."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+
+from keras_rl_parallel.actors.messages import EvaluatedEpisode
+from keras_rl_parallel.learner.weights import Snapshot
+from keras_rl_parallel.training.budget import Budget
+from keras_rl_parallel.training.orders import Orders
+from keras_rl_parallel.training.plan import Plan
+from keras_rl_parallel.training.results import Evaluation
+
+# Every evaluation of every run starts its episodes from the same seeds, so scores compare fairly.
+FIRST_SEED = 1_000_000_000
+LONGEST_EPISODE = 10_000
+_AUTO_EVALUATIONS = 20
+_AUTO_LEAST_INTERVAL = 500
+
+
+def gather(episodes: Iterable[EvaluatedEpisode]) -> Evaluation:
+    ordered = sorted(episodes, key=lambda episode: episode.seed)
+    return Evaluation(
+        [episode.episode_return for episode in ordered],
+        [episode.length for episode in ordered],
+        sum(episode.capped for episode in ordered),
+    )
+
+
+def warn_of_cap(result: Evaluation) -> None:
+    warnings.warn(
+        f"{result.capped} of {len(result.returns)} evaluation episodes had not ended after "
+        f"{max(result.lengths):,} steps, and were stopped at that cap. Set `max_episode_steps` "
+        "to choose the limit.",
+        stacklevel=1,
+    )
+
+
+@dataclasses.dataclass
+class _Running:
+    weights: Snapshot
+    step: int
+    episodes: list[EvaluatedEpisode]
+
+
+class Evaluations:
+    def __init__(
+        self, every: int | str, plan: Plan, cap: int, budget: Budget, orders: Orders
+    ) -> None:
+        self._every = every
+        self._plan = plan
+        self._cap = cap
+        self._budget = budget
+        self._orders = orders
+        self._running: dict[int, _Running] = {}
+        self._started = 0
+        self._last_weights: Snapshot | None = None
+        self._last_at = 0  # In steps of this call, as the budget counts them.
+        self._last_cost = 0.0
+        self._warned = False
+
+    @property
+    def are_running(self) -> bool:
+        return bool(self._running)
+
+    def is_due(self, weights: Snapshot, episode_length: float) -> bool:
+        spent = self._budget.steps_spent
+        if isinstance(self._every, int):
+            return spent // self._every > self._last_at // self._every
+        total = self._budget.projected_steps
+        cost = self._last_cost or episode_length * self._plan.eval_episodes
+        interval = max(
+            _AUTO_LEAST_INTERVAL,
+            total / _AUTO_EVALUATIONS,
+            cost * self._plan.training_per_evaluation_step,
+        )
+        return (
+            math.isfinite(interval)
+            and self._last_at + interval <= spent <= total - interval / 2
+            and not self._running
+            and not self.has_seen(weights)
+        )
+
+    def has_seen(self, weights: Snapshot) -> bool:
+        return weights is self._last_weights
+
+    def start(self, weights: Snapshot, step: int) -> None:
+        seeds = range(FIRST_SEED, FIRST_SEED + self._plan.eval_episodes)
+        self._orders.evaluate(self._started, weights, seeds, self._cap)
+        self._running[self._started] = _Running(weights, step, [])
+        self._started += 1
+        self._last_weights, self._last_at = weights, self._budget.steps_spent
+
+    def absorb(
+        self, episodes: Iterable[EvaluatedEpisode]
+    ) -> Iterator[tuple[Snapshot, int, Evaluation]]:
+        """Yield the weights, step and result of each evaluation now complete, oldest first."""
+        for episode in episodes:
+            self._running[episode.evaluation].episodes.append(episode)
+        for number, running in list(self._running.items()):
+            if len(running.episodes) < self._plan.eval_episodes:
+                return
+            del self._running[number]
+            result = gather(running.episodes)
+            self._last_cost = sum(result.lengths)
+            if result.capped and not self._warned:
+                self._warned = True
+                warn_of_cap(result)
+            yield running.weights, running.step, result

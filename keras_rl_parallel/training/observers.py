@@ -1,0 +1,70 @@
+"""Chooses a run's callbacks and calls them."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+from keras_rl_parallel.callbacks import BestModels, Callback, TensorBoard
+from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress, RunView
+from keras_rl_parallel.callbacks.display import Display
+from keras_rl_parallel.callbacks.episode_log import EpisodeLog
+from keras_rl_parallel.callbacks.flat_returns import FlatReturnsWarning
+from keras_rl_parallel.training.options import FitOptions
+
+
+class Observers:
+    def __init__(self, given: Iterable[Callback] | Callback | None, options: FitOptions) -> None:
+        users = list(given) if isinstance(given, Iterable) else [given] if given else []
+        for callback in users:
+            if not isinstance(callback, Callback):
+                raise TypeError(
+                    "Expected each of `callbacks` to be an instance of "
+                    f"`keras_rl_parallel.callbacks.Callback`. Received: {callback!r}"
+                )
+        has_folder = options.run_dir is not None
+        best = [callback for callback in users if isinstance(callback, BestModels)]
+        if len(best) > 1:
+            raise ValueError("Pass one `BestModels`: a run has a single best/ folder.")
+
+        # Whatever saves work comes first, so that a user's failing callback cannot prevent it.
+        self._all: list[Callback] = [*best, FlatReturnsWarning()]
+        if options.keep_best and not best:
+            self._all.insert(0, BestModels(options.keep_best))
+        if has_folder:
+            self._all.append(EpisodeLog())
+            if options.tensorboard and not any(isinstance(c, TensorBoard) for c in users):
+                self._all.append(TensorBoard())
+        self._all += [callback for callback in users if not isinstance(callback, BestModels)]
+        if options.verbose:
+            self._all.append(Display(options.verbose))
+
+        self._built_in = [callback for callback in self._all if isinstance(callback, BuiltIn)]
+        for callback in self._built_in:
+            callback._check_run(has_folder=has_folder, evaluates=options.eval_every is not None)
+        self._begun: list[Callback] = []
+
+    def begin(self, agent: Any, run: RunView, logs: Logs) -> None:
+        for callback in self._all:
+            callback.agent = agent
+            if isinstance(callback, BuiltIn):
+                callback._run = run
+            callback.on_train_begin(dict(logs))
+            self._begun.append(callback)
+
+    def episode(self, episode: int, logs: Logs) -> None:
+        for callback in self._all:
+            callback.on_episode_end(episode, logs)
+
+    def evaluation(self, logs: Logs) -> None:
+        for callback in self._all:
+            callback.on_evaluation_end(dict(logs))
+
+    def progress(self, progress: Progress) -> None:
+        for callback in self._built_in:
+            callback._on_progress(progress)
+
+    def end(self, logs: Logs) -> None:
+        """Every callback that began gets to end, even if an earlier one raises."""
+        with contextlib.ExitStack() as stack:
+            for callback in reversed(self._begun):
+                stack.callback(callback.on_train_end, dict(logs))

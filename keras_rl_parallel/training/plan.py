@@ -1,0 +1,144 @@
+"""Turns "auto" into numbers."""
+
+import dataclasses
+import math
+import statistics
+
+from keras_rl_parallel.training.budget import Budget
+from keras_rl_parallel.training.options import FitOptions, given_or
+
+# Below these step times, the forward pass is a large part of a step, and worth batching.
+_ENVS_BY_STEP_SECONDS = ((40e-6, 16), (200e-6, 8))
+_SLOW_STEP_SECONDS = 5e-3
+_FORWARD_SECONDS = 25e-6
+_EPISODES_PER_ENV = 4
+_UNKNOWN_EPISODE_LENGTH = 250
+_CHUNK_SECONDS = 0.02
+# Actors run ahead of the learner by at most about this share of the budget.
+_LEAD_SHARE = 0.015
+_SYNC_MAX_ACTORS = 8
+_SYNC_MAX_SEND_EVERY = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    """What a plan rests on. `step_seconds` is None in sync mode, which may not consult a clock."""
+
+    budget: Budget
+    episode_limit: int | None
+    step_seconds: float | None
+    learner_seconds_per_step: float
+    steps_per_block: int
+    buffer_size: int
+    cores: int
+    actors_that_fit: int
+    is_local: bool
+    can_copy: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    actors: int  # At least 1: the actor of a local pool counts.
+    envs_per_actor: int
+    evaluation_envs: int
+    send_every: int
+    eval_episodes: int
+    # With eval_every="auto", training steps for each step that the last evaluation took.
+    training_per_evaluation_step: float
+
+    @property
+    def is_single_env(self) -> bool:
+        return self.actors * self.envs_per_actor == 1
+
+    @property
+    def slack(self) -> int:
+        """Steps that actors may lead by: two orders each, and one for the learner to work on."""
+        return max(32, (2 * self.actors + 1) * self.send_every)
+
+
+def make_plan(options: FitOptions, facts: Facts, *, has_eval_env: bool) -> Plan:
+    room = _envs_that_budget_allows(facts)
+    envs = given_or(options.envs_per_actor, _useful_envs(facts)) if facts.can_copy else 1
+    actors = 1
+    if not facts.is_local:
+        room_for_actors = max(1, room // given_or(options.envs_per_actor, 1))
+        actors = given_or(options.actors, min(_useful_actors(facts, envs), room_for_actors))
+    if options.envs_per_actor == "auto":
+        envs = max(1, min(envs, room // actors))
+
+    is_slow = (facts.step_seconds or 0) > _SLOW_STEP_SECONDS
+    is_fast = _useful_envs(dataclasses.replace(facts, is_local=False)) > 1
+    episodes = given_or(options.eval_episodes, 3 if is_slow else 10)
+    shares_env = envs == 1 and (actors == 1 or not has_eval_env)
+    return Plan(
+        actors=actors,
+        envs_per_actor=envs,
+        evaluation_envs=0 if shares_env else min(envs, math.ceil(episodes / actors)),
+        send_every=_send_every(options, facts, actors, envs),
+        eval_episodes=episodes,
+        training_per_evaluation_step=10 if is_slow else 1 if is_fast else 4,
+    )
+
+
+def _envs_that_budget_allows(facts: Facts) -> int:
+    budget = facts.budget
+    by_steps = (budget.steps or math.inf) / (facts.episode_limit or _UNKNOWN_EPISODE_LENGTH)
+    return max(1, int(min(by_steps, budget.episodes or math.inf) / _EPISODES_PER_ENV))
+
+
+def _useful_envs(facts: Facts) -> int:
+    if facts.is_local or facts.step_seconds is None:
+        return 1
+    return next((envs for below, envs in _ENVS_BY_STEP_SECONDS if facts.step_seconds < below), 1)
+
+
+def _useful_actors(facts: Facts, envs: int) -> int:
+    """Enough to keep the learner busy. More would only wait, holding older weights."""
+    if facts.step_seconds is None:
+        return max(1, min(facts.cores - 1, _SYNC_MAX_ACTORS))
+    actors_per_learner = (
+        facts.step_seconds + _FORWARD_SECONDS / envs
+    ) / facts.learner_seconds_per_step
+    # The learner needs a core to itself unless it would mostly wait.
+    cores = facts.cores if actors_per_learner > 2 * facts.cores else facts.cores - 1
+    return max(1, min(math.ceil(1.5 * actors_per_learner), cores, facts.actors_that_fit))
+
+
+def _send_every(options: FitOptions, facts: Facts, actors: int, envs: int) -> int:
+    steps = facts.budget.guessed_steps
+    automatic = min(
+        _CHUNK_SECONDS / facts.step_seconds if facts.step_seconds else _SYNC_MAX_SEND_EVERY,
+        _LEAD_SHARE * steps / (2 * actors + 1),
+        facts.steps_per_block,
+        given_or(options.eval_every, steps),
+    )
+    wanted = given_or(options.send_every, int(automatic))
+    # Every actor must get a share of the budget, and every env a turn in each order.
+    turns = max(1, min(wanted, steps // actors, facts.buffer_size // 2) // envs)
+    return turns * envs
+
+
+class StepTimer:
+    """Times the env over a run's first steps, which count as training like any others."""
+
+    def __init__(self) -> None:
+        self._samples: list[float] = []
+        self._steps = 0
+        self._seconds = 0.0
+
+    def add(self, steps: int, seconds: float) -> None:
+        self._samples.append(seconds / steps)
+        self._steps += steps
+        self._seconds += seconds
+
+    @property
+    def is_settled(self) -> bool:
+        return self._steps >= 96 or (self._seconds > 0.25 and len(self._samples) >= 3)
+
+    @property
+    def step_seconds(self) -> float:
+        return max(statistics.median_low(self._samples), 1e-7) if self._samples else 1.0
+
+    @property
+    def order_size(self) -> int:
+        return max(1, min(16, int(_CHUNK_SECONDS / self.step_seconds)))

@@ -1,0 +1,97 @@
+"""Writes what happens in a run into its History, and tells the callbacks."""
+
+import time
+
+from keras_rl_parallel.actors.info import unpack_info
+from keras_rl_parallel.actors.messages import Report
+from keras_rl_parallel.callbacks.base import Progress, RunView
+from keras_rl_parallel.learner.weights import Snapshot
+from keras_rl_parallel.training.budget import Budget
+from keras_rl_parallel.training.meter import Meter
+from keras_rl_parallel.training.observers import Observers
+from keras_rl_parallel.training.results import Evaluation
+from keras_rl_parallel.training.state import Trainee
+
+_REPORT_SECONDS = 0.5
+_REPORT_FRACTION = 0.01
+
+
+class Recorder:
+    def __init__(
+        self, trainee: Trainee, budget: Budget, observers: Observers, view: RunView, started: float
+    ) -> None:
+        self.staffing = ""
+        self._trainee = trainee
+        self._history = trainee.state.history
+        self._budget = budget
+        self._observers = observers
+        self._view = view
+        self._meter = Meter()
+        self._started = self._reported_at = started
+        self._earlier_seconds = self._history.seconds
+        self._reported_fraction = 0.0
+        self._reported_step = self._history.steps
+
+    def chunk(self, report: Report, weights: Snapshot) -> None:
+        """Record a chunk and its episodes, up to the one that ends the budget or the run."""
+        steps = len(report.chunk or ())
+        first_step = self._history.steps
+        self._history.steps += steps
+        self._budget.steps_spent += steps
+        self._meter.count("speed/steps_per_second", steps)
+        self._meter.count(f"actors/{report.actor}/steps_per_second", steps)
+        self._meter.average("policy/lag", (self._history.updates - weights.updates) * steps, steps)
+        self._view.weights = weights
+        columns = self._history.history
+        for episode in report.episodes:
+            if not self._budget.episodes_left or self._trainee.agent.stop_training:
+                return
+            logs = {
+                "episode_return": episode.episode_return,
+                "episode_length": episode.length,
+                "step": first_step + episode.end,
+                "actor": report.actor,
+            }
+            for name, value in logs.items():
+                columns[name].append(value)
+            self._budget.episodes_spent += 1
+            self._meter.average("episode/return", episode.episode_return)
+            self._meter.average("episode/length", episode.length)
+            info = unpack_info(episode.pickled_info)
+            self._observers.episode(len(columns["step"]) - 1, {**logs, "info": info})
+
+    def block(self, updates: int, metric_sums: dict[str, float]) -> None:
+        self._meter.count("speed/updates_per_second", updates)
+        for name, total in metric_sums.items():
+            self._meter.average(f"learner/{name}", total, updates)
+
+    def evaluation(self, weights: Snapshot, step: int, result: Evaluation) -> None:
+        names = ("mean", "std", "ci95", "returns", "lengths", "capped")
+        logs = {"step": step, **{name: getattr(result, name) for name in names}}
+        self._history.evaluations.append(logs)
+        self._view.weights = weights
+        self._observers.evaluation(logs)
+
+    def progress(self, *, last: bool = False) -> None:
+        now, fraction, step = time.monotonic(), self._budget.fraction, self._history.steps
+        is_due = (
+            now - self._reported_at >= _REPORT_SECONDS
+            or fraction - self._reported_fraction >= _REPORT_FRACTION
+        )
+        if not (is_due or last):
+            return
+        scalars = {}
+        # A curve gets one point for a step, so the last step's point waits for the owed updates.
+        if last or (step > self._reported_step and not self._budget.exhausted):
+            exploration = self._trainee.exploration(step).scalars()
+            scalars = {
+                **self._meter.take(last=last),
+                **{f"policy/{name}": value for name, value in exploration.items()},
+                "replay/size": min(self._trainee.limiter.steps, self._trainee.replay.storage.rows),
+            }
+            self._reported_step = step
+        self._reported_at, self._reported_fraction = now, fraction
+        self._history.seconds = self._earlier_seconds + now - self._started
+        self._observers.progress(
+            Progress(step, min(fraction, 1.0), now - self._started, self.staffing, scalars)
+        )

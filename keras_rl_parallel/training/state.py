@@ -1,0 +1,46 @@
+"""What lasts from one call of `fit` to the next, and what a run needs of its agent."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from keras_rl_parallel.actors.exploration import EpsilonGreedy
+from keras_rl_parallel.actors.policy import Program
+from keras_rl_parallel.envs.source import InspectedEnv
+from keras_rl_parallel.learner.loop import Learner
+from keras_rl_parallel.learner.weights import Snapshot
+from keras_rl_parallel.replay.buffers import UniformReplay
+from keras_rl_parallel.replay.limiter import Limiter
+from keras_rl_parallel.storage.ranking import Candidate, Ranking
+from keras_rl_parallel.storage.run_folder import RunFolder
+from keras_rl_parallel.training.results import History
+
+
+@dataclasses.dataclass
+class RunState:
+    seed: int
+    history: History = dataclasses.field(default_factory=History)
+    # The steps that "auto" schedules are spread over: the first call's budget.
+    horizon: float | None = None
+    latest: Snapshot | None = None
+    ranking: Ranking = dataclasses.field(default_factory=Ranking)
+    folder: RunFolder | None = None
+    evaluation_cap: int | None = None
+    # `actors` of the last call, if that ran a single env: there may be no room for a second.
+    single_env_actors: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainee:
+    agent: Any  # What callbacks see. The run itself uses only its `stop_training`.
+    name: str
+    env: InspectedEnv
+    state: RunState
+    replay: UniformReplay
+    limiter: Limiter
+    # Loads TensorFlow, so the run calls it while its actors are starting.
+    prepare: Callable[[], tuple[Learner, Program]]
+    exploration: Callable[[int], EpsilonGreedy]
+    settings: Callable[[], dict[str, Any]]
+    save: Callable[[Candidate, Path], None]

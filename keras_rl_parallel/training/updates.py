@@ -1,0 +1,66 @@
+"""Keeps the learner supplied with the updates that the limiter says are owed."""
+
+import numpy as np
+
+from keras_rl_parallel.common.errors import DivergenceError
+from keras_rl_parallel.learner.loop import Learner
+from keras_rl_parallel.learner.thread import BlockDone, LearnerThread
+from keras_rl_parallel.learner.weights import Snapshot
+from keras_rl_parallel.training.inbox import Inbox
+from keras_rl_parallel.training.state import Trainee
+
+
+class Updates:
+    def __init__(
+        self, trainee: Trainee, learner: Learner, thread: LearnerThread, inbox: Inbox
+    ) -> None:
+        self._state = trainee.state
+        self._replay = trainee.replay
+        self._limiter = trainee.limiter
+        self._learner = learner
+        self._thread = thread
+        self._inbox = inbox
+        self._in_flight: dict[int, int] = {}
+
+    @property
+    def are_owed(self) -> bool:
+        return self._limiter.owed > 0
+
+    def submit(self, steps_per_order: int) -> None:
+        """An idle learner gets whatever is owed; a busy one, a next block once that is full."""
+        capacity = self._learner.block_capacity
+        full = max(1, min(capacity, int(steps_per_order * self._limiter.updates_per_step)))
+        while len(self._in_flight) < 2:
+            count = min(capacity, self._limiter.owed - sum(self._in_flight.values()))
+            if count < (full if self._in_flight else 1):
+                return
+            sample = self._replay.sample(count, self._learner.batch_size)
+            ticket = self._inbox.new_ticket()
+            self._in_flight[ticket] = count
+            self._thread.submit(ticket, sample)
+
+    def absorb(self, block: BlockDone) -> tuple[int, dict[str, float]]:
+        """Take in a block's results. Return its number of updates and its metrics' sums."""
+        count = self._in_flight[block.ticket]
+        errors, sums, weights = (tensor.numpy() for tensor in block.output)
+        if not (np.isfinite(sums).all() and np.isfinite(weights).all()):
+            raise DivergenceError(
+                f"The loss or a weight stopped being finite near step {self._state.history.steps:,}"
+                ". The best models are kept. Try a lower `learning_rate`, a `max_grad_norm`, or "
+                "smaller observations and rewards (`reward_scale`)."
+            )
+        del self._in_flight[block.ticket]
+        self._replay.record_errors(block.sample, errors[:count])
+        self._count(count, weights)
+        return count, dict(zip(self._learner.update.metrics, sums.tolist(), strict=True))
+
+    def close(self) -> None:
+        """Stop the learner. Blocks that ran but were not absorbed still count."""
+        self._thread.close()
+        if self._in_flight and np.isfinite(weights := self._learner.weights()).all():
+            self._count(sum(self._in_flight.values()), weights)
+
+    def _count(self, updates: int, weights: np.ndarray) -> None:
+        self._limiter.updates += updates
+        self._state.history.updates += updates
+        self._state.latest = Snapshot(weights, self._state.history.updates)
