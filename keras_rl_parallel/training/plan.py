@@ -8,7 +8,7 @@ from keras_rl_parallel.training.budget import Budget
 from keras_rl_parallel.training.options import FitOptions, given_or
 
 # Below these step times, the forward pass is a large part of a step, and worth batching.
-_ENVS_BY_STEP_SECONDS = ((40e-6, 16), (200e-6, 8))
+_ENVS_BY_STEP_SECONDS = ((100e-6, 32), (400e-6, 8))
 _SLOW_STEP_SECONDS = 5e-3
 _FORWARD_SECONDS = 25e-6
 _EPISODES_PER_ENV = 4
