@@ -14,7 +14,7 @@ Row = dict[str, Any]
 
 
 class Rows:
-    """Results as JSON lines. A row that is already there, with the same inputs, is not run again."""
+    """Results as JSON lines. A row that is there with the same inputs is not run again."""
 
     def __init__(self, file: Path, *, fresh: bool) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)

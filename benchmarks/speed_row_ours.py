@@ -49,7 +49,11 @@ agent = krp.D3QN(
 )
 watch = Stopwatch(small.UNTIMED_SHARE * given["steps"])
 history = agent.fit(
-    given["steps"], actors=given.get("actors", "auto"), eval_every=None, callbacks=[watch], verbose=0
+    given["steps"],
+    actors=given.get("actors", "auto"),
+    eval_every=None,
+    callbacks=[watch],
+    verbose=0,
 )
 started_at, steps, updates = watch.start
 seconds = time.time() - started_at

@@ -1,4 +1,4 @@
-"""One row of speed.py: Stable-Baselines3 or SBX on the small workload, in the peers' environment."""
+"""One row of speed.py: Stable-Baselines3 or SBX on the small workload."""
 
 import importlib
 import time

@@ -46,7 +46,7 @@ Auto = Literal["auto"]
 
 _SETTING_HINTS = {
     "lr": "Did you mean `learning_rate`?",
-    **{name: "Pass it to `fit` instead." for name in FitOptions.names()},
+    **dict.fromkeys(FitOptions.names(), "Pass it to `fit` instead."),
 }
 
 

@@ -84,8 +84,6 @@ def dueling_head(features: Any, actions: int) -> Any:
 
 
 class D3QNUpdate:
-    metrics = ("loss", "q")
-
     def __init__(self, model: keras.Model, config: D3QNConfig, seed: int) -> None:
         self._config = config
         self._online, self._target = networks.clone(model, seed), networks.clone(model, seed)
@@ -93,8 +91,9 @@ class D3QNUpdate:
         self._interval = given_or(
             config.target_update_interval, _AUTO_COPY_INTERVAL if config.tau == 1 else 1
         )
-        self.networks = (self._online, self._target)
-        self.descents = (self._descent,)
+        self.networks = [self._online, self._target]
+        self.descents = [self._descent]
+        self.metrics = ["loss", "q"]
 
     def __call__(self, batch: Batch, number: Any) -> dict[str, Any]:
         values = self._descent.step(self._loss, batch)

@@ -1,11 +1,9 @@
-"""Parts of default networks, and checks of users' own. Only stock layers, so files load anywhere."""
+"""Default networks, of stock layers so that files load anywhere, and checks of users' own."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from keras_rl_parallel.common.randomness import GlobalRandomStream
 from keras_rl_parallel.envs.spaces import ObservationSpec
@@ -38,8 +36,8 @@ def adopt(given: Any, spec: ObservationSpec, outputs: int, seed: int) -> keras.M
                 f"returns one. Received: {model!r:.200}"
             )
         expected = (None, *spec.shape)
-        if not model.built:
-            model(np.zeros((1, *spec.shape), np.float32))
+        if not model.built and isinstance(model, keras.Sequential):
+            model.build(expected)
     if isinstance(model, keras.Sequential | keras.Function):
         if _unbatched(model.input_shape) != expected:
             raise ValueError(
@@ -58,6 +56,8 @@ def clone(model: keras.Model, seed: int) -> keras.Model:
     """A copy with the same weights, in the current strategy's scope and with no optimizer."""
     with GlobalRandomStream(seed):
         copy = type(model).from_config(model.get_config())
+        if not copy.built:
+            copy.build(model.input_shape)
     copy.set_weights(model.get_weights())
     return copy
 

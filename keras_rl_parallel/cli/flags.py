@@ -31,7 +31,8 @@ def add_flags(parser: argparse.ArgumentParser, title: str, settings: type[Settin
     group = parser.add_argument_group(title)
     for field in dataclasses.fields(settings):
         rule = field.metadata["rule"]
-        default = " ".join(map(str, field.default)) if rule is SIZES else field.default
+        default: Any = field.default
+        default = " ".join(map(str, default)) if rule is SIZES else default
         help = field.metadata["help"] + ("" if default is None else f" Default: {default}.")
         options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": help.replace("%", "%%")}
         if rule is FLAG:

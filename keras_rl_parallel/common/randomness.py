@@ -20,7 +20,7 @@ class GlobalRandomStream:
 
     def __init__(self, seed: int) -> None:
         self._python = random.Random(seed).getstate()
-        self._numpy: np.random.BitGenerator = np.random.MT19937(seed)
+        self._numpy = np.random.RandomState(seed % 2**32).get_state(legacy=False)
 
     def __enter__(self) -> None:
         self._swap()
@@ -29,7 +29,7 @@ class GlobalRandomStream:
         self._swap()
 
     def _swap(self) -> None:
-        python, numpy = random.getstate(), np.random.get_bit_generator()
+        python, numpy = random.getstate(), np.random.get_state(legacy=False)
         random.setstate(self._python)
-        np.random.set_bit_generator(self._numpy)
+        np.random.set_state(self._numpy)
         self._python, self._numpy = python, numpy

@@ -3,6 +3,7 @@
 import collections
 import sys
 import time
+from typing import Never
 
 from tqdm import tqdm
 
@@ -15,7 +16,7 @@ class ProgressLine:
     def __init__(self, *, bar: bool, unit: str = "steps") -> None:
         self._wants_bar = bar
         self._unit = unit
-        self._bar: tqdm[None] | None = None
+        self._bar: tqdm[Never] | None = None
         self._started = self._printed_at = time.monotonic()
         self._unprinted = ""
         self._marks = collections.deque([(self._started, 0.0, 0)])

@@ -26,7 +26,7 @@ def export_registrations() -> dict[str, bytes]:
     for env_id, spec in list(gymnasium.registry.items()):
         # One that cannot be pickled matters only if it is the run's env, which is checked apart.
         with contextlib.suppress(Exception):
-            creator = spec.entry_point
+            creator: Any = spec.entry_point
             if isinstance(creator, str) and creator.startswith("__main__:"):
                 creator = load_env_creator(creator)
             if callable(creator):

@@ -51,12 +51,13 @@ class Descent:
             # XLA cannot compile across devices, so it gets each replica's own share of the work.
             gradients = tf.function(gradients, jit_compile=True, autograph=False)
 
-        def on_replica(batch: Batch) -> dict[str, Any]:
-            gradient, values = gradients(batch)
-            self._apply(gradient)
-            return values
-
-        values = self._strategy.run(tf.autograph.experimental.do_not_convert(on_replica), (batch,))
+        gradient, values = self._on_replicas(gradients, batch)
+        with self._strategy.scope():
+            # True for one GPU inside XLA, where a replica would sum through a needless collective.
+            if tf.__internal__.distribute.strategy_supports_no_merge_call():
+                self._apply(self._clipped(gradient))
+            else:
+                self._on_replicas(self._sum_and_apply, gradient)
         if self._flat is not None:
             parts = unflatten(self._flat.value, self._variables)
             for variable, part in zip(self._variables, parts, strict=True):
@@ -85,19 +86,28 @@ class Descent:
         gradients = tape.gradient(share, self._variables, unconnected_gradients="zero")
         return flatten(gradients), {**values, "loss": losses}
 
-    def _apply(self, gradient: Any) -> None:
+    def _on_replicas(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        # Wrapped, or `run` would send the function through AutoGraph, which is slow and noisy.
+        plain = tf.autograph.experimental.do_not_convert(lambda value: function(value))
+        return self._strategy.run(plain, (argument,))
+
+    def _sum_and_apply(self, gradient: Any) -> None:
         replica = tf.distribute.get_replica_context()
-        if replica.num_replicas_in_sync > 1:
-            gradient = replica.all_reduce("SUM", gradient)
-        if self._max_grad_norm is not None:
-            gradient *= self._max_grad_norm / tf.maximum(tf.norm(gradient), self._max_grad_norm)
-        if replica.num_replicas_in_sync > 1:
-            # Keras clips on each replica and then sums. With the whole gradient on one replica,
-            # an optimizer's own clipping acts on the sum too.
-            gradient *= tf.cast(tf.equal(replica.replica_id_in_sync_group, 0), gradient.dtype)
-        self.optimizer.apply(
-            unflatten(gradient, self._variables) if self._flat is None else [gradient]
-        )
+        if replica.num_replicas_in_sync == 1:
+            self._apply(self._clipped(gradient))
+            return
+        # Keras clips on each replica and then sums. With the whole gradient on one replica, an
+        # optimizer's own clipping acts on the sum too.
+        is_first = tf.cast(tf.equal(replica.replica_id_in_sync_group, 0), gradient.dtype)
+        self._apply(self._clipped(replica.all_reduce("SUM", gradient)) * is_first)
+
+    def _clipped(self, gradient: Any) -> Any:
+        limit = self._max_grad_norm
+        return gradient * (1 if limit is None else limit / tf.maximum(tf.norm(gradient), limit))
+
+    def _apply(self, gradient: Any) -> None:
+        parts = unflatten(gradient, self._variables) if self._flat is None else [gradient]
+        self.optimizer.apply(parts)
 
 
 def _is_elementwise(optimizer: keras.Optimizer, variables: list[keras.Variable]) -> bool:

@@ -16,7 +16,12 @@ def resolve_strategy(strategy: Any) -> tf.distribute.Strategy:
             devices = devices or tf.config.list_logical_devices("CPU")[:1]
         return _mirrored(tuple(device.name for device in devices))
     if type(strategy) is tf.distribute.MirroredStrategy:
-        chose_ops = getattr(strategy.extended, "_cross_device_ops", None) is not None
+        chose_ops = isinstance(
+            getattr(strategy.extended, "_cross_device_ops", None),
+            tf.distribute.ReductionToOneDevice
+            | tf.distribute.NcclAllReduce
+            | tf.distribute.HierarchicalCopyAllReduce,
+        )
         return strategy if chose_ops else _mirrored(tuple(strategy.extended.worker_devices))
     if isinstance(strategy, tf.distribute.OneDeviceStrategy):
         return _mirrored(tuple(strategy.extended.worker_devices))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from keras_rl_parallel.common.arrays import Array
@@ -28,9 +27,9 @@ _GPU_FLOPS = 3e12
 class Update(Protocol):
     """An algorithm's learning rule."""
 
-    networks: Sequence[keras.Model]  # The policy first.
-    descents: Sequence[Descent]
-    metrics: Sequence[str]
+    networks: list[keras.Model]  # The policy first.
+    descents: list[Descent]
+    metrics: list[str]
 
     def __call__(self, batch: Batch, number: Any) -> dict[str, Any]:
         """Run update `number` (from 1). Return "td_error" and each metric, for each sample."""

@@ -50,7 +50,7 @@ def load() -> dict[str, Any]:
 
 
 def _configure(tensorflow: Any) -> None:
-    """Set what can be set only before TensorFlow starts; a user who got there first keeps theirs."""
+    """Set what can be set only before TensorFlow starts, unless the user already has."""
     config = tensorflow.config
     threads_chosen = (
         config.threading.get_intra_op_parallelism_threads()
@@ -70,7 +70,8 @@ class _LazyModule:
         self._name = name
 
     def __getattr__(self, attribute: str) -> Any:
-        if attribute.startswith("_"):  # Inspection by tools must not cost an import.
+        # Inspection by tools must not cost an import.
+        if attribute.startswith("_") and attribute != "__internal__":
             raise AttributeError(attribute)
         return getattr(load()[self._name], attribute)
 

@@ -64,7 +64,7 @@ def make_plan(options: FitOptions, facts: Facts, *, has_eval_env: bool) -> Plan:
         room_for_actors = max(1, room // given_or(options.envs_per_actor, 1))
         actors = given_or(options.actors, min(_useful_actors(facts, envs), room_for_actors))
     if options.envs_per_actor == "auto":
-        envs = max(1, min(envs, room // actors))
+        envs = max(1, min(envs, room // actors, facts.buffer_size // (4 * actors)))
 
     is_slow = (facts.step_seconds or 0) > _SLOW_STEP_SECONDS
     is_fast = _useful_envs(dataclasses.replace(facts, is_local=False)) > 1
@@ -108,7 +108,7 @@ def _send_every(options: FitOptions, facts: Facts, actors: int, envs: int) -> in
     steps = facts.budget.guessed_steps
     automatic = min(
         _CHUNK_SECONDS / facts.step_seconds if facts.step_seconds else _SYNC_MAX_SEND_EVERY,
-        _LEAD_SHARE * steps / (2 * actors + 1),
+        _LEAD_SHARE * steps / (2 * actors + 2),
         facts.steps_per_block,
         given_or(options.eval_every, steps),
     )

@@ -55,7 +55,9 @@ class Run:
         self._evaluations: Evaluations | None = None
         self._sets_horizon = self._state.horizon is None
         self._first_step = self._state.history.steps
-        self._first_weights = self._weights
+        # A loaded model may be better than anything that follows, so it is evaluated too.
+        is_loaded = self._first_step and not self._state.ranking.candidates
+        self._unscored_start = self._weights if is_loaded else None
         self._collecting = True
 
     def train(self) -> None:
@@ -154,9 +156,8 @@ class Run:
             self._evaluations = Evaluations(
                 options.eval_every, plan, self._evaluation_cap(), self._budget, self._orders
             )
-            if self._first_step and not self._state.ranking.candidates:
-                # A loaded model may be better than anything that follows.
-                self._evaluations.start(self._first_weights, self._first_step)
+            if self._unscored_start:
+                self._evaluations.start(self._unscored_start, self._first_step)
 
     def _evaluation_cap(self) -> int:
         if limit := self._options.max_episode_steps or (self._eval_env or self._trainee.env).limit:

@@ -1,0 +1,21 @@
+import os
+
+import psutil
+import pytest
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+
+def pytest_configure():
+    import tensorflow as tf
+
+    # Logical devices can be made only before TensorFlow starts.
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 4)
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder_and_leaving_no_process(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    assert psutil.Process().children(recursive=True) == []

@@ -1,0 +1,73 @@
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import toy_envs
+
+import keras_rl_parallel as krp
+
+QUIET = {"run_dir": None, "eval_every": None, "verbose": 0}
+SMALL = {"hidden": (16,), "batch_size": 16, "warmup_steps": 20, "learning_rate": 1e-2}
+
+
+def small_agent(env=toy_envs.Match, seed=0, **settings):
+    return krp.D3QN(env, seed=seed, **{**SMALL, **settings})
+
+
+def weights_of(agent):
+    return np.concatenate([weights.ravel() for weights in agent.model.get_weights()])
+
+
+class Spy(krp.callbacks.Callback):
+    def __init__(self):
+        self.events, self.episodes, self.evaluations = [], [], []
+
+    def on_train_begin(self, logs):
+        self.events.append(("begin", logs))
+
+    def on_episode_end(self, episode, logs):
+        self.episodes.append({"episode": episode, **logs})
+
+    def on_evaluation_end(self, logs):
+        self.evaluations.append(logs)
+
+    def on_train_end(self, logs):
+        self.events.append(("end", logs))
+
+
+def user_environment():
+    """As in a user's shell: without the variable that conftest sets to quieten TensorFlow."""
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
+    environment.pop("TF_CPP_MIN_LOG_LEVEL", None)
+    return environment
+
+
+def run_python(*arguments):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=user_environment())
+
+
+def write(name, source):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(source), encoding="utf-8")
+    return path
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

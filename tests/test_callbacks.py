@@ -1,0 +1,178 @@
+import csv
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import toy_envs
+from helpers import QUIET, Spy, small_agent, user_environment
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import keras_rl_parallel as krp
+from keras_rl_parallel.callbacks import StopOn, TensorBoard
+
+
+def curves(folder):
+    events = EventAccumulator(str(folder))
+    events.Reload()
+    return {tag: events.Scalars(tag) for tag in events.Tags()["scalars"]}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    spy = Spy()
+    agent = small_agent(epsilon_start=1.0, epsilon_end=0.0, epsilon_decay_steps=1500, gamma=0.0)
+    folder = tmp_path_factory.mktemp("runs") / "a b, [größe] 100%"
+    history = agent.fit(3000, actors=2, run_dir=folder, eval_every=1000, callbacks=[spy], verbose=0)
+    return history, spy
+
+
+def test_tensorboards_own_reader_finds_every_curve(finished):
+    history, _ = finished
+    found = curves(history.run_dir / "tensorboard")
+    assert set(found) == {
+        *("episode/return", "episode/length", "learner/loss", "learner/q"),
+        *("evaluation/return", "evaluation/return_std", "evaluation/length"),
+        *("policy/epsilon", "policy/lag", "replay/size"),
+        *("speed/steps_per_second", "speed/updates_per_second"),
+        *("actors/0/steps_per_second", "actors/1/steps_per_second"),
+    }
+    for points in found.values():
+        steps = [point.step for point in points]
+        assert steps == sorted(set(steps))
+    assert [(point.step, point.value) for point in found["evaluation/return"]] == [
+        (logs["step"], pytest.approx(logs["mean"])) for logs in history.evaluations
+    ]
+    for point in found["policy/epsilon"]:
+        assert point.value == pytest.approx(max(0, 1 - point.step / 1500), abs=1e-6)
+    assert all(point.value == point.step for point in found["replay/size"])
+    assert {point.value for point in found["episode/length"]} == {5}
+    assert found["episode/return"][-1].value == 5
+    assert found["learner/q"][-1].value == pytest.approx(0.85, abs=0.1)  # The share of right moves.
+    assert found["learner/loss"][-1].value < found["learner/loss"][0].value / 10
+    assert 0 < max(point.value for point in found["policy/lag"]) < 100
+    rates = [found[f"actors/{actor}/steps_per_second"][-1].value for actor in (0, 1)]
+    assert sum(rates) == pytest.approx(found["speed/steps_per_second"][-1].value)
+
+
+def test_history_csv_and_callbacks_agree(finished):
+    history, spy = finished
+    with (history.run_dir / "episodes.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    for name, column in history.history.items():
+        assert [float(row[name]) for row in rows] == column == [e[name] for e in spy.episodes]
+    assert [episode["episode"] for episode in spy.episodes] == list(range(len(rows)))
+    assert spy.evaluations == history.evaluations
+    assert [name for name, _ in spy.events] == ["begin", "end"]
+
+
+def test_run_folder_layout(finished):
+    folder = finished[0].run_dir
+    expected = {"config.json", "episodes.csv", "tensorboard", "logs", "best", "best.keras"}
+    assert {path.name for path in folder.iterdir()} == expected
+    config = json.loads((folder / "config.json").read_text())
+    assert (config["format_version"], config["settings"]["hidden"]) == (1, [16])
+
+
+def test_another_runs_folder_is_refused_untouched(finished):
+    folder = finished[0].run_dir
+    before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+    with pytest.raises(krp.RunError, match="already holds a run"):
+        small_agent().fit(10, run_dir=folder)
+    assert {path: path.stat().st_mtime_ns for path in folder.rglob("*")} == before
+
+
+def test_folder_that_cannot_be_made_is_a_run_error():
+    Path("file").touch()
+    for run_dir in ("file", "file/run"):
+        with pytest.raises(krp.RunError, match="Cannot use"):
+            small_agent().fit(10, run_dir=run_dir)
+
+
+def test_what_is_switched_off_is_not_written(capfd):
+    agent = small_agent()
+    agent.fit(30, actors=1, run_dir=None, verbose=0)
+    assert list(Path().iterdir()) == [] and capfd.readouterr() == ("", "")
+    agent.fit(30, actors=0, run_dir="bare", tensorboard=False, keep_best=0, verbose=0)
+    assert {path.name for path in Path("bare").iterdir()} == {"config.json", "episodes.csv", "logs"}
+    agent.fit(30, actors=0, run_dir="run", callbacks=[TensorBoard("elsewhere")], verbose=0)
+    assert curves("elsewhere") and not Path("run/tensorboard").exists()
+
+
+class Growing(toy_envs.Toy):
+    """Episode n lasts n steps, and returns 2n."""
+
+    def __init__(self):
+        super().__init__(length=0)
+
+    def reward(self, action):
+        return 2.0
+
+    def info(self):
+        return {"size": self.length}
+
+    def reset(self, **options):
+        self.length += 1
+        return super().reset(**options)
+
+
+@pytest.mark.parametrize(
+    ("stop", "episodes"),
+    [
+        (StopOn("episode_return", 8), 4),
+        (StopOn("average_return", 8, window=3), 5),
+        (StopOn("average_length", 8, window=3), 9),
+        (StopOn("average_length", 1, window=4), 4),
+        (StopOn(lambda logs: logs["info"]["size"], 6), 6),
+    ],
+)
+def test_stop_on_ends_at_the_right_episode(stop, episodes):
+    history = small_agent(Growing).fit(10_000, actors=0, callbacks=[stop], **QUIET)
+    assert history.history["episode_length"] == list(range(1, episodes + 1))
+    assert "reached" in history.stop_reason
+
+
+def test_stop_on_evaluation_and_on_seconds():
+    agent = small_agent()
+    stop = StopOn("evaluation", 5)
+    history = agent.fit(10**7, eval_every=200, run_dir=None, verbose=0, callbacks=[stop])
+    assert history.stop_reason == "evaluation reached 5" and history.steps < 10**5
+    history = agent.fit(10**9, callbacks=[StopOn("seconds", 1)], run_dir=None, verbose=0)
+    assert history.stop_reason == "seconds reached 1"
+
+
+def test_callback_can_use_the_agent_and_stop_it():
+    class Curious(krp.callbacks.Callback):
+        def on_episode_end(self, episode, logs):
+            self.agent.stop_training = (
+                self.agent.predict(np.eye(2)).tolist() == [0, 1] and episode > 50
+            )
+
+    history = small_agent().fit(10**6, callbacks=[Curious()], **QUIET)
+    assert history.stop_reason == "stop_training" and history.updates == (history.steps - 20) // 2
+
+
+def test_off_a_terminal_progress_is_plain_lines(capsys):
+    small_agent().fit(200, actors=1, run_dir="run")
+    printed = capsys.readouterr().out
+    assert "\r" not in printed and "\x1b" not in printed
+    for expected in ("(MirroredStrategy, ", "1 process", "200/200", " left", "best.keras"):
+        assert expected in printed
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
+def test_on_a_terminal_progress_is_a_bar():
+    import pty
+    import termios
+
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    command = [sys.executable, "-m", "keras_rl_parallel", "train", "toy_envs:Match", "--steps=500"]
+    subprocess.run(command, stdout=terminal, env=user_environment(), check=True)
+    shown = os.read(screen, 100_000).decode()
+    os.close(screen)
+    os.close(terminal)
+    assert "\r100%|" in shown and "00:00 left" in shown

@@ -1,0 +1,75 @@
+import json
+from pathlib import Path
+
+import pytest
+from helpers import run_python, write
+
+import keras_rl_parallel as krp
+from keras_rl_parallel.cli.flags import flag_of
+from keras_rl_parallel.cli.main import main
+from keras_rl_parallel.training.options import FitOptions
+
+
+def test_import_help_and_a_bad_setting_do_not_load_tensorflow():
+    script = """
+        import contextlib, sys
+        import keras_rl_parallel as krp
+        from keras_rl_parallel.cli.main import main
+
+        krp.D3QN("CartPole-v1"), krp.callbacks.BestModels()
+        main(["train", "CartPole-v1", "--gamma", "2"])
+        with contextlib.suppress(SystemExit):
+            main(["train", "--help"])
+        assert not {"tensorflow", "keras", "tensorboard"} & set(sys.modules)
+    """
+    done = run_python(write("light.py", script))
+    assert done.returncode == 0, done.stderr
+    for name in [*FitOptions.names(), *krp.D3QNConfig.names()]:
+        assert flag_of(name) in done.stdout
+
+
+def test_train_then_evaluate(capsys):
+    write("my env.py", "import toy_envs\nclass Mine(toy_envs.Match): pass")
+    flags = "--steps 1e3 --hidden 16,8 --no-dueling --learning-rate 1e-2 --max-grad-norm none"
+    more = "--seed 0 --format h5 --run-dir 007"
+    done = run_python(
+        "-m", "keras_rl_parallel", "train", "my env.py:Mine", *f"{flags} {more}".split()
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.startswith("Training D3QN on my env.py:Mine, seed 0\n  learner: ")
+    settings = json.loads(Path("007/config.json").read_text())["settings"]
+    assert (settings["hidden"], settings["dueling"], settings["max_grad_norm"]) == (
+        [16, 8],
+        False,
+        None,
+    )
+
+    assert main(["evaluate", "007/best.h5", "--env", "my env.py:Mine", "--episodes", "3"]) == 0
+    assert "Mean return 5.00 +/- 0.00 (95%), std 0.00, over 3 episodes" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("command", "code", "message"),
+    [
+        ("train CartPol-v1", 2, "Did you mean: `CartPole`"),
+        ("train Pendulum-v1", 2, "Discrete action space"),
+        ("train CartPole-v1 --gamma 2", 2, "from 0 to 1"),
+        ("train CartPole-v1 --steps many", 2, "whole number"),
+        ("train CartPole-v1 --batchsize 8", 2, "Did you mean --batch-size?"),
+        ("train CartPole-v1 --batch_size=8", 2, "Did you mean --batch-size?"),
+        ("train CartPole-v1 --algorithm ppo", 2, "d3qn"),
+        ("train broken.py:Broken --actors 1", 1, 'broken.py", line 4, in step'),
+        ("evaluate nothing.keras --env CartPole-v1", 1, "no model at nothing.keras"),
+        ("evaluate nothing.keras", 2, "--env"),
+        ("", 2, "COMMAND"),
+    ],
+)
+def test_error_is_a_message_without_our_traceback(command, code, message, capsys):
+    write("broken.py", "import toy_envs\nclass Broken(toy_envs.Toy):\n def step(self, a):\n  1 / 0")
+    try:
+        exit_code = main(command.split())
+    except SystemExit as exit:
+        exit_code = exit.code
+    errors = capsys.readouterr().err
+    assert exit_code == code and errors.startswith("krp: error: ") and message in errors
+    assert "keras_rl_parallel" not in errors

@@ -1,0 +1,216 @@
+import contextlib
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import toy_envs
+from helpers import QUIET, small_agent, weights_of
+from tensorflow.python.distribute import mirrored_strategy
+
+import keras_rl_parallel as krp
+from keras_rl_parallel.agents.d3qn import D3QNUpdate, dueling_head, huber_loss, td_target
+from keras_rl_parallel.envs.spaces import ObservationSpec
+from keras_rl_parallel.learner import descent
+from keras_rl_parallel.learner.devices import describe, resolve_strategy
+from keras_rl_parallel.learner.loop import Learner
+from keras_rl_parallel.replay.buffers import Sample
+from keras_rl_parallel.replay.storage import Transitions
+
+PAIR = ObservationSpec((2,), "float32")
+
+
+def cpus(count):
+    return tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(count)])
+
+
+def test_plain_target_takes_the_best_next_value_and_stops_at_terminals():
+    next_q = tf.constant([[4.0, 10.0], [50.0, 60.0]])
+    target = td_target(tf.constant([1.0, 2.0]), tf.constant([0.5, 0.0]), next_q)
+    np.testing.assert_allclose(target, [1 + 0.5 * 10, 2])
+
+
+def test_double_target_values_the_online_networks_choice():
+    next_q, online = tf.constant([[4.0, 10.0]]), tf.constant([[99.0, 0.0]])
+    np.testing.assert_allclose(td_target(1.0, 0.5, next_q, online), [1 + 0.5 * 4])
+
+
+def test_huber_loss_is_square_near_zero_and_linear_beyond():
+    np.testing.assert_allclose(huber_loss(tf.constant([0.5, -1.0, -3.0])), [0.125, 0.5, 2.5])
+
+
+def test_dueling_head_centres_advantages_within_each_sample():
+    features = keras.Input((4,))
+    model = keras.Model(features, dueling_head(features, 3))
+    model.get_layer("value_and_advantages").set_weights([np.eye(4), np.zeros(4)])
+    q = model(np.array([[10.0, 1, 2, 6], [0, 30, 30, 30]]))
+    np.testing.assert_allclose(q, [[10 - 2, 10 - 1, 10 + 3], [0, 0, 0]], atol=1e-5)
+    assert len(model.trainable_weights) == 2
+
+
+def table_learner(online, target, replicas=1, batch_size=2, **settings):
+    """With one-hot observations, this network's kernel is a table of Q-values."""
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, use_bias=False)])
+    plain = {"optimizer": "sgd", "learning_rate": 1.0, "max_grad_norm": None}
+    strategy = resolve_strategy(cpus(replicas))
+    with strategy.scope():
+        update = D3QNUpdate(model, krp.D3QNConfig(**{**plain, **settings}), seed=0)
+    learner = Learner(update, strategy, PAIR, batch_size)
+    learner.load_weights(np.array([online, target], np.float32).ravel())
+    return learner
+
+
+def run(learner, state, action, reward, discount, next_state, weights=None, repeats=1):
+    def block(values, dtype=np.float32):
+        return np.array([values] * repeats, dtype)
+
+    one_hot = np.eye(2)
+    steps = Transitions(
+        block(one_hot[state]),
+        block(action, np.int32),
+        block(reward),
+        block(discount),
+        block(one_hot[next_state]),
+    )
+    with contextlib.closing(learner.new_feed()) as feed:
+        feed.put(Sample(steps, block(weights or [1] * len(state)), block(state), 0))
+        output = learner.run_block(feed)
+    online, target = output.weights.numpy().reshape(2, 2, 2)
+    return output, online, target
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_one_update_worked_by_hand(replicas):
+    learner = table_learner([[1, 2], [5, 3]], [[0, 0], [4, 8]], replicas, reward_scale=2.0)
+    output, online, target = run(learner, [0, 1], [0, 1], [1, 1.25], [0.5, 0], [1, 0], [1, 0.5])
+    # Targets: 2 + 0.5 * 4, as the online network prefers action 0; and 2.5.
+    np.testing.assert_allclose(output.td_errors[0], [4 - 1, 2.5 - 3])
+    np.testing.assert_allclose(output.metric_sums, [(2.5 + 0.5 * 0.125) / 2, (1 + 3) / 2])
+    # Each value moves by its clipped error, times its weight, over the batch size.
+    np.testing.assert_allclose(online, [[1 + 1 / 2, 2], [5, 3 - 0.5 * 0.5 / 2]])
+    np.testing.assert_allclose(target, [[0, 0], [4, 8]])
+
+
+def test_the_path_that_one_gpu_takes_gives_the_same_update(monkeypatch):
+    monkeypatch.setattr(mirrored_strategy, "_is_gpu_device", lambda device: True)
+    learner = table_learner([[1, 2], [5, 3]], np.zeros((2, 2)), max_grad_norm=0.25)
+    _, online, _ = run(learner, [0, 1], [0, 1], [9, 3], [0, 0], [0, 0])
+    np.testing.assert_allclose(online, [[1.25, 2], [5, 3]])
+    assert "Collective" not in str(learner._next_block.graph.as_graph_def())
+
+
+def test_without_double_the_target_network_chooses():
+    learner = table_learner([[1, 2], [5, 3]], [[0, 0], [4, 8]], double=False)
+    output, _, _ = run(learner, [0, 0], [0, 1], [0, 0], [0.5, 0.5], [1, 1])
+    np.testing.assert_allclose(output.td_errors[0], [4 - 1, 4 - 2])
+
+
+@pytest.mark.parametrize(
+    "clipping",
+    [
+        lambda: {"max_grad_norm": 0.1},
+        lambda: {"optimizer": keras.optimizers.SGD(1.0, global_clipnorm=0.1)},
+    ],
+    ids=["ours", "the optimizer's"],
+)
+def test_clipping_acts_on_the_summed_gradient(clipping):
+    learner = table_learner(np.zeros((2, 2)), np.zeros((2, 2)), replicas=2, **clipping())
+    _, online, _ = run(learner, [0, 1], [0, 0], [0.6, 0.8], [0, 0], [0, 0])
+    # The replicas' steps, 0.3 and 0.4, have a joint norm of 0.5.
+    np.testing.assert_allclose(online, [[0.06, 0], [0.08, 0]], rtol=1e-5)
+
+
+def test_target_is_copied_on_its_interval_within_and_across_blocks():
+    learner = table_learner(np.zeros((2, 2)), np.zeros((2, 2)), target_update_interval=3)
+    climb = ([0, 0], [0, 0], [99, 99], [0, 0], [0, 0])  # Q rises by 1 at each update.
+    seen = [run(learner, *climb, repeats=repeats)[1:] for repeats in (2, 2, 4)]
+    assert [(online[0, 0], target[0, 0]) for online, target in seen] == [(2, 0), (4, 3), (8, 6)]
+
+
+def test_tau_alone_blends_at_every_update():
+    learner = table_learner(np.zeros((2, 2)), np.zeros((2, 2)), tau=0.5)
+    _, _, target = run(learner, [0, 0], [0, 0], [99, 99], [0, 0], [0, 0], repeats=2)
+    assert target[0, 0] == 0.5 + 0.5 * (2 - 0.5)
+
+
+def test_learning_rate_schedule_goes_on_from_an_earlier_run():
+    schedule = keras.optimizers.schedules.PiecewiseConstantDecay([10], [1.0, 0.25])
+    learner = table_learner(np.zeros((2, 2)), np.zeros((2, 2)), learning_rate=schedule)
+    learner.start_at(10)
+    _, online, _ = run(learner, [0, 0], [0, 0], [99, 99], [0, 0], [0, 0], repeats=3)
+    assert online[0, 0] == 1 + 0.25 + 0.25
+
+
+def test_each_replica_gets_its_own_part_of_the_batch():
+    learner = table_learner(np.zeros((2, 2)), np.zeros((2, 2)), replicas=4, batch_size=8)
+
+    def tell_replica(batch, number):
+        def on_replica(batch):
+            replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+            return batch.transitions.reward + 100 * tf.cast(replica, tf.float32)
+
+        parts = learner.strategy.experimental_local_results(
+            learner.strategy.run(on_replica, (batch,))
+        )
+        return {"td_error": tf.concat(parts, 0), "q": tf.concat(parts, 0)}
+
+    tell_replica.metrics = ["q"]
+    learner.update = tell_replica
+    output, _, _ = run(learner, [0] * 8, [0] * 8, list(range(8)), [0] * 8, [0] * 8)
+    np.testing.assert_array_equal(output.td_errors[0], [0, 1, 102, 103, 204, 205, 306, 307])
+
+
+def trained(**settings):
+    agent = small_agent(prioritized=True, max_grad_norm=0.05, target_update_interval=7, **settings)
+    start = weights_of(agent)
+    agent.fit(100, actors=0, mode="sync", **QUIET)
+    assert np.abs(weights_of(agent) - start).max() > 0.01
+    return weights_of(agent)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_one_two_and_four_replicas_give_the_same_weights(optimizer):
+    rate = {"adam": 1e-3, "sgd": 0.1}[optimizer]
+    one, two, four = (
+        trained(strategy=cpus(count), optimizer=optimizer, learning_rate=rate)
+        for count in (1, 2, 4)
+    )
+    np.testing.assert_allclose(two, one, atol=1e-5, rtol=0)
+    np.testing.assert_allclose(four, one, atol=1e-5, rtol=0)
+
+
+def test_optimizing_one_flat_vector_changes_nothing(monkeypatch):
+    flat = trained(learning_rate=1e-3)
+    monkeypatch.setattr(descent, "_ELEMENTWISE_OPTIMIZERS", ())
+    np.testing.assert_allclose(trained(learning_rate=1e-3), flat, atol=1e-6)
+
+
+def test_agents_with_different_networks_and_replicas_share_a_process():
+    for hidden, replicas in [((8,), 2), ((12, 6), 2), ((5,), 3)]:
+        agent = krp.D3QN(toy_envs.Match, hidden=hidden, strategy=cpus(replicas))
+        assert agent.fit(40, actors=0, **QUIET).updates > 0
+        assert agent.config.batch_size % replicas == 0
+
+
+def test_default_is_the_fused_loop_under_a_mirrored_strategy():
+    agent = small_agent()
+    learner, _ = agent._prepare()
+    assert isinstance(learner.strategy, tf.distribute.MirroredStrategy)
+    with contextlib.closing(learner.new_feed()) as feed:
+        assert isinstance(feed.iterator, tf.data.Iterator)
+        block = tf.nest.map_structure(
+            lambda s: tf.zeros(s.shape, s.dtype), feed.iterator.element_spec
+        )
+    if learner.strategy.num_replicas_in_sync == 1:
+        assert "while(" in learner._compiled_block.experimental_get_compiler_ir(block)("hlo")
+
+
+def test_default_strategy_takes_every_gpu(monkeypatch):
+    stand_ins = tf.config.list_logical_devices("CPU")[1:]
+    monkeypatch.setattr(tf.config, "list_logical_devices", {"GPU": stand_ins}.get)
+    assert describe(resolve_strategy(None)) == "CPU:1, CPU:2, CPU:3 (MirroredStrategy, 3 replicas)"
+
+
+def test_uneven_batch_is_refused_with_a_size_that_fits():
+    with pytest.raises(ValueError, match=r"over 4 replicas.*batch_size=30\. Try 32"):
+        small_agent(strategy=cpus(4), batch_size=30)

@@ -1,0 +1,294 @@
+"""The NumPy policy, prediction, saving, loading and the best models."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import gymnasium
+import h5py
+import keras
+import numpy as np
+import pytest
+import toy_envs
+from helpers import QUIET, run_python, small_agent, weights_of, write
+from keras import layers
+
+import keras_rl_parallel as krp
+from keras_rl_parallel.actors.policy import ACTIVATIONS, Policy
+from keras_rl_parallel.callbacks import BestModels
+from keras_rl_parallel.envs.spaces import ObservationSpec
+from keras_rl_parallel.learner.translate import translate
+from keras_rl_parallel.learner.weights import Snapshot, read_weights
+from keras_rl_parallel.storage.ranking import Candidate, Ranking
+from keras_rl_parallel.storage.run_folder import RunFolder
+
+CUES = np.eye(2, dtype=np.float32)
+
+
+def test_numpy_policy_equals_keras_on_every_supported_layer():
+    rng = np.random.default_rng(0)
+    observation = keras.Input((2, 3))
+    x = layers.Flatten()(layers.Reshape((3, 2))(layers.Rescaling(0.5, 1.0)(observation)))
+    shared = layers.Dense(6, use_bias=False)
+    x = layers.Add()([shared(x), shared(layers.LeakyReLU(0.1)(x)), layers.ReLU()(x)])
+    inner = keras.Input((6,))
+    x = keras.Model(inner, layers.LayerNormalization()(layers.Dropout(0.5)(inner)))(x)
+    x = keras.Sequential([layers.Dense(4), layers.Activation("tanh")])(x)
+    model = keras.Model(
+        observation, layers.Concatenate()([layers.Dense(3, a)(x) for a in ACTIVATIONS])
+    )
+    model.set_weights([rng.normal(size=weights.shape) for weights in model.get_weights()])
+    program = translate(model, ObservationSpec((2, 3), "float32"))
+    inputs = rng.normal(size=(20, 2, 3))
+    forward = Policy(program, read_weights(model.weights)).compile()
+    np.testing.assert_allclose(forward(inputs), model(inputs), atol=1e-4)
+
+
+def network(*middle, inputs=2, outputs=2):
+    return keras.Sequential([keras.Input((inputs,)), *middle, layers.Dense(outputs)])
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: network(inputs=3), r"\(None, 2\).*Received: \(None, 3\)"),
+        (lambda: network(outputs=5), r"\(None, 2\).*Received: \(None, 5\)"),
+        (lambda: network(layers.BatchNormalization()), "BatchNormalization.*Use a Sequential"),
+        (lambda: network(layers.Dense(2, "mish")), "activation 'mish'"),
+    ],
+)
+def test_unsuitable_model_is_refused(build, message):
+    with pytest.raises(ValueError, match=message):
+        krp.D3QN(toy_envs.Match, model=build)
+
+
+def test_seed_decides_the_first_weights():
+    for model in (None, network):
+        same, again, other = (weights_of(small_agent(seed=s, model=model)) for s in (1, 1, 2))
+        assert same.tolist() == again.tolist() != other.tolist()
+
+
+class Shifted(toy_envs.Toy):
+    action_space = gymnasium.spaces.Discrete(3, start=-1)
+
+
+@pytest.fixture
+def shifted():
+    model = network(outputs=3)
+    model.set_weights([np.array([[3, 2, 1], [1, 2, 3]]), np.zeros(3)])
+    return krp.D3QN(Shifted, model=model, seed=0)
+
+
+def test_predict_takes_one_observation_or_a_batch_and_a_mask(shifted):
+    assert type(shifted.predict([1, 0])) is int and shifted.predict([1, 0]) == -1
+    assert shifted.predict(CUES).tolist() == [-1, 1]
+    assert shifted.predict(CUES, action_mask=[0, 1, 1]).tolist() == [0, 1]
+    explored = shifted.predict([[1, 0]] * 99, deterministic=False, action_mask=[0, 1, 1])
+    assert set(explored) == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (([1, 2, 3],), r"shape \(2,\).*Received: shape \(3,\)"),
+        (((CUES[0], {}),), "pass the first"),
+        (([np.nan, 0],), "not finite"),
+        (([1, 0], True, [0, 0, 0]), "allows no action"),
+        (([1, 0], True, [1, 1]), "each of the 3 actions"),
+    ],
+)
+def test_predict_refuses_bad_input(shifted, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        shifted.predict(*arguments)
+
+
+@pytest.mark.parametrize("name", ["new folder/my.model.keras", "größe.h5"])
+def test_file_alone_is_enough_to_predict(shifted, name):
+    shifted.save(name)
+    loaded = krp.load(name)
+    assert loaded.predict(CUES).tolist() == [-1, 1]
+    with pytest.raises(ValueError, match=r"needs an env.*env=\.\.\."):
+        loaded.evaluate()
+    with pytest.raises(krp.RunError, match=r"trained for .*start=-1.*has .*Discrete\(2\)"):
+        krp.load(name, env=toy_envs.Toy)
+
+
+def test_weights_file_loads_into_the_model(shifted):
+    shifted.save("w.weights.h5")
+    other = krp.D3QN(Shifted, model=network(outputs=3))
+    other.model.load_weights("w.weights.h5")
+    assert other.predict(CUES).tolist() == [-1, 1]
+    with pytest.raises(krp.RunError, match="load_weights"):
+        krp.load("w.weights.h5")
+
+
+def test_plain_keras_q_network_loads(shifted):
+    shifted.model.save("plain.keras")
+    assert krp.load("plain.keras").predict(CUES).tolist() == [0, 2]
+    assert krp.load("plain.keras", env=Shifted).predict(CUES).tolist() == [-1, 1]
+
+
+def test_failed_save_leaves_the_old_file(shifted, monkeypatch):
+    def half_written(self, path):
+        Path(path).write_text("half")
+        raise OSError(28, "No space left on device")
+
+    shifted.save("model.keras")
+    before = Path("model.keras").read_bytes()
+    monkeypatch.setattr(keras.Model, "save", half_written)
+    with pytest.raises(krp.RunError, match="No space left"):
+        shifted.save("model.keras")
+    with pytest.raises(ValueError, match=r"ending in \.keras"):
+        shifted.save("model.pt")
+    assert [path.read_bytes() for path in Path().iterdir()] == [before]
+
+
+@pytest.mark.parametrize("format", ["keras", "h5"])
+def test_unusable_files_are_run_errors(shifted, format):
+    shifted.save(whole := Path(f"whole.{format}"))
+    Path(f"cut.{format}").write_bytes(whole.read_bytes()[:2000])
+    write(f"text.{format}", "not a model")
+    for name in (f"cut.{format}", f"text.{format}", f"missing.{format}", "."):
+        with pytest.raises(krp.RunError):
+            krp.load(name)
+
+
+def test_newer_format_is_refused(shifted):
+    shifted.save("model.h5")
+    with h5py.File("model.h5", "a") as file:
+        file.attrs["keras_rl_parallel.json"] = '{"format_version": 2}'
+    with pytest.raises(krp.RunError, match="newer"):
+        krp.load("model.h5")
+
+
+@pytest.mark.parametrize("format", ["keras", "h5"])
+def test_loading_never_runs_stored_code(format):
+    model = network(layers.Lambda(lambda x: (open("ran", "w").close(), x)[1]))  # noqa: PTH123
+    model.save(f"lambda.{format}")
+    Path("ran").unlink()
+    with pytest.raises(krp.RunError, match="Lambda"):
+        krp.load(f"lambda.{format}")
+    assert not Path("ran").exists()
+
+
+def test_stored_settings_cannot_name_code_to_run(shifted):
+    shifted.save("model.h5")
+    planted = {"module": "os", "class_name": "function", "config": "getcwd"}
+    with h5py.File("model.h5", "a") as file:
+        note = json.loads(file.attrs["keras_rl_parallel.json"])
+        note["settings"]["optimizer"] = planted
+        file.attrs["keras_rl_parallel.json"] = json.dumps(note)
+    with pytest.warns(UserWarning, match="`optimizer`.*cannot be rebuilt"):
+        assert krp.load("model.h5").config.optimizer == "adam"
+
+
+def test_keras_optimizer_is_used_and_stored():
+    schedule = keras.optimizers.schedules.ExponentialDecay(0.5, 10, 0.5)
+    agent = krp.D3QN(toy_envs.Match, hidden=[4], optimizer=keras.optimizers.AdamW(schedule))
+    agent.fit(40, actors=0, run_dir="run", verbose=0)
+    assert isinstance(agent._learner.update.descents[0].optimizer, keras.optimizers.AdamW)
+    loaded = krp.load("run").config.optimizer
+    assert type(loaded) is keras.optimizers.AdamW and loaded.learning_rate == 0.5
+
+
+class Fading(toy_envs.Match):
+    """Each evaluation scores less than the one before, so the first weights are the best."""
+
+    episodes = 0
+
+    def reward(self, action):
+        self.episodes += self.t == 0
+        return -self.episodes
+
+
+def fading_run(folder, best, **options):
+    agent = small_agent(epsilon_decay_steps=1000, gamma=0.9)
+    agent.fit(
+        500,
+        actors=1,
+        envs_per_actor=2,
+        mode="sync",
+        send_every=10,
+        eval_every=100,
+        eval_episodes=1,
+        eval_env=Fading,
+        run_dir=folder,
+        callbacks=[best],
+        verbose=0,
+    )
+    return agent, json.loads((folder / "best/index.json").read_text())
+
+
+@pytest.fixture(scope="module", params=["keras", "h5"])
+def faded(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    return *fading_run(folder, BestModels(2, request.param)), folder / f"best.{request.param}"
+
+
+def test_top_k_are_kept_with_the_weights_that_earned_their_scores(faded):
+    agent, index, best = faded
+    assert [(entry["score"], entry["step"]) for entry in index] == [(-5, 100), (-10, 200)]
+    files = [best.parent / "best" / entry["file"] for entry in index]
+    assert set((best.parent / "best").iterdir()) == {*files, best.parent / "best/index.json"}
+    assert best.read_bytes() == files[0].read_bytes()
+
+    saved, last = weights_of(krp.load(best)), weights_of(agent)
+    assert saved.tolist() != last.tolist()
+    snapshot = agent._state.ranking.candidates[0].snapshot
+    assert weights_of(agent.restore_best()).tolist() == saved.tolist()
+    assert agent._learner.weights().tolist() == snapshot.weights.tolist()  # The target too.
+
+
+def test_best_model_trains_on_from_its_place(faded):
+    loaded = krp.load(faded[2].parent, env=toy_envs.Match, n_step=2)
+    assert (loaded.config.gamma, loaded.config.batch_size, loaded.config.n_step) == (0.9, 16, 2)
+    assert loaded._exploration(loaded.history.steps).epsilon == pytest.approx(0.9, abs=0.01)
+    history = loaded.fit(50, actors=0, run_dir=None, verbose=0)
+    assert [logs["step"] for logs in history.evaluations] == [100, 150]
+
+
+def test_stock_keras_loads_the_best_model_without_this_package(faded):
+    shutil.copy(faded[2], name := faded[2].name)
+    script = f"""
+        import sys
+        sys.modules["keras_rl_parallel"] = None  # Any import of it now fails.
+        import keras, numpy
+        model = keras.models.load_model("{name}", safe_mode=True)
+        print(model(numpy.eye(2)).numpy().tolist())
+    """
+    done = run_python(write("stock.py", script))
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_allclose(json.loads(done.stdout), krp.load(name).model(CUES), rtol=1e-5)
+    assert zipfile.is_zipfile(name) == name.endswith(".keras")
+
+
+def test_threshold_gates_the_list_but_not_the_best_file(tmp_path):
+    _, index = fading_run(tmp_path, BestModels(threshold=0))
+    assert index == [] and krp.load(tmp_path).history.steps == 100
+
+
+@pytest.mark.parametrize(("steps", "monitor"), [(100, "average_return"), (3, "last")])
+def test_run_without_evaluation_still_leaves_a_best_model(steps, monitor):
+    history = small_agent().fit(steps, actors=0, **QUIET | {"run_dir": "run"})
+    best = json.loads(Path("run/best/index.json").read_text())[0]
+    returns = history.history["episode_return"]
+    averages = [np.mean(returns[i : i + 5]) for i in range(len(returns) - 4)]
+    assert (best["monitor"], best["score"]) == (monitor, max(averages, default=None))
+    assert krp.load("run").history.steps == best["step"]
+
+
+def test_ranking_prefers_later_ties_and_evaluation_and_prunes_its_files(tmp_path):
+    ranking, folder = Ranking(), RunFolder(tmp_path)
+    folder.ranked.mkdir()
+    offers = [("average_return", 99), ("evaluation", 1), ("evaluation", 2), ("evaluation", 2)]
+    for step, (monitor, score) in enumerate([*offers, ("average_return", 99), ("last", None)]):
+        ranking.offer(Candidate(Snapshot(np.zeros(1), step), step, monitor, score), k=2)
+        ranking.write(folder, "h5", None, lambda c, path: path.write_text(str(c.step)))
+    assert [candidate.step for candidate in ranking.candidates] == [3, 2]
+    assert sorted(path.read_text() for path in tmp_path.rglob("*.h5")) == ["2", "3", "3"]
+
+
+def test_restore_best_needs_a_run():
+    with pytest.raises(krp.RunError, match="Call `fit`"):
+        small_agent().restore_best()

@@ -1,0 +1,204 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from keras_rl_parallel.envs.spaces import ObservationSpec
+from keras_rl_parallel.replay.buffers import PrioritizedReplay, UniformReplay
+from keras_rl_parallel.replay.chunk import CUT, OPEN, TERMINATED, Chunk
+from keras_rl_parallel.replay.limiter import Limiter
+from keras_rl_parallel.replay.storage import Storage
+from keras_rl_parallel.replay.sum_tree import SumTree
+
+NUMBER = ObservationSpec((), "int64")
+
+
+def chunk_of(*segments):
+    """Each segment: (stream, continues, observations with the final one, rewards, ending)."""
+    streams, continues, observations, rewards, endings = zip(*segments, strict=True)
+    acted_on = np.concatenate([seen[:-1] for seen in observations])
+    return Chunk(
+        observations=acted_on,
+        actions=acted_on % 7,
+        rewards=np.concatenate(rewards),
+        lengths=np.array([len(earned) for earned in rewards]),
+        endings=np.array(endings),
+        final_observations=np.array([seen[-1] for seen in observations]),
+        streams=np.array(streams),
+        continues=np.array(continues),
+    )
+
+
+def contents(storage):
+    """From each stored observation to its (action, return, discount, next observation)."""
+    steps = storage.gather(np.flatnonzero(storage.has_step))
+    found = {step[0]: step[1:] for step in zip(*(field.tolist() for field in steps), strict=True)}
+    assert len(found) == len(steps.action), "a step is stored twice"
+    return found
+
+
+def test_n_step_returns_worked_by_hand():
+    storage = Storage(NUMBER, 32, n_step=2, gamma=0.5)
+    storage.add(
+        chunk_of(
+            (0, False, [1, 2, 3, 4], [1, 2, 4], CUT), (0, False, [10, 11, 12], [8, 16], TERMINATED)
+        )
+    )
+    found = contents(storage)
+    assert found[1] == (1, 1 + 0.5 * 2, 0.25, 3)
+    assert found[2] == (2, 2 + 0.5 * 4, 0.25, 4)
+    assert found[3] == (3, 4, 0.5, 4)  # The cut bootstraps from the true last observation.
+    assert found[10][1:3] == (8 + 0.5 * 16, 0)
+    assert found[11][1:3] == (16, 0)
+
+
+def test_steps_sent_one_at_a_time_store_each_observation_once():
+    storage = Storage(NUMBER, 32, n_step=3, gamma=0.5)
+    for t in range(10):
+        storage.add(chunk_of((0, t > 0, [t, t + 1], [1], OPEN)))
+    assert storage.rows == 11
+    assert contents(storage)[0] == (0, 1.75, 0.125, 3)
+
+
+class NaiveTwin:
+    """Keeps whole episodes in lists, and works each target out with a plain loop."""
+
+    def __init__(self, rng):
+        self.rng = rng
+        self.names = itertools.count(1)
+        self.open = {}
+        self.place = {}
+
+    def play(self, stream):
+        segments = []
+        while not segments or (segments[-1][-1] != OPEN and self.rng.random() < 0.5):
+            if self.rng.random() < 0.05:
+                self.open.pop(stream, None)  # As when evaluation borrows the env.
+            continues = stream in self.open
+            episode = self.open.pop(stream, None) or {"seen": [next(self.names)], "rewards": []}
+            first = len(episode["rewards"])
+            for _ in range(self.rng.integers(1, 5)):
+                self.place[episode["seen"][-1]] = (episode, len(episode["rewards"]))
+                episode["rewards"].append(float(self.rng.integers(-8, 9)))
+                episode["seen"].append(next(self.names))
+            episode["ending"] = self.rng.choice([OPEN, OPEN, OPEN, TERMINATED, CUT])
+            if episode["ending"] == OPEN:
+                self.open[stream] = episode
+            seen, rewards = episode["seen"][first:], episode["rewards"][first:]
+            segments.append((stream, continues, seen, rewards, episode["ending"]))
+        return segments
+
+    def expected(self, observation, n_step, gamma):
+        episode, t = self.place[observation]
+        rewards = episode["rewards"][t : t + n_step]
+        total = sum(gamma**k * reward for k, reward in enumerate(rewards))
+        if episode["ending"] == TERMINATED and t + len(rewards) == len(episode["rewards"]):
+            return total, 0.0, None
+        return total, gamma ** len(rewards), episode["seen"][t + len(rewards)]
+
+
+@pytest.mark.parametrize("n_step", [1, 2, 5])
+@pytest.mark.parametrize("capacity", [250, 100_000])
+def test_storage_equals_a_naive_twin(n_step, capacity):
+    rng = np.random.default_rng([n_step, capacity])
+    storage, twin = Storage(NUMBER, capacity, n_step=n_step, gamma=0.5), NaiveTwin(rng)
+    for turn in range(150):
+        streams = [(0, 1), (2,), (3, 4, 5)][turn % 3]
+        chunk = chunk_of(*(segment for stream in streams for segment in twin.play(stream)))
+        storage.add(chunk)
+        found = contents(storage)
+        assert set(chunk.observations.tolist()) <= set(found)
+        for observation, (action, total, discount, following) in found.items():
+            actual = (total, discount, following if discount else None)
+            assert actual == twin.expected(observation, n_step, 0.5)
+            assert action == observation % 7
+    assert len(found) == len(twin.place) if capacity > 250 else len(found) > 150
+
+
+def test_slow_stream_goes_on_after_the_ring_has_overwritten_it():
+    storage = Storage(NUMBER, 16, n_step=3, gamma=0.5)
+    storage.add(chunk_of((0, False, [100, 101], [1], OPEN)))
+    for t in range(0, 40, 4):
+        storage.add(chunk_of((1, t > 0, list(range(t, t + 5)), [0] * 4, OPEN)))
+    storage.add(chunk_of((0, True, [101, 102], [4], OPEN)))
+    found = contents(storage)
+    assert found.pop(101) == (101 % 7, 4, 0.5, 102)
+    assert all(step[1:] == (0, 0.5 ** min(3, 40 - t), min(t + 3, 40)) for t, step in found.items())
+
+
+def test_observations_keep_their_dtype():
+    storage = Storage(ObservationSpec((), "uint8"), 8, n_step=1, gamma=1)
+    storage.add(chunk_of((0, False, [200, 255], [1], CUT)))
+    assert storage.gather(np.array([0])).next_observation.dtype == np.uint8
+
+
+@pytest.mark.parametrize(("capacity", "top_width"), [(1, 4), (37, 4), (64, 1), (1000, 8192)])
+def test_sum_tree_equals_a_cumulative_sum(capacity, top_width):
+    rng = np.random.default_rng(capacity)
+    tree, naive = SumTree(capacity, top_width), np.zeros(capacity)
+    for _ in range(50):
+        items = rng.integers(capacity, size=9)
+        naive[items] = priorities = rng.integers(0, 4, size=9).astype(float)
+        tree.set(items, priorities)
+        if naive.any():
+            fractions = rng.random(40)
+            expected = np.searchsorted(np.cumsum(naive), fractions * naive.sum(), side="right")
+            np.testing.assert_array_equal(tree.find(fractions), expected)
+            assert naive[tree.find(np.array([0.0, 1.0]))].all()
+
+
+def four_steps(replay):
+    replay.add(chunk_of((0, False, [0, 1, 2, 3, 4], [0] * 4, CUT)))
+    return replay
+
+
+def shares(replay):
+    drawn = replay.sample(100, 200).transitions.observation.ravel()
+    return np.bincount(drawn, minlength=5) / len(drawn)
+
+
+def prioritized(capacity=32):
+    storage = Storage(NUMBER, capacity, n_step=1, gamma=1)
+    return PrioritizedReplay(storage, np.random.default_rng(0), alpha=0.5, beta=0.5)
+
+
+def test_uniform_sampling_is_even_and_skips_final_observations():
+    storage = Storage(NUMBER, 32, n_step=1, gamma=1)
+    replay = four_steps(UniformReplay(storage, np.random.default_rng(0)))
+    np.testing.assert_allclose(shares(replay), [0.25] * 4 + [0], atol=0.015)
+
+
+def test_priorities_set_shares_and_importance_weights():
+    replay = four_steps(prioritized())
+    sample = replay.sample(1, 4)
+    replay.record_errors(sample, np.array([1, -1, 4, 16.0])[sample.rows])
+    # Priorities are the errors' square roots: 1, 1, 2 and 4, out of 8.
+    np.testing.assert_allclose(shares(replay), [1 / 8, 1 / 8, 2 / 8, 4 / 8, 0], atol=0.005)
+    sample = replay.sample(3, 8)
+    np.testing.assert_allclose(sample.weights, np.array([1, 1, 0.5**0.5, 0.5])[sample.rows], 1e-5)
+
+
+def test_new_steps_get_the_top_priority_and_late_errors_leave_them_alone():
+    replay = four_steps(prioritized(capacity=6))
+    sample = replay.sample(1, 4)
+    replay.record_errors(sample, np.full((1, 4), 9.0))
+    replay.add(chunk_of((0, False, [10, 11, 12], [0, 0], TERMINATED)))  # 11 overwrites 0.
+    replay.record_errors(sample, np.ones((1, 4)))
+    drawn = replay.sample(100, 90).transitions.observation
+    counts = dict(zip(*np.unique(drawn, return_counts=True), strict=True))
+    assert counts == pytest.approx({1: 1000, 2: 1000, 3: 1000, 10: 3000, 11: 3000}, rel=0.02)
+
+
+@pytest.mark.parametrize("ratio", [0.01, 0.3, 1, 7])
+def test_limiter_holds_both_sides_and_never_stops_both(ratio):
+    rng = np.random.default_rng(0)
+    limiter = Limiter(ratio, warmup_steps=50)
+    for _ in range(5000):
+        may_step = limiter.allows_steps(in_flight=0, slack=1)
+        assert may_step or limiter.owed > 0
+        if may_step and (not limiter.owed or rng.random() < 0.9):
+            limiter.steps += 1
+        else:
+            limiter.updates += 1
+        assert 0 <= limiter.owed <= 2 * ratio + 2
+    assert limiter.updates + limiter.owed == int((limiter.steps - 50) * ratio + 1e-9) > 0

@@ -1,0 +1,148 @@
+"""Small envs with known answers. Actors import this module, so it must stay light."""
+
+import os
+import random
+import sys
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Toy(gymnasium.Env):
+    """Reward 1 at each step, and terminated after `length` of them."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=5):
+        self.length = length
+        self.t = 0
+
+    def observe(self):
+        return np.array([self.t / 10, 1], np.float32)
+
+    def reward(self, action):
+        return 1.0
+
+    def info(self):
+        return {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        reward = self.reward(action)
+        self.t += 1
+        return self.observe(), reward, self.t == self.length, False, self.info()
+
+
+class Match(Toy):
+    """Reward 1 for naming the cue that is shown. The best return is the episode's length."""
+
+    def observe(self):
+        self.cue = int(self.np_random.integers(2))
+        return np.eye(2, dtype=np.float32)[self.cue]
+
+    def reward(self, action):
+        return float(action == self.cue)
+
+
+class Jittery(Match):
+    """Sleeps at random, and draws from the global generators too."""
+
+    def reward(self, action):
+        time.sleep(random.SystemRandom().expovariate(1 / 0.0003))
+        return super().reward(action) + 0.01 * random.random() + 0.01 * np.random.randn()
+
+
+class Sleepy(Match):
+    def __init__(self, seconds):
+        super().__init__()
+        self.seconds = seconds
+
+    def reward(self, action):
+        time.sleep(self.seconds)
+        return super().reward(action)
+
+
+class Endless(Toy):
+    """Always the same observation. Only a time limit ends it."""
+
+    def __init__(self):
+        super().__init__(length=None)
+
+    def observe(self):
+        return np.ones(2, np.float32)
+
+
+class GlobalDice(Toy):
+    """Ignores its seed."""
+
+    def reward(self, action):
+        return random.random() + np.random.random()
+
+
+class Faulty(Match):
+    """Runs `fault(env)` in place of its `at`-th step."""
+
+    def __init__(self, fault, at=7):
+        super().__init__()
+        self.fault, self.left = fault, at
+
+    def step(self, action):
+        self.left -= 1
+        return super().step(action) if self.left else self.fault(self)
+
+
+class Reporter(Match):
+    """Tells in its `info` where and how it runs."""
+
+    def __init__(self, index):
+        super().__init__()
+        self.index = index
+
+    def info(self):
+        return {
+            "index": self.index,
+            "pid": os.getpid(),
+            "heavy_modules": [name for name in ("tensorflow", "keras") if name in sys.modules],
+            "environ": {k: os.environ.get(k) for k in ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")},
+        }
+
+
+class Exclusive(Match):
+    """Cannot be made while another copy with its lock file is alive, in any process."""
+
+    def __init__(self, lock):
+        super().__init__()
+        self.lock = Path(lock)
+        self.lock.touch(exist_ok=False)
+
+    def close(self):
+        self.lock.unlink()
+
+
+class OldStyle:
+    """The old Gym API, with no base class. Cut by a time limit after 3 steps."""
+
+    observation_space = Toy.observation_space
+    action_space = Toy.action_space
+    seeded_with = None
+
+    def seed(self, seed):
+        self.seeded_with = seed
+
+    def reset(self):
+        self.t = 0
+        return [0.0, 1.0]
+
+    def step(self, action):
+        self.t += 1
+        done = self.t == 3
+        return [self.t, 1.0], action, done, {"TimeLimit.truncated": True} if done else {}
