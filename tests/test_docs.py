@@ -1,0 +1,25 @@
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+import keras_rl_parallel as krp
+from keras_rl_parallel.training.options import EvaluateOptions, FitOptions
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("settings", [krp.D3QNConfig, FitOptions, EvaluateOptions])
+def test_reference_has_every_setting_as_the_code_has_it(settings):
+    reference = (ROOT / "docs/reference.md").read_text()
+    for field in dataclasses.fields(settings):
+        default = repr(field.default).replace("'", '"')
+        assert f"| `{field.name}` | `{default}` | {field.metadata['help']} |" in reference
+
+
+def test_readme_example_runs_on_a_smaller_budget(capsys):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert "100_000" in example
+    exec(example.replace("100_000", "5_000"), {})
+    assert float(capsys.readouterr().out.splitlines()[-1]) > 30  # Random play gets about 22.
