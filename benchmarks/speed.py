@@ -69,6 +69,7 @@ def main() -> int:
     entries = {
         "ours": (OURS, {"steps": STEPS}, sys.executable),
         "ours, all of D3QN": (OURS, {"steps": STEPS, "all_of_d3qn": True}, sys.executable),
+        "ours, evaluation on": (OURS, {"steps": STEPS, "eval_every": "auto"}, sys.executable),
         "ours, actors=0": (OURS, {"steps": STEPS, "actors": 0}, sys.executable),
     }
     targets = {"ours, actors=0": 1.0}

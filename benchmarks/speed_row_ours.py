@@ -51,7 +51,7 @@ watch = Stopwatch(small.UNTIMED_SHARE * given["steps"])
 history = agent.fit(
     given["steps"],
     actors=given.get("actors", "auto"),
-    eval_every=None,
+    eval_every=given.get("eval_every"),
     callbacks=[watch],
     verbose=0,
 )

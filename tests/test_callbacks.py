@@ -24,7 +24,7 @@ def curves(folder):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     spy = Spy()
-    agent = small_agent(epsilon_start=1.0, epsilon_end=0.0, epsilon_decay_steps=1500, gamma=0.0)
+    agent = small_agent(epsilon_end=0.0, epsilon_decay_steps=1500, gamma=0.0, prioritized=False)
     folder = tmp_path_factory.mktemp("runs") / "a b, [größe] 100%"
     history = agent.fit(3000, actors=2, run_dir=folder, eval_every=1000, callbacks=[spy], verbose=0)
     return history, spy

@@ -181,3 +181,23 @@ def test_file_that_fails_to_import_shows_only_the_users_frames():
     with pytest.raises(krp.EnvError, match=r'broken\.py", line 1') as caught:
         krp.D3QN("broken.py:Env")
     assert "keras_rl_parallel" not in str(caught.value)
+
+
+def test_copies_of_a_registered_env_get_their_own_arguments():
+    gymnasium.register("WithList-v0", toy_envs.Toy, kwargs={"length": [1]})
+    first, second = make("WithList-v0"), make("WithList-v0")
+    assert first.raw.length == second.raw.length and first.raw.length is not second.raw.length
+
+
+def test_env_that_a_factory_only_hands_on_is_not_closed():
+    env = toy_envs.Exclusive("lock")
+    wrap = gymnasium.Wrapper
+    for factory in (lambda: env, lambda: wrap(env), lambda e=env: e, functools.partial(wrap, env)):
+        krp.D3QN(factory)
+        assert env.lock.exists()
+
+
+@pytest.mark.parametrize(("high", "is_image"), [(1, False), (255, True)])
+def test_only_full_range_bytes_are_scaled_as_an_image(high, is_image):
+    model = krp.D3QN(with_spaces(spaces.Box(0, high, (3, 3), np.uint8))).model
+    assert any(type(layer).__name__ == "Rescaling" for layer in model.layers) == is_image

@@ -202,3 +202,60 @@ def test_failing_callback_keeps_the_work_and_the_agent_trains_on():
     assert krp.load("run").history.steps > 0
     history = agent.fit(100, actors=0, **QUIET)
     assert history.updates == (history.steps - 20) // 2
+
+
+def test_auto_warmup_is_a_tenth_of_an_episode_budget():
+    agent = krp.D3QN(functools.partial(toy_envs.Match, 2), hidden=[4])
+    history = agent.fit(episodes=200, actors=0, mode="sync", send_every=2, **QUIET)
+    assert (history.steps, history.updates) == (400, (400 - 40) // 2)
+
+
+def test_fit_that_ends_within_the_warmup_says_so():
+    with pytest.warns(UserWarning, match="10 steps do not get past the warm-up of 20"):
+        small_agent().fit(10, actors=0, **QUIET)
+
+
+def test_fit_that_fails_at_once_leaves_the_schedule_open():
+    agent = small_agent(toy_envs.Faulty(lambda env: 1 / 0, at=1), epsilon_end=0.25)
+    with pytest.raises(krp.EnvError):
+        agent.fit(10**6, actors=0, **QUIET)
+    assert agent._exploration(agent.fit(100, actors=0, **QUIET).steps).epsilon == 0.25
+
+
+def test_evaluation_does_not_move_where_a_sync_episode_budget_ends():
+    def run(eval_every):
+        agent = small_agent()
+        options = QUIET | {"eval_every": eval_every, "send_every": 13}
+        return agent.fit(episodes=30, mode="sync", actors=0, **options).steps, weights_of(agent)
+
+    np.testing.assert_equal(run(13), run(None))
+
+
+def test_callbacks_may_set_the_first_weights_and_evaluate():
+    class Meddling(krp.callbacks.Callback):
+        def on_train_begin(self, logs):
+            model = self.agent.model
+            model.set_weights([np.zeros_like(weights) for weights in model.get_weights()])
+
+        def on_episode_end(self, episode, logs):
+            if episode == 0:
+                self.during = self.agent.evaluate(1, verbose=0)
+
+    agent, callback = small_agent(), Meddling()
+    agent.fit(22, callbacks=[callback], **QUIET)
+    assert np.abs(weights_of(agent)).max() < 0.02 and callback.during.lengths == [5]
+
+
+def test_single_env_can_be_evaluated_once_training_has_let_go_of_it(tmp_path):
+    class Scoring(krp.callbacks.Callback):
+        def on_episode_end(self, episode, logs):
+            with pytest.raises(RuntimeError, match="single env"):
+                self.agent.evaluate()
+
+        def on_train_end(self, logs):
+            self.result = self.agent.evaluate(1, verbose=0)
+
+    callback = Scoring()
+    agent = small_agent(functools.partial(toy_envs.Exclusive, tmp_path / "lock"))
+    agent.fit(22, actors=0, callbacks=[callback], **QUIET)
+    assert callback.result.lengths == [5]

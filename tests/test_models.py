@@ -91,9 +91,9 @@ def test_predict_takes_one_observation_or_a_batch_and_a_mask(shifted):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (([1, 2, 3],), r"shape \(2,\).*Received: shape \(3,\)"),
+        (([1, 2, 3],), r"shape \(2,\).*has shape \(3,\)"),
         (((CUES[0], {}),), "pass the first"),
-        (([np.nan, 0],), "not finite"),
+        (([np.nan, 0],), "holds nan"),
         (([1, 0], True, [0, 0, 0]), "allows no action"),
         (([1, 0], True, [1, 1]), "each of the 3 actions"),
     ],
@@ -292,3 +292,56 @@ def test_ranking_prefers_later_ties_and_evaluation_and_prunes_its_files(tmp_path
 def test_restore_best_needs_a_run():
     with pytest.raises(krp.RunError, match="Call `fit`"):
         small_agent().restore_best()
+
+
+def test_best_model_is_scored_again_when_evaluation_changes():
+    agent = small_agent(toy_envs.Endless)
+    options = {"actors": 0, "eval_episodes": 1, "run_dir": "run", "verbose": 0}
+    agent.fit(40, max_episode_steps=20, **options)
+    agent.fit(40, max_episode_steps=4, **options)
+    index = json.loads(Path("run/best/index.json").read_text())
+    assert [(entry["score"], entry["step"]) for entry in index] == [(4, 80), (4, 40)]
+
+
+def test_one_lucky_episode_of_a_later_fit_is_not_an_average():
+    env = toy_envs.Toy(length=2)
+    agent = small_agent(env, warmup_steps=0)
+    agent.fit(10, actors=0, **QUIET)
+    env.length = 12
+    agent.fit(12, actors=0, **QUIET)
+    assert agent._state.ranking.candidates[0].score == (2 + 2 + 2 + 2 + 12) / 5
+
+
+def test_load_refuses_to_reshape_the_network(shifted):
+    shifted.save("model.keras")
+    with pytest.raises(ValueError, match="`hidden` shapes a new network"):
+        krp.load("model.keras", hidden=[9])
+
+
+def test_predict_reads_observations_as_training_does():
+    env = toy_envs.Toy()
+    env.observation_space = gymnasium.spaces.Box(0, 1, (1,))
+    agent = small_agent(env)
+    assert agent.predict(0.5) == agent.predict([0.5]) == agent.predict([[0.5]])[0]
+    with pytest.raises(ValueError, match=r"99, which is outside Discrete\(16\)"):
+        small_agent("FrozenLake-v1").predict(99)
+
+
+def test_ctrl_c_during_tensorflows_import_is_raised_after_it():
+    script = """
+        import signal, sys
+        import keras_rl_parallel as krp
+
+        def interrupt(event, arguments):
+            if event == "import" and arguments[0] == "tensorflow.python.ops.math_ops":
+                print("sent")
+                signal.raise_signal(signal.SIGINT)
+
+        sys.addaudithook(interrupt)
+        agent = krp.D3QN("CartPole-v1")
+        try:
+            agent.model
+        except KeyboardInterrupt:
+            print("keras" in sys.modules, agent.model.output_shape)
+    """
+    assert run_python(write("interrupted.py", script)).stdout == "sent\nTrue (None, 2)\n"

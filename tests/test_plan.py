@@ -50,7 +50,7 @@ def test_given_numbers_are_kept():
 
 
 def test_local_run_keeps_to_a_single_env():
-    assert plan(10e-6, actors=0, facts={"is_local": True}).is_single_env
+    assert plan(10e-6, actors=0, facts={"is_local": True}).envs_per_actor == 1
 
 
 def test_chunks_fit_a_small_replay():

@@ -140,9 +140,16 @@ def test_shared_env_is_evaluated_between_training_episodes():
 
 def test_endless_training_episode_is_cut_for_a_waiting_evaluation():
     worker = start(toy_envs.Endless, reproducible=True)
-    reports = order(worker, 1) + order(worker, 20, evaluations=job(1, cap=20)) + order(worker, 1)
+    reports = order(worker, 1) + order(worker, 10_000, evaluations=job(1)) + order(worker, 1)
     assert len(evaluated(reports)) == 1 and not returns(reports)
     assert not reports[-1].chunk.continues.any()
+
+
+@pytest.mark.parametrize(("limit", "finished"), [(15_000, 2), (None, 1)])
+def test_long_training_episodes_get_to_end_though_evaluations_wait(limit, finished):
+    worker = start(lambda: toy_envs.Toy(15_000), max_episode_steps=limit, reproducible=True)
+    reports = [report for _ in range(30) for report in order(worker, 1000, evaluations=job(1))]
+    assert returns(reports) == [15_000] * finished
 
 
 def test_training_does_not_repeat_itself_after_each_evaluation():

@@ -42,6 +42,7 @@ class ActorPool:
         self._local: LocalActor | None = None
         self._staffing: list[Staffing] = []
         self._indices = IndexLease()
+        self._is_closed = False
 
     def __len__(self) -> int:
         return len(self._staffing)
@@ -82,6 +83,9 @@ class ActorPool:
 
     def close(self) -> None:
         """Let envs close, then kill whatever is left. A second Ctrl-C skips the wait."""
+        if self._is_closed:
+            return
+        self._is_closed = True
         try:
             if self._local:
                 self._local.close()
@@ -107,7 +111,7 @@ class ActorPool:
         self._staffing.append(Staffing(()))
 
     def _portable(self, setup: Setup, local: bool) -> Setup:
-        if local and not any(s and s.is_instance for s in (setup.env, setup.eval_env)):
+        if local and not any(s and s.holds_instance for s in (setup.env, setup.eval_env)):
             return setup
         try:
             return dataclasses.replace(

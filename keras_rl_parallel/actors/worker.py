@@ -20,6 +20,8 @@ from keras_rl_parallel.envs.source import EnvSource
 # A chunk is sent when its order is filled or after this long, whichever comes first.
 SEND_SECONDS = 0.1
 _IDLE_SLICE_SECONDS = 0.002
+# Steps that an evaluation waits for a training episode with no time limit, before cutting it.
+_FIRST_PATIENCE = 10_000
 
 
 class Worker:
@@ -40,6 +42,7 @@ class Worker:
         self._evaluation_indices: tuple[int, ...] = ()
         self._evaluation_envs: list[CheckedEnv] = []
         self._steps_evaluation_waited = 0
+        self._patience = _FIRST_PATIENCE
 
     @property
     def has_idle_work(self) -> bool:
@@ -128,8 +131,9 @@ class Worker:
 
     def _can_borrow_training_env(self) -> bool:
         """Between episodes, or when the training episode seems never to end."""
-        between_episodes = self._collector.slots[0].observation is None
-        return between_episodes or self._steps_evaluation_waited >= self._evaluator.jobs[0].cap
+        slot = self._collector.slots[0]
+        is_endless = slot.env.limit is None and self._steps_evaluation_waited >= self._patience
+        return slot.observation is None or is_endless
 
     def _evaluate_beside_training(self, order: Order) -> Iterator[Report]:
         """Give the newest job as many steps as training gets, after finishing older ones."""
@@ -143,6 +147,8 @@ class Worker:
 
     def _evaluate_in_place_of_training(self, order: Order) -> Iterator[Report]:
         slot = self._collector.slots[0]
+        if slot.observation is not None:
+            self._patience *= 2  # So that episodes which are merely long do get to end.
         # Unless it is seeded anew, training would repeat its episodes after each evaluation.
         slot.observation, slot.seeded = None, False
         self._steps_evaluation_waited = 0

@@ -22,7 +22,6 @@ from keras_rl_parallel.agents.live_model import LiveModel
 from keras_rl_parallel.agents.predict import choose_actions
 from keras_rl_parallel.callbacks import Callback
 from keras_rl_parallel.common.errors import DivergenceError, RunError
-from keras_rl_parallel.common.randomness import GlobalRandomStream
 from keras_rl_parallel.common.settings import PATH, refuse_unknown, whole
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.envs.spaces import Spaces
@@ -58,6 +57,7 @@ class Agent(abc.ABC, Generic[Config]):
 
     _algorithm: ClassVar[str]
     _config_type: type[Config]
+    _network_settings: ClassVar[tuple[str, ...]]
 
     def __init__(
         self, env: Any, model: Any, strategy: Any, seed: int | None, settings: Mapping[str, Any]
@@ -111,7 +111,7 @@ class Agent(abc.ABC, Generic[Config]):
 
     @property
     def model(self) -> keras.Model:
-        """The Keras model with the latest weights. Training goes on from whatever it holds."""
+        """The Keras model with the latest weights. A `fit` starts from whatever it holds."""
         return self._live_model.showing(self._state.latest)
 
     def fit(
@@ -158,7 +158,7 @@ class Agent(abc.ABC, Generic[Config]):
         if self._is_training:
             raise RuntimeError("This agent is already training. Call `fit` after it has finished.")
         if self._experience is None or not self._experience[1].steps:
-            budget = Budget(options.steps, options.episodes).guessed_steps
+            budget = Budget(options.steps, options.episodes)
             self._experience = new_experience(
                 self.config, env.spaces.observation, self.seed, budget
             )
@@ -218,7 +218,7 @@ class Agent(abc.ABC, Generic[Config]):
         Args:
             episodes: How many.
             actors: Actor processes; 0 plays in this process. Auto is one for each core, unless
-                the last `fit` ran a single env.
+                the last `fit` asked for a single env.
             seed: Episode i is reset with `seed + i`. By default the seeds are fresh.
             deterministic: Whether to act greedily.
             max_episode_steps: Cut episodes after this many steps, in place of the env's limit.
@@ -228,7 +228,7 @@ class Agent(abc.ABC, Generic[Config]):
         options = EvaluateOptions(**{name: given[name] for name in EvaluateOptions.names()})
         env = self._require_env("evaluate")
         if self._state.single_env_actors is not None and actors == "auto":
-            if self._is_training:
+            if self._state.has_live_envs:
                 raise RuntimeError(
                     "This run has a single env, and `evaluate` would need a second. Use "
                     "`eval_every` and `on_evaluation_end`, or pass `actors=1` to allow a second."
@@ -260,8 +260,7 @@ class Agent(abc.ABC, Generic[Config]):
     @property
     def _live_model(self) -> LiveModel:
         if self._built_model is None:
-            keras.Model  # noqa: B018  Keras draws from `random` as it loads, so it goes first.
-            with GlobalRandomStream(self.seed):
+            with networks.seeded(self.seed):
                 self._built_model = LiveModel(self._default_model(), self._spaces.observation)
         return self._built_model
 

@@ -45,7 +45,7 @@ class AgentConfig(Settings):
         (128, 128), SIZES, "Sizes of the default network's hidden layers."
     )
     learning_rate: Any = setting(
-        5e-4,
+        1e-3,
         Rule("a number above 0 or a Keras schedule", _learning_rate),
         "The optimizer's step size, or a Keras schedule over updates.",
     )
@@ -63,7 +63,7 @@ class AgentConfig(Settings):
     )
     updates_per_step: float = setting(0.5, POSITIVE, "Updates for each env step after the warm-up.")
     n_step: int = setting(3, whole(1), "Rewards summed before bootstrapping.")
-    prioritized: bool = setting(False, FLAG, "Sample steps with large TD errors more often.")
+    prioritized: bool = setting(True, FLAG, "Sample steps with large TD errors more often.")
     priority_exponent: float = setting(
         0.6, FRACTION, "How strongly errors set priorities (alpha); 0 is uniform."
     )

@@ -140,6 +140,7 @@ class D3QN(Agent[D3QNConfig]):
 
     _algorithm = "D3QN"
     _config_type = D3QNConfig
+    _network_settings = ("hidden", "dueling")
 
     def __init__(
         self,

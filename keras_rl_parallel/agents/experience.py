@@ -8,6 +8,7 @@ from keras_rl_parallel.envs.spaces import ObservationSpec
 from keras_rl_parallel.replay.buffers import PrioritizedReplay, UniformReplay
 from keras_rl_parallel.replay.limiter import Limiter
 from keras_rl_parallel.replay.storage import Storage
+from keras_rl_parallel.training.budget import AUTO_WARMUP_SHARE, Budget
 from keras_rl_parallel.training.options import given_or
 
 _AUTO_BUFFER_SIZE = 100_000
@@ -30,7 +31,7 @@ def replay_capacity(config: AgentConfig, spec: ObservationSpec) -> int:
 
 
 def new_experience(
-    config: AgentConfig, spec: ObservationSpec, seed: int, budget: int
+    config: AgentConfig, spec: ObservationSpec, seed: int, budget: Budget
 ) -> tuple[UniformReplay, Limiter]:
     storage = Storage(spec, replay_capacity(config, spec), n_step=config.n_step, gamma=config.gamma)
     rng = np.random.default_rng(seed)
@@ -41,5 +42,8 @@ def new_experience(
         if config.prioritized
         else UniformReplay(storage, rng)
     )
-    warmup = given_or(config.warmup_steps, min(_AUTO_WARMUP_STEPS, budget // 10))
-    return replay, Limiter(config.updates_per_step, warmup)
+    automatic = int(min(_AUTO_WARMUP_STEPS, AUTO_WARMUP_SHARE * budget.steps_left))
+    # A share of the episodes is not known in steps until the run gets there.
+    may_end_early = config.warmup_steps == "auto" and budget.episodes is not None
+    warmup = given_or(config.warmup_steps, automatic)
+    return replay, Limiter(config.updates_per_step, warmup, may_end_early)

@@ -50,6 +50,10 @@ def load(
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise RunError(f"The settings stored in {file} are damaged: {error!r}.") from None
 
+    for name in algorithm._network_settings:
+        if name in settings:
+            raise ValueError(f"`{name}` shapes a new network, so it cannot change a saved one.")
+
     inspected = None if env is None else EnvSource.of(env).inspect()
     if inspected and spaces and not inspected.spaces.fits(spaces):
         raise RunError(

@@ -7,7 +7,7 @@ from typing import Any
 
 from keras_rl_parallel.common.randomness import GlobalRandomStream
 from keras_rl_parallel.envs.spaces import ObservationSpec
-from keras_rl_parallel.learner.runtime import keras
+from keras_rl_parallel.learner.runtime import keras, load
 
 
 def trunk(spec: ObservationSpec, hidden: Sequence[int]) -> tuple[Any, Any]:
@@ -17,7 +17,7 @@ def trunk(spec: ObservationSpec, hidden: Sequence[int]) -> tuple[Any, Any]:
     if spec.categories is not None:
         x = layers.Rescaling(1.0, offset=-spec.start, name="from_zero")(x)
         x = layers.CategoryEncoding(spec.categories, "one_hot", name="one_hot")(x)
-    elif spec.dtype == "uint8" and len(spec.shape) > 1:
+    elif spec.is_image:
         x = layers.Rescaling(1 / 255, name="pixels")(x)
     if len(x.shape) != 2:
         x = layers.Flatten(name="flat")(x)
@@ -26,9 +26,15 @@ def trunk(spec: ObservationSpec, hidden: Sequence[int]) -> tuple[Any, Any]:
     return observation, x
 
 
+def seeded(seed: int) -> GlobalRandomStream:
+    """Layers built inside repeat, because Keras seeds its initializers from `random`."""
+    load()  # Importing Keras draws from `random` too, so that must be over.
+    return GlobalRandomStream(seed)
+
+
 def adopt(given: Any, spec: ObservationSpec, outputs: int, seed: int) -> keras.Model:
     """The user's model, or the one that their function builds, built and of the right shapes."""
-    with GlobalRandomStream(seed):  # Keras seeds its initializers from `random`.
+    with seeded(seed):
         model = given() if callable(given) and not isinstance(given, keras.Layer) else given
         if not isinstance(model, keras.Model):
             raise TypeError(
@@ -54,7 +60,7 @@ def adopt(given: Any, spec: ObservationSpec, outputs: int, seed: int) -> keras.M
 
 def clone(model: keras.Model, seed: int) -> keras.Model:
     """A copy with the same weights, in the current strategy's scope and with no optimizer."""
-    with GlobalRandomStream(seed):
+    with seeded(seed):
         copy = type(model).from_config(model.get_config())
         if not copy.built:
             copy.build(model.input_shape)

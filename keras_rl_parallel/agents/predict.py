@@ -1,5 +1,6 @@
 """From a user's observation, single or batched, to actions that their env takes."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -40,12 +41,14 @@ def _as_batch(observation: Any, spec: ObservationSpec) -> tuple[Array, bool]:
         is_pair = isinstance(observation, tuple) and isinstance(observation[-1], dict)
         hint = " `reset` returns (observation, info); pass the first." if is_pair else ""
         raise ValueError(f"{expected} Received: {observation!r:.200}.{hint}") from None
-    is_single = array.shape == spec.shape
-    if not is_single and (not array.ndim or array.shape[1:] != spec.shape):
-        raise ValueError(f"{expected} Received: shape {array.shape}")
-    if not np.isfinite(array).all():
-        raise ValueError(f"The observation is not finite: {observation!r:.200}")
-    return (array[None] if is_single else array), is_single
+    is_batch = array.ndim > 0 and array.shape[1:] == spec.shape
+    # The model casts anyway, so an env's integers may come as any numbers.
+    reading = spec if spec.categories else dataclasses.replace(spec, dtype="float32")
+    try:
+        rows = [reading.convert(row) for row in (array if is_batch else [array])]
+    except ValueError as error:
+        raise ValueError(f"{expected} The one given {error}.") from None
+    return np.array(rows, np.float32).reshape(len(rows), *spec.shape), not is_batch
 
 
 def _as_mask(action_mask: Any, shape: tuple[int, ...]) -> Array:

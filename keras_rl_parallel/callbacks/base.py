@@ -58,8 +58,8 @@ class Progress:
 
     step: int
     fraction: float  # Of this call's budget.
-    seconds: float  # Of this call.
     staffing: str
+    note: str  # What the run is busy with, once it takes no more steps.
     scalars: dict[str, float]
 
 

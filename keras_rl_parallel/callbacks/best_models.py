@@ -39,7 +39,8 @@ class BestModels(BuiltIn):
         self.threshold = NUMBER.or_(None).check("threshold", threshold)
 
     def on_train_begin(self, logs: Logs) -> None:
-        self._returns: collections.deque[float] = collections.deque(maxlen=self.window)
+        so_far = self.agent.history.history["episode_return"][-self.window :]
+        self._returns: collections.deque[float] = collections.deque(so_far, maxlen=self.window)
         self._written_at = time.monotonic()
         self._unwritten = False
         self._first_step = logs["step"]
@@ -64,9 +65,9 @@ class BestModels(BuiltIn):
                 self._write()
 
     def on_train_end(self, logs: Logs) -> None:
-        if 0 < len(self._returns) < self.window:
-            self._offer(logs["step"], "average_return", statistics.fmean(self._returns))
         if logs["step"] > self._first_step:
+            if 0 < len(self._returns) < self.window:
+                self._offer(logs["step"], "average_return", statistics.fmean(self._returns))
             self._offer(logs["step"], "last", None)
             self._write()
 

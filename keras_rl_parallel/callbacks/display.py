@@ -57,7 +57,8 @@ class Display(BuiltIn):
             parts.append(f"return {statistics.fmean(self._returns):.1f}")
         if self._evaluation is not None:
             parts.append(f"eval {self._evaluation:.1f}")
-        self._line.update(progress.fraction, progress.step - self._first_step, ", ".join(parts))
+        steps = progress.step - self._first_step
+        self._line.update(progress.fraction, steps, ", ".join(parts), progress.note)
 
 
 def _short(path: Path) -> Path:

@@ -1,5 +1,6 @@
 import collections
 import statistics
+import time
 from collections.abc import Callable
 
 from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
@@ -14,7 +15,7 @@ class StopOn(BuiltIn):
 
     Args:
         criterion: "average_return", "average_length", "episode_return", "evaluation" (its mean),
-            "seconds" (of this call to `fit`), or a function from an episode's logs to a number.
+            "seconds" (of training in this call), or a function from an episode's logs to a number.
         value: Where to stop.
         window: Episodes in an average. None is taken until there are that many.
     """
@@ -34,6 +35,7 @@ class StopOn(BuiltIn):
             )
 
     def on_train_begin(self, logs: Logs) -> None:
+        self._began_at = time.monotonic()
         self._recent: collections.deque[float] = collections.deque(maxlen=self.window)
 
     def on_episode_end(self, episode: int, logs: Logs) -> None:
@@ -52,7 +54,7 @@ class StopOn(BuiltIn):
 
     def _on_progress(self, progress: Progress) -> None:
         if self.criterion == "seconds":
-            self._check(progress.seconds)
+            self._check(time.monotonic() - self._began_at)
 
     def _check(self, reached: float | None) -> None:
         if reached is not None and reached >= self.value and not self.agent.stop_training:

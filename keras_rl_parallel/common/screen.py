@@ -18,7 +18,8 @@ class ProgressLine:
         self._unit = unit
         self._bar: tqdm[Never] | None = None
         self._started = self._printed_at = time.monotonic()
-        self._unprinted = ""
+        self._unprinted = self._last_pace = ""
+        self._is_complete = False
         self._marks = collections.deque([(self._started, 0.0, 0)])
 
     def say(self, text: str) -> None:
@@ -27,9 +28,13 @@ class ProgressLine:
         tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
         sys.stdout.flush()
 
-    def update(self, fraction: float, count: int, text: str) -> None:
+    def update(self, fraction: float, count: int, text: str, note: str = "") -> None:
+        """A `note` takes the place of the rate and the time left."""
         now = time.monotonic()
-        status = f"{text}, {self._pace(now, fraction, count)}"
+        if not self._is_complete:
+            self._last_pace = self._pace(now, fraction, count)
+        self._is_complete = fraction >= 1
+        status = f"{text}, {note or self._last_pace}"
         if self._wants_bar:
             if self._bar is None:
                 self._bar = tqdm(

@@ -126,7 +126,7 @@ def _from_old_api(observation: Any, reward: Any, done: Any, info: Any) -> tuple[
     return observation, reward, done and not cut, done and cut, info
 
 
-def _layers(env: Any) -> list[Any]:
+def layers_of(env: Any) -> list[Any]:
     """The env and whatever it wraps, outermost first."""
     layers = [env]
     while hasattr(inner := getattr(layers[-1], "__dict__", {}).get("env"), "reset"):
@@ -137,7 +137,7 @@ def _layers(env: Any) -> list[Any]:
 
 
 def _time_limits(env: Any) -> list[Any]:
-    return [layer for layer in _layers(env) if type(layer).__name__ == "TimeLimit"]
+    return [layer for layer in layers_of(env) if type(layer).__name__ == "TimeLimit"]
 
 
 def _own_limit(env: Any) -> int | None:
@@ -147,7 +147,7 @@ def _own_limit(env: Any) -> int | None:
 
 def _takes_seed(env: Any) -> bool:
     """A wrapper's `reset(**kwargs)` takes a seed only if what it wraps does."""
-    for layer in _layers(env):
+    for layer in layers_of(env):
         parameters = parameters_of(layer.reset)
         if "seed" in parameters:
             return True

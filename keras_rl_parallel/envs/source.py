@@ -1,6 +1,10 @@
 """One way to make copies of an env, whichever form the user gave it in."""
 
+import contextlib
+import copy
 import dataclasses
+import functools
+import inspect
 import os
 import pickle
 from typing import Any
@@ -11,7 +15,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from keras_rl_parallel.common.errors import EnvError, users_traceback
 from keras_rl_parallel.envs import lookup
-from keras_rl_parallel.envs.checked import CheckedEnv, parameters_of
+from keras_rl_parallel.envs.checked import CheckedEnv, layers_of, parameters_of
 from keras_rl_parallel.envs.indices import IndexLease
 from keras_rl_parallel.envs.spaces import Spaces
 
@@ -51,8 +55,8 @@ class EnvSource:
         )
 
     @property
-    def is_instance(self) -> bool:
-        return _is_env(self.target)
+    def holds_instance(self) -> bool:
+        return bool(_held_envs(self.target))
 
     def portable(self) -> "EnvSource":
         """A source that can be sent to an actor. Raises `CannotCopy`."""
@@ -62,7 +66,7 @@ class EnvSource:
                     cloudpickle.dumps(found)  # It travels with the registry.
                 return self
             payload = cloudpickle.dumps(self.target)
-            if self.is_instance:
+            if self.holds_instance:
                 pickle.loads(payload)
         except Exception as error:
             raise CannotCopy(f"{type(error).__name__}: {error}") from None
@@ -83,7 +87,8 @@ class EnvSource:
                 f"Expected {self.name} to make an env, with `reset` and `step`. "
                 f"Received: {env!r:.200}"
             )
-        owned = not self.is_instance
+        held = _held_envs(target)
+        owned = not any(layer is users for layer in layers_of(env) for users in held)
         try:
             if isinstance(env, gymnasium.vector.VectorEnv):
                 raise ValueError(
@@ -127,9 +132,31 @@ def _build(target: Any, index: int) -> Any:
         return target(index=index) if "index" in parameters_of(target) else target()
     # Not `gymnasium.make`, whose checker and time limit refuse envs with the old API.
     creator: Any = target.entry_point
-    env = (load_env_creator(creator) if isinstance(creator, str) else creator)(**target.kwargs)
+    creator = load_env_creator(creator) if isinstance(creator, str) else creator
+    env = creator(**_own_copy(target.kwargs))
     if isinstance(env, gymnasium.Env):
         env.unwrapped.spec = target
     for wrapper in target.additional_wrappers:
-        env = load_env_creator(wrapper.entry_point)(env=env, **(wrapper.kwargs or {}))
+        env = load_env_creator(wrapper.entry_point)(env=env, **_own_copy(wrapper.kwargs or {}))
     return env
+
+
+def _own_copy(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """So that envs which change an argument do not change each other's."""
+    try:
+        return copy.deepcopy(kwargs)
+    except TypeError:  # It holds a lock or a connection, and is meant to be shared.
+        return kwargs
+
+
+def _held_envs(target: Any) -> list[Any]:
+    """Envs that existed before `target` is called, as in `lambda: env`. They are the user's."""
+    values = [target]
+    if isinstance(target, functools.partial):
+        values += [*target.args, *target.keywords.values(), *_held_envs(target.func)]
+    elif inspect.isfunction(target):
+        with contextlib.suppress(ValueError):  # A closure's cell may still be empty.
+            found = inspect.getclosurevars(target)
+            values += [*found.nonlocals.values(), *found.globals.values()]
+        values += target.__defaults__ or ()
+    return [value for value in values if _is_env(value)]

@@ -17,6 +17,7 @@ class ObservationSpec:
     dtype: str
     categories: int | None = None
     start: int = 0
+    is_image: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -29,7 +30,7 @@ class ObservationSpec:
 
     def fits(self, other: "ObservationSpec") -> bool:
         """Whether one model can read both. It casts, so the dtype does not matter."""
-        return dataclasses.replace(other, dtype=self.dtype) == self
+        return dataclasses.replace(other, dtype=self.dtype, is_image=self.is_image) == self
 
     def convert(self, observation: Any) -> Array:
         """Return it in this shape and dtype. A ValueError says what is wrong with it."""
@@ -101,10 +102,11 @@ def _observation_spec(space: Any) -> ObservationSpec:
         return ObservationSpec((), "int64", int(space.n), int(getattr(space, "start", 0)))
     if _is(space, "Box", "MultiBinary"):
         dtype = np.dtype(space.dtype)
+        shape = tuple(map(int, space.shape))
+        is_image = dtype == np.uint8 and len(shape) > 1 and bool(np.all(space.high == 255))
         # Networks compute in float32, so wider floats would only cost memory.
-        return ObservationSpec(
-            tuple(map(int, space.shape)), "float32" if dtype.kind == "f" else dtype.name
-        )
+        stored = "float32" if dtype.kind == "f" else dtype.name
+        return ObservationSpec(shape, stored, is_image=is_image)
     fix = (
         "Wrap the env in `gymnasium.wrappers.FlattenObservation`."
         if _is(space, "Dict", "Tuple", "MultiDiscrete")

@@ -7,8 +7,10 @@ import contextlib
 import functools
 import importlib
 import os
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -34,10 +36,30 @@ def hushed() -> Iterator[None]:
             os.close(screen)
 
 
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold one Ctrl-C until the block ends. A half-imported TensorFlow never imports again."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+
+    def hold(*_: Any) -> None:
+        signal.signal(signal.SIGINT, handler)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        was_interrupted = signal.signal(signal.SIGINT, handler) is not hold
+    if was_interrupted:
+        handler(signal.SIGINT, None)
+
+
 @functools.cache
 def load() -> dict[str, Any]:
     wants_logs = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") in ("0", "1")
-    with contextlib.nullcontext() if wants_logs else hushed():
+    with _uninterrupted(), contextlib.nullcontext() if wants_logs else hushed():
         modules = {name: importlib.import_module(name) for name in ("tensorflow", "keras")}
         backend = modules["keras"].backend.backend()
         if backend != "tensorflow":

@@ -14,6 +14,7 @@ class Limiter:
 
     updates_per_step: float
     warmup_steps: int
+    warmup_may_end_early: bool = False
     steps: int = 0
     updates: int = 0
 
@@ -21,6 +22,10 @@ class Limiter:
     def owed(self) -> int:
         earned = max(0, self.steps - self.warmup_steps) * self.updates_per_step
         return math.floor(earned + 1e-9) - self.updates
+
+    def end_warmup_if_allowed(self) -> None:
+        if self.warmup_may_end_early:
+            self.warmup_steps = min(self.warmup_steps, self.steps)
 
     def allows_steps(self, in_flight: int, slack: int) -> bool:
         """Whether actors may be given more work, beside `in_flight` steps not yet received."""

@@ -24,6 +24,7 @@ class Candidate:
 class Ranking:
     def __init__(self) -> None:
         self.candidates: list[Candidate] = []  # Best first.
+        self.is_outdated = False  # Evaluation has changed, so the next score starts anew.
         self._files: dict[Candidate, Path] = {}
         self._best_file: tuple[Candidate, Path] | None = None
 
@@ -36,6 +37,8 @@ class Ranking:
         trust = MONITORS.index(new.monitor)
         if any(MONITORS.index(old.monitor) > trust for old in self.candidates):
             return False
+        if self.is_outdated and new.monitor == "evaluation":
+            self.candidates, self.is_outdated = [], False
         rivals = (
             [] if new.score is None else [c for c in self.candidates if c.monitor == new.monitor]
         )

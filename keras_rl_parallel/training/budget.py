@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+AUTO_WARMUP_SHARE = 0.1
 # Only for sizing things before any episode has ended, so it errs on the short side.
 _GUESSED_EPISODE_LENGTH = 50
 

@@ -19,6 +19,12 @@ _AUTO_EVALUATIONS = 20
 _AUTO_LEAST_INTERVAL = 500
 
 
+def cap_for(budget: Budget) -> int:
+    """Where to stop an episode with no time limit, so that evaluation cannot dwarf a short run."""
+    steps = budget.guessed_steps
+    return min(LONGEST_EPISODE, max(200, min(steps, 1000), steps // 10))
+
+
 def gather(episodes: Iterable[EvaluatedEpisode]) -> Evaluation:
     ordered = sorted(episodes, key=lambda episode: episode.seed)
     return Evaluation(
@@ -63,6 +69,10 @@ class Evaluations:
     @property
     def are_running(self) -> bool:
         return bool(self._running)
+
+    @property
+    def episodes_left(self) -> int:
+        return sum(self._plan.eval_episodes - len(each.episodes) for each in self._running.values())
 
     def is_due(self, weights: Snapshot, episode_length: float) -> bool:
         spent = self._budget.steps_spent

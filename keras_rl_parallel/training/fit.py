@@ -44,10 +44,13 @@ def fit(
     folder = _claim_folder(trainee, options.run_dir)
     _open_history(state, folder)
     first_step = state.history.steps
+    envs = envs if pool.can_copy else 1
+    is_single = envs == 1 and (pool.is_local or options.actors == options.envs_per_actor == 1)
+    state.single_env_actors = int(not pool.is_local) if is_single else None
     try:
         with contextlib.closing(pool):
             logs = folder.logs if folder else None
-            pool.staff(given_or(options.actors, 1), envs if pool.can_copy else 1, 0, logs)
+            pool.staff(given_or(options.actors, 1), envs, 0, logs)
             _train(trainee, options, evaluated_on, pool, observers, folder, started)
     finally:
         if state.history.steps == first_step and folder and folder != earlier_folder:
@@ -98,16 +101,20 @@ def _train(
         "devices": devices.describe(learner.strategy),
     }
     try:
-        observers.begin(trainee.agent, view, logs)
-        run = Run(trainee, options, eval_env, budget, pool, learner, program, recorder)
-        with contextlib.closing(run):
-            run.train()
+        with contextlib.closing(pool):  # Before `on_train_end`, which may want the env.
+            state.has_live_envs = True
+            observers.begin(trainee.agent, view, logs)
+            trainee.prepare()  # Again, for weights that `on_train_begin` has set.
+            run = Run(trainee, options, eval_env, budget, pool, learner, program, recorder)
+            with contextlib.closing(run):
+                run.train()
         recorder.progress(last=True)
         history.stop_reason = budget.exhausted or view.stop_reason
     except BaseException as error:
         history.stop_reason = "interrupted" if isinstance(error, KeyboardInterrupt) else "error"
         raise
     finally:
+        state.has_live_envs = False
         history.seconds = earlier_seconds + time.monotonic() - started
         view.weights = state.latest
         observers.end(

@@ -47,10 +47,6 @@ class Plan:
     training_per_evaluation_step: float
 
     @property
-    def is_single_env(self) -> bool:
-        return self.actors * self.envs_per_actor == 1
-
-    @property
     def slack(self) -> int:
         """Steps that actors may lead by: two orders each, and one for the learner to work on."""
         return max(32, (2 * self.actors + 1) * self.send_every)
@@ -66,9 +62,8 @@ def make_plan(options: FitOptions, facts: Facts, *, has_eval_env: bool) -> Plan:
     if options.envs_per_actor == "auto":
         envs = max(1, min(envs, room // actors, facts.buffer_size // (4 * actors)))
 
-    is_slow = (facts.step_seconds or 0) > _SLOW_STEP_SECONDS
-    is_fast = _useful_envs(dataclasses.replace(facts, is_local=False)) > 1
-    episodes = given_or(options.eval_episodes, 3 if is_slow else 10)
+    automatic_episodes, training_per_evaluation_step = _affordable_evaluation(facts, envs)
+    episodes = given_or(options.eval_episodes, automatic_episodes)
     shares_env = envs == 1 and (actors == 1 or not has_eval_env)
     return Plan(
         actors=actors,
@@ -76,8 +71,17 @@ def make_plan(options: FitOptions, facts: Facts, *, has_eval_env: bool) -> Plan:
         evaluation_envs=0 if shares_env else min(envs, math.ceil(episodes / actors)),
         send_every=_send_every(options, facts, actors, envs),
         eval_episodes=episodes,
-        training_per_evaluation_step=10 if is_slow else 1 if is_fast else 4,
+        training_per_evaluation_step=training_per_evaluation_step,
     )
+
+
+def _affordable_evaluation(facts: Facts, envs: int) -> tuple[int, float]:
+    """Episodes in an evaluation, and training steps for each of its steps."""
+    if facts.step_seconds is None:
+        return 10, 4
+    if envs > 1 and _useful_envs(facts) > 1:
+        return 20, 0.5  # Such an actor outruns the learner, and has the time to spare.
+    return (3, 10) if facts.step_seconds > _SLOW_STEP_SECONDS else (10, 4)
 
 
 def _envs_that_budget_allows(facts: Facts) -> int:

@@ -72,7 +72,7 @@ class Recorder:
         self._view.weights = weights
         self._observers.evaluation(logs)
 
-    def progress(self, *, last: bool = False) -> None:
+    def progress(self, *, last: bool = False, note: str = "") -> None:
         now, fraction, step = time.monotonic(), self._budget.fraction, self._history.steps
         is_due = (
             now - self._reported_at >= _REPORT_SECONDS
@@ -92,6 +92,4 @@ class Recorder:
             self._reported_step = step
         self._reported_at, self._reported_fraction = now, fraction
         self._history.seconds = self._earlier_seconds + now - self._started
-        self._observers.progress(
-            Progress(step, min(fraction, 1.0), now - self._started, self.staffing, scalars)
-        )
+        self._observers.progress(Progress(step, min(fraction, 1.0), self.staffing, note, scalars))

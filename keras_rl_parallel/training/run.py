@@ -5,6 +5,7 @@ One thread, the caller's, owns the replay and every decision, so nothing here ne
 
 import math
 import statistics
+import warnings
 
 from keras_rl_parallel.actors.messages import Report
 from keras_rl_parallel.actors.policy import Program
@@ -14,8 +15,8 @@ from keras_rl_parallel.envs.source import InspectedEnv
 from keras_rl_parallel.learner.loop import Learner
 from keras_rl_parallel.learner.thread import BlockDone, LearnerThread
 from keras_rl_parallel.learner.weights import Snapshot
-from keras_rl_parallel.training.budget import Budget
-from keras_rl_parallel.training.evaluations import LONGEST_EPISODE, Evaluations
+from keras_rl_parallel.training.budget import AUTO_WARMUP_SHARE, Budget
+from keras_rl_parallel.training.evaluations import Evaluations, cap_for
 from keras_rl_parallel.training.inbox import Inbox
 from keras_rl_parallel.training.options import FitOptions
 from keras_rl_parallel.training.orders import Orders
@@ -23,8 +24,6 @@ from keras_rl_parallel.training.plan import Facts, Plan, StepTimer, make_plan
 from keras_rl_parallel.training.recorder import Recorder
 from keras_rl_parallel.training.state import Trainee
 from keras_rl_parallel.training.updates import Updates
-
-_SHORTEST_EVALUATION_CAP = 1000
 
 
 class Run:
@@ -75,10 +74,18 @@ class Run:
             self._updates.submit(self._order_size)
             self._take_replies()
         self._evaluate_at_end()
+        limiter = self._trainee.limiter
+        if self._budget.exhausted and limiter.steps <= limiter.warmup_steps:
+            warnings.warn(
+                f"Nothing was learned yet: {limiter.steps:,} steps do not get past the warm-up of "
+                f"{limiter.warmup_steps:,}. Train on, or lower `warmup_steps`.",
+                stacklevel=1,
+            )
 
     def close(self) -> None:
         self._updates.close()
-        if self._sets_horizon and self._state.horizon == math.inf:
+        is_unknown = self._state.horizon == math.inf or not self._budget.steps_spent
+        if self._sets_horizon and is_unknown:
             self._state.horizon = None
 
     @property
@@ -107,21 +114,29 @@ class Run:
             orders.collect(steps, self._weights, self._trainee.exploration(middle))
 
     def _follow_budget(self) -> None:
+        if self._budget.fraction >= AUTO_WARMUP_SHARE:
+            self._trainee.limiter.end_warmup_if_allowed()
         if self._sets_horizon:
             self._state.horizon = self._first_step + self._budget.projected_steps
 
     def _take_replies(self) -> None:
+        # How many steps arrive after a stop depends on timing, so none of them counts.
+        wants_steps = self._collecting and not self._should_stop
         for reply in self._inbox.take():
             if isinstance(reply, BlockDone):
                 self._recorder.block(*self._updates.absorb(reply))
             else:
-                self._absorb(reply)
-        self._recorder.progress()
+                self._absorb(reply, wants_steps)
+        self._recorder.progress(note=self._note())
 
-    def _absorb(self, report: Report) -> None:
+    def _note(self) -> str:
+        if self._collecting or not (self._evaluations and self._evaluations.are_running):
+            return ""
+        return f"evaluating ({self._evaluations.episodes_left} episodes to go)"
+
+    def _absorb(self, report: Report, wants_steps: bool) -> None:
         weights = self._orders.settle(report)
-        # How many steps arrive after a stop depends on timing, so none of them counts.
-        if report.chunk and weights and self._collecting and not self._should_stop:
+        if report.chunk and weights and wants_steps:
             self._trainee.replay.add(report.chunk)
             self._trainee.limiter.steps += len(report.chunk)
             if self._plan is None:
@@ -150,22 +165,27 @@ class Run:
         self._plan = plan = make_plan(options, facts, has_eval_env=self._eval_env is not None)
         logs = self._state.folder.logs if self._state.folder and options.run_dir else None
         pool.staff(plan.actors, plan.envs_per_actor, plan.evaluation_envs, logs)
-        self._state.single_env_actors = int(not pool.is_local) if plan.is_single_env else None
         self._recorder.staffing = _describe(plan, pool.is_local, options.mode)
         if options.eval_every is not None:
-            self._evaluations = Evaluations(
-                options.eval_every, plan, self._evaluation_cap(), self._budget, self._orders
-            )
-            if self._unscored_start:
-                self._evaluations.start(self._unscored_start, self._first_step)
+            self._begin_evaluations(options.eval_every, plan)
+
+    def _begin_evaluations(self, every: int | str, plan: Plan) -> None:
+        state, cap = self._state, self._evaluation_cap()
+        self._evaluations = Evaluations(every, plan, cap, self._budget, self._orders)
+        evaluated_on = ((self._eval_env or self._trainee.env).source.name, cap)
+        if state.ranking.candidates and state.evaluated_on not in (None, evaluated_on):
+            state.ranking.is_outdated = True
+        state.evaluated_on = evaluated_on
+        # The best so far must compete on the new terms.
+        unscored = state.ranking.candidates[0].snapshot if state.ranking.is_outdated else None
+        if unscored := unscored or self._unscored_start:
+            self._evaluations.start(unscored, self._first_step)
 
     def _evaluation_cap(self) -> int:
         if limit := self._options.max_episode_steps or (self._eval_env or self._trainee.env).limit:
             return limit
         # Kept for the whole run, or later scores would not compare with earlier ones.
-        self._state.evaluation_cap = self._state.evaluation_cap or min(
-            LONGEST_EPISODE, max(_SHORTEST_EVALUATION_CAP, self._budget.guessed_steps // 10)
-        )
+        self._state.evaluation_cap = self._state.evaluation_cap or cap_for(self._budget)
         return self._state.evaluation_cap
 
     def _start_due_evaluation(self) -> None:

@@ -27,8 +27,10 @@ class RunState:
     ranking: Ranking = dataclasses.field(default_factory=Ranking)
     folder: RunFolder | None = None
     evaluation_cap: int | None = None
-    # `actors` of the last call, if that ran a single env: there may be no room for a second.
+    evaluated_on: tuple[str, int] | None = None  # The env's name, and the episode cap.
+    # `actors` of the last call, if that asked for a single env: there may be no room for a second.
     single_env_actors: int | None = None
+    has_live_envs: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
