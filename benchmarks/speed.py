@@ -95,11 +95,14 @@ def main() -> int:
                 f"{ratio:.2f}x" + (f" (target {targets[name]:g}x)" if name in targets else ""),
                 f"{median(runs, 'updates_per_step'):.3f}",
                 f"{median(runs, 'startup_seconds'):.1f}",
-                ", ".join(f"{run['score']:.0f}" for run in runs if "score" in run),
+                *(
+                    ", ".join(f"{run[name]:.0f}" for run in runs if name in run)
+                    for name in ("peak_return", "score")
+                ),
             ]
         )
-    header = ["Run", "Steps a second", "Ours is", "Updates a step", "Start-up, s", "Best model"]
-    print_table(header, lines)
+    header = ["Run", "Steps a second", "Ours is", "Updates a step", "Start-up, s"]
+    print_table([*header, "Peak training return", "Best model"], lines)
     megabytes = max(run["actor_megabytes"] for run in results["ours"])
     print(f"An actor takes {megabytes:.0f} MB resident (target: at most {MOST_ACTOR_MEGABYTES}).")
     return 0 if all_met and megabytes <= MOST_ACTOR_MEGABYTES else 1

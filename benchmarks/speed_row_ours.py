@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 import psutil
 import rows
 import workloads as small
@@ -57,13 +58,15 @@ history = agent.fit(
 )
 started_at, steps, updates = watch.start
 seconds = time.time() - started_at
-best = krp.load(history.run_dir, env=small.ENV)
+returns = history.history["episode_return"]
+best = krp.load(history.run_dir / "best.keras", env=small.ENV)
 rows.report(
     {
         "steps_per_second": round((history.steps - steps) / seconds),
         "updates_per_step": round((history.updates - updates) / (history.steps - steps), 4),
         "startup_seconds": round(watch.first_update_at - given["launched_at"], 2),
         "actor_megabytes": round(watch.actor_bytes / 1e6, 1),
+        "peak_return": round(float(np.convolve(returns, np.ones(100) / 100, "valid").max())),
         "score": best.evaluate(100, verbose=0).mean,
     }
 )

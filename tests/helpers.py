@@ -42,7 +42,10 @@ class Spy(krp.callbacks.Callback):
 
 def user_environment():
     """As in a user's shell: without the variable that conftest sets to quieten TensorFlow."""
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[:2])),
+    }
     environment.pop("TF_CPP_MIN_LOG_LEVEL", None)
     return environment
 

@@ -1,24 +1,16 @@
 import functools
 import os
-import signal
-import subprocess
-import sys
 import threading
-import time
 from pathlib import Path
 
 import gymnasium
-import psutil
 import pytest
 import toy_envs
 from helpers import (
     QUIET,
     Spy,
-    eventually,
-    is_gone,
     run_python,
     small_agent,
-    user_environment,
     write,
 )
 
@@ -27,7 +19,7 @@ import keras_rl_parallel as krp
 
 def test_actors_are_processes_without_tensorflow_and_with_their_own_indices_and_episodes():
     spy = Spy()
-    agent = small_agent(toy_envs.Reporter, warmup_steps=10_000)
+    agent = small_agent(toy_envs.Reporter, warmup_steps=10_000, epsilon_end=1.0)
     agent.fit(3000, actors=3, envs_per_actor=2, send_every=100, callbacks=[spy], **QUIET)
     infos = [episode["info"] for episode in spy.episodes]
     assert len({info["pid"] for info in infos} - {os.getpid()}) == 3
@@ -119,58 +111,6 @@ def test_odd_info_values_do_not_stop_a_run():
     assert spy.episodes[0]["info"]["score"] == 7 and "lock" in spy.episodes[0]["info"]["lock"]
 
 
-def start_children(folder):
-    """One that leaves the process group, and one that drops the environment."""
-    sleeper = [sys.executable, "-c", "import time; time.sleep(300)"]
-    for options in ({"start_new_session": True}, {"env": {}}):
-        (folder / f"{subprocess.Popen(sleeper, **options).pid}.pid").touch()
-
-
-def broken_simulator(env):
-    raise ConnectionError("the simulator went away")
-
-
-def crash(env):
-    import ctypes
-
-    ctypes.string_at(0)
-
-
-def fork_and_die(env):
-    if os.fork() == 0:
-        time.sleep(300)  # Keeps the actor's pipe open.
-    os._exit(3)
-
-
-@pytest.mark.skipif(os.name != "posix", reason="uses fork and signals")
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        (lambda env: env.step(0), None),
-        (broken_simulator, "(?s)actor 0 .* step 7.*in broken_simulator.*simulator went away"),
-        (lambda env: ([0, float("nan")], 0, False, False, {}), r"actor 0 .* step 7.*element \[1\]"),
-        (crash, "(?s)Actor 0 was killed by signal 11.*in crash"),
-        (fork_and_die, "Actor 0 exited with code 3"),
-    ],
-    ids=["no fault", "exception", "nan", "segfault", "exit"],
-)
-def test_fault_ends_the_run_with_its_cause_and_no_process_left(fault, message, tmp_path):
-    def with_children(env):
-        start_children(tmp_path)
-        return fault(env)
-
-    agent = small_agent(lambda: toy_envs.Faulty(with_children))
-    if message is None:
-        agent.fit(20, actors=1, **QUIET)
-    else:
-        with pytest.raises(krp.EnvError, match=message):
-            agent.fit(20, actors=1, **QUIET)
-        assert agent.history.stop_reason == "error" and agent.history.steps < 7
-    children = [int(file.stem) for file in tmp_path.glob("*.pid")]
-    assert len(children) == 2
-    eventually(lambda: all(map(is_gone, children)), seconds=5)
-
-
 def test_run_that_fails_before_its_first_step_frees_its_folder():
     with pytest.raises(krp.EnvError):
         small_agent(lambda: toy_envs.Faulty(lambda env: 1 / 0, at=1)).fit(
@@ -178,29 +118,3 @@ def test_run_that_fails_before_its_first_step_frees_its_folder():
         )
     assert "ZeroDivisionError" in Path("run/logs/actor-0.log").read_text()
     assert small_agent().fit(9, run_dir="run", verbose=0).steps == 9
-
-
-@pytest.mark.skipif(os.name != "posix", reason="uses signals")
-@pytest.mark.parametrize("how", ["SIGINT", "SIGKILL"])
-def test_actors_end_with_the_run(how):
-    command = [sys.executable, "-m", "keras_rl_parallel", "train", "toy_envs:Match", "--actors=2"]
-    with subprocess.Popen(
-        [*command, "--steps=1e9", "--run-dir=run"],
-        env=user_environment(),
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as run:
-        try:
-            log = Path("run/episodes.csv")
-            eventually(lambda: log.exists() and log.stat().st_size > 5000)
-            actors = [child.pid for child in psutil.Process(run.pid).children()]
-            run.send_signal(getattr(signal, how))
-            errors = run.communicate(timeout=60)[1]
-        finally:
-            run.kill()
-    assert len(actors) == 2
-    eventually(lambda: all(map(is_gone, actors)), seconds=15)
-    if how == "SIGINT":
-        assert (run.returncode, errors) == (130, "krp: interrupted\n")
-        assert Path("run/best.keras").exists()

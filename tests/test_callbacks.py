@@ -36,7 +36,7 @@ def test_tensorboards_own_reader_finds_every_curve(finished):
     assert set(found) == {
         *("episode/return", "episode/length", "learner/loss", "learner/q"),
         *("evaluation/return", "evaluation/return_std", "evaluation/length"),
-        *("policy/epsilon", "policy/lag", "replay/size"),
+        *("policy/epsilon", "policy/lag", "replay/size", "faults/restarts"),
         *("speed/steps_per_second", "speed/updates_per_second"),
         *("actors/0/steps_per_second", "actors/1/steps_per_second"),
     }
@@ -72,6 +72,7 @@ def test_history_csv_and_callbacks_agree(finished):
 def test_run_folder_layout(finished):
     folder = finished[0].run_dir
     expected = {"config.json", "episodes.csv", "tensorboard", "logs", "best", "best.keras"}
+    expected.add("checkpoints")
     assert {path.name for path in folder.iterdir()} == expected
     config = json.loads((folder / "config.json").read_text())
     assert (config["format_version"], config["settings"]["hidden"]) == (1, [16])
@@ -80,7 +81,7 @@ def test_run_folder_layout(finished):
 def test_another_runs_folder_is_refused_untouched(finished):
     folder = finished[0].run_dir
     before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
-    with pytest.raises(krp.RunError, match="already holds a run"):
+    with pytest.raises(krp.RunError, match=r"already holds a run.*resume=True"):
         small_agent().fit(10, run_dir=folder)
     assert {path: path.stat().st_mtime_ns for path in folder.rglob("*")} == before
 
@@ -96,7 +97,15 @@ def test_what_is_switched_off_is_not_written(capfd):
     agent = small_agent()
     agent.fit(30, actors=1, run_dir=None, verbose=0)
     assert list(Path().iterdir()) == [] and capfd.readouterr() == ("", "")
-    agent.fit(30, actors=0, run_dir="bare", tensorboard=False, keep_best=0, verbose=0)
+    agent.fit(
+        30,
+        actors=0,
+        run_dir="bare",
+        tensorboard=False,
+        keep_best=0,
+        checkpoint_every=None,
+        verbose=0,
+    )
     assert {path.name for path in Path("bare").iterdir()} == {"config.json", "episodes.csv", "logs"}
     agent.fit(30, actors=0, run_dir="run", callbacks=[TensorBoard("elsewhere")], verbose=0)
     assert curves("elsewhere") and not Path("run/tensorboard").exists()

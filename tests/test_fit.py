@@ -216,9 +216,11 @@ def test_fit_that_ends_within_the_warmup_says_so():
 
 
 def test_fit_that_fails_at_once_leaves_the_schedule_open():
-    agent = small_agent(toy_envs.Faulty(lambda env: 1 / 0, at=1), epsilon_end=0.25)
-    with pytest.raises(krp.EnvError):
+    env = toy_envs.Match()
+    agent, env.step = small_agent(env, epsilon_end=0.25), None
+    with pytest.raises(krp.EnvError), pytest.warns(UserWarning, match="restarted"):
         agent.fit(10**6, actors=0, **QUIET)
+    del env.step
     assert agent._exploration(agent.fit(100, actors=0, **QUIET).steps).epsilon == 0.25
 
 

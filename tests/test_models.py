@@ -241,7 +241,7 @@ def test_top_k_are_kept_with_the_weights_that_earned_their_scores(faded):
 
 
 def test_best_model_trains_on_from_its_place(faded):
-    loaded = krp.load(faded[2].parent, env=toy_envs.Match, n_step=2)
+    loaded = krp.load(faded[2], env=toy_envs.Match, n_step=2)
     assert (loaded.config.gamma, loaded.config.batch_size, loaded.config.n_step) == (0.9, 16, 2)
     assert loaded._exploration(loaded.history.steps).epsilon == pytest.approx(0.9, abs=0.01)
     history = loaded.fit(50, actors=0, run_dir=None, verbose=0)
@@ -265,7 +265,7 @@ def test_stock_keras_loads_the_best_model_without_this_package(faded):
 
 def test_threshold_gates_the_list_but_not_the_best_file(tmp_path):
     _, index = fading_run(tmp_path, BestModels(threshold=0))
-    assert index == [] and krp.load(tmp_path).history.steps == 100
+    assert index == [] and krp.load(tmp_path / "best.keras").history.steps == 100
 
 
 @pytest.mark.parametrize(("steps", "monitor"), [(100, "average_return"), (3, "last")])
@@ -275,7 +275,7 @@ def test_run_without_evaluation_still_leaves_a_best_model(steps, monitor):
     returns = history.history["episode_return"]
     averages = [np.mean(returns[i : i + 5]) for i in range(len(returns) - 4)]
     assert (best["monitor"], best["score"]) == (monitor, max(averages, default=None))
-    assert krp.load("run").history.steps == best["step"]
+    assert krp.load("run/best.keras").history.steps == best["step"]
 
 
 def test_ranking_prefers_later_ties_and_evaluation_and_prunes_its_files(tmp_path):

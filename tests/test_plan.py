@@ -14,6 +14,7 @@ def plan(step_seconds, steps=1_000_000, facts=None, **options):
         budget=Budget(steps, None),
         episode_limit=500,
         step_seconds=step_seconds,
+        busy_share=1.0,
         learner_seconds_per_step=100e-6,
         steps_per_block=256,
         buffer_size=100_000,
@@ -28,7 +29,7 @@ def plan(step_seconds, steps=1_000_000, facts=None, **options):
 
 def test_very_fast_env_gets_one_actor_with_many_envs():
     fast = plan(10e-6)
-    assert (fast.actors, fast.envs_per_actor, fast.send_every) == (1, 32, 256)
+    assert (fast.actors, fast.envs_per_actor, fast.send_every) == (1, 64, 256)
 
 
 def test_slow_env_gets_every_core_single_steps_and_little_evaluation():
@@ -37,11 +38,16 @@ def test_slow_env_gets_every_core_single_steps_and_little_evaluation():
     assert (slow.eval_episodes, slow.evaluation_envs) == (3, 0)
 
 
+def test_env_that_waits_gets_more_actors_than_cores():
+    assert plan(0.1, facts={"cores": 2, "busy_share": 0.2}).actors == 8
+    assert plan(0.1, facts={"cores": 2, "busy_share": 0.0, "actors_that_fit": 5}).actors == 5
+
+
 def test_auto_respects_cores_memory_and_budget():
     assert plan(0.1, facts={"cores": 1}).actors == 1
     assert plan(0.1, facts={"actors_that_fit": 3}).actors == 3
     assert plan(0.1, steps=10_000).actors == 5  # Four episodes of 500 steps each.
-    assert plan(10e-6, steps=10_000).envs_per_actor == 5
+    assert plan(10e-6, steps=20_000).envs_per_actor == 5
 
 
 def test_given_numbers_are_kept():

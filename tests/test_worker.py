@@ -134,7 +134,7 @@ def test_shared_env_is_evaluated_between_training_episodes():
     worker = start(toy_envs.Match, reproducible=True)
     order(worker, 2)
     reports = order(worker, 8, evaluations=job(1))
-    assert [len(report.chunk or ()) for report in reports] == [3, 0, 5]
+    assert [len(r.chunk or ()) for r in reports if r.chunk or r.evaluated] == [3, 0, 5]
     assert returns(reports) == [5, 5] and len(evaluated(reports)) == 1
 
 
@@ -160,6 +160,16 @@ def test_training_does_not_repeat_itself_after_each_evaluation():
     worker = start(OwnDice)
     played = [returns(order(worker, 5, evaluations=job(1)))[0] for _ in range(3)]
     assert len(set(played)) == 3
+
+
+def test_steps_before_an_exception_are_sent_and_left_open():
+    worker = start(lambda: toy_envs.Faulty(lambda env: 1 / 0, at=8), (0, 1), reproducible=True)
+    reports = worker.handle(Order(0, 100, IDENTITY))
+    report = next(reports)
+    assert report.chunk.lengths.tolist() == [5, 2, 5, 2] and len(report.episodes) == 2
+    assert report.chunk.endings.tolist() == [TERMINATED, OPEN] * 2
+    with pytest.raises(EnvError, match="ZeroDivisionError"):
+        next(reports)
 
 
 def test_factory_that_returns_one_env_twice_is_refused():

@@ -100,6 +100,21 @@ class Faulty(Match):
         return super().step(action) if self.left else self.fault(self)
 
 
+class FaultyOnce(Faulty):
+    """Of all copies that share `flag`, only the first to get there fails."""
+
+    def __init__(self, flag, fault, at=7):
+        super().__init__(lambda env: fault(env) if is_first(flag) else env.step(0), at)
+
+
+def is_first(flag):
+    try:
+        Path(flag).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
 class Reporter(Match):
     """Tells in its `info` where and how it runs."""
 

@@ -11,6 +11,7 @@ from keras_rl_parallel.actors.exploration import EpsilonGreedy
 from keras_rl_parallel.actors.info import pack_info
 from keras_rl_parallel.actors.messages import Episode
 from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.common.randomness import draw_seed
 from keras_rl_parallel.envs.checked import CheckedEnv
 from keras_rl_parallel.envs.spaces import ObservationSpec
@@ -31,6 +32,7 @@ class Collected(NamedTuple):
     chunk: Chunk
     episodes: tuple[Episode, ...]
     step_seconds: float
+    error: EnvError | None  # What ended the chunk early.
 
 
 class _SegmentEnd(NamedTuple):
@@ -75,29 +77,45 @@ class Collector:
         ends: list[_SegmentEnd] = []
         episodes: list[Episode] = []
         step_seconds = 0.0
-        for turn in range(steps // width):
-            current, following = observations[turn], observations[turn + 1]
-            for column in idle:
-                current[column] = self._reset(slots[column])
-            idle = []
-            chosen = exploration.choose(forward(current), self._rng)
-            actions += chosen
-            started = time.perf_counter()
-            for column, env in enumerate(envs):
-                following[column], reward, terminated, truncated, info = env.step(chosen[column])
-                rewards.append(reward)
-                if terminated or truncated:
-                    idle.append(column)
-                    ending = TERMINATED if terminated else CUT
-                    ends.append(_SegmentEnd(column, turn, ending, following[column].copy()))
-                    episodes.append(
-                        Episode(
-                            env.episode_return, env.episode_length, len(rewards), pack_info(info)
-                        )
+        error = None
+        try:
+            for turn in range(steps // width):
+                current, following = observations[turn], observations[turn + 1]
+                for column in idle:
+                    current[column] = self._reset(slots[column])
+                idle = []
+                chosen = exploration.choose(forward(current), self._rng)
+                actions += chosen
+                started = time.perf_counter()
+                for column, env in enumerate(envs):
+                    following[column], reward, terminated, truncated, info = env.step(
+                        chosen[column]
                     )
-            step_seconds += time.perf_counter() - started
-            if should_send(bool(idle)):
-                break
+                    rewards.append(reward)
+                    if terminated or truncated:
+                        idle.append(column)
+                        ending = TERMINATED if terminated else CUT
+                        ends.append(_SegmentEnd(column, turn, ending, following[column].copy()))
+                        episodes.append(
+                            Episode(
+                                env.episode_return,
+                                env.episode_length,
+                                len(rewards),
+                                pack_info(info),
+                            )
+                        )
+                step_seconds += time.perf_counter() - started
+                if should_send(bool(idle)):
+                    break
+        except EnvError as raised:
+            # The whole turns before it are sound, and are kept.
+            error, whole = raised, len(rewards) // width * width
+            if not whole:
+                raise
+            del actions[whole:], rewards[whole:]
+            ends = [end for end in ends if end.turn < whole // width]
+            episodes = [episode for episode in episodes if episode.end <= whole]
+            idle = [end.column for end in ends if end.turn == whole // width - 1]
 
         turns = len(actions) // width
         for column, slot in enumerate(slots):
@@ -105,7 +123,7 @@ class Collector:
             if slot.observation is not None:
                 ends.append(_SegmentEnd(column, turns - 1, OPEN, slot.observation))
         chunk = _pack(observations[:turns], actions, rewards, ends, slots, continues)
-        return Collected(chunk, tuple(episodes), step_seconds)
+        return Collected(chunk, tuple(episodes), step_seconds, error)
 
     def _reset(self, slot: Slot) -> Array:
         needs_seed = self._seed_every_episode or not slot.seeded

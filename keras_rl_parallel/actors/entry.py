@@ -1,35 +1,68 @@
 """The main function of an actor process. Nothing here may import TensorFlow."""
 
+import contextlib
 import faulthandler
 import os
 import queue
+import signal
 import sys
 import threading
 import time
 from typing import IO
 
 from keras_rl_parallel.actors import channel, family
-from keras_rl_parallel.actors.messages import Failure, Halt, Order, Setup, Staffing
+from keras_rl_parallel.actors.messages import (
+    PULSE_SECONDS,
+    Failure,
+    Halt,
+    Order,
+    Pulse,
+    Setup,
+    Staffing,
+)
 from keras_rl_parallel.actors.worker import Worker
 from keras_rl_parallel.common.errors import EnvError, users_traceback
 from keras_rl_parallel.envs.registry import import_registrations
 
-# How long envs get to close once the run is over or its process is gone.
-CLOSE_SECONDS = 5.0
-
 _Commands = queue.SimpleQueue[Staffing | Order | None]
+
+
+class _Sender:
+    """The pipe to the run, shared by the main thread and the pulse."""
+
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self.phase = "starting"
+        self._pipe = pipe
+        self._lock = threading.Lock()
+
+    def send(self, message: object) -> None:
+        with self._lock:
+            channel.send(self._pipe, message)
+
+    def announce(self, phase: str) -> None:
+        """At once, because C code that keeps Python's lock silences the pulse."""
+        self.phase = phase
+        self.pulse(-1)
+
+    def pulse(self, calls: int) -> None:
+        with self._lock:
+            channel.send(self._pipe, Pulse(self.phase, calls))
 
 
 def main() -> None:
     incoming, outgoing = _take_pipes()
     faulthandler.enable()
+    if hasattr(signal, "SIGUSR2"):
+        faulthandler.register(signal.SIGUSR2)  # The run asks where a hung actor is stuck.
     setup: Setup = channel.receive(incoming)
     import_registrations(setup.registrations)
-    worker = Worker(setup, f"actor {setup.actor}")
+    sender = _Sender(outgoing)
+    worker = Worker(setup, f"actor {setup.actor}", sender.announce)
     commands: _Commands = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(incoming, commands, worker), daemon=True).start()
+    threading.Thread(target=_beat, args=(sender, worker), daemon=True).start()
     try:
-        _serve(worker, commands, outgoing)
+        _serve(worker, commands, sender)
     except BrokenPipeError:
         pass
     except BaseException as error:
@@ -37,10 +70,17 @@ def main() -> None:
         if not isinstance(error, EnvError):
             message = f"Actor {setup.actor} failed:\n\n{users_traceback(error)}"
         print(message, file=sys.stderr)
-        channel.send(outgoing, Failure(setup.actor, message))
+        sender.send(Failure(message))
     finally:
         worker.close()
         _kill_children()
+
+
+def _beat(sender: _Sender, worker: Worker) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        while not worker.dismissed:
+            time.sleep(PULSE_SECONDS)
+            sender.pulse(worker.calls)
 
 
 def _take_pipes() -> tuple[IO[bytes], IO[bytes]]:
@@ -64,24 +104,27 @@ def _listen(incoming: IO[bytes], commands: _Commands, worker: Worker) -> None:
     except (EOFError, OSError):
         worker.halted = worker.dismissed = True
         commands.put(None)
-        time.sleep(CLOSE_SECONDS)
+        time.sleep(family.CLOSE_SECONDS)
         _kill_children()
         os._exit(1)
 
 
-def _serve(worker: Worker, commands: _Commands, outgoing: IO[bytes]) -> None:
+def _serve(worker: Worker, commands: _Commands, sender: _Sender) -> None:
     while not worker.dismissed:
         if worker.has_idle_work and commands.empty():
             reports = worker.use_idle_time()
-        elif (command := commands.get()) is not None:
-            reports = worker.handle(command)
         else:
-            return
+            sender.phase = "idle"
+            command = commands.get()
+            sender.phase = "busy"
+            if command is None:
+                return
+            reports = worker.handle(command)
         for report in reports:
             if worker.dismissed:
                 return
-            channel.send(outgoing, report)
+            sender.send(report)
 
 
 def _kill_children() -> None:
-    family.kill_families({os.getpid(): os.environ[family.MARKER]})
+    family.kill_family(os.environ[family.MARKER], [os.getpid()])

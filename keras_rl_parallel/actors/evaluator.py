@@ -10,7 +10,7 @@ from keras_rl_parallel.actors.messages import EvaluatedEpisode, EvaluationJob
 from keras_rl_parallel.common.randomness import GlobalRandomStream, seed_globals
 from keras_rl_parallel.envs.checked import CheckedEnv
 
-_Turn = tuple[int, list[EvaluatedEpisode]]  # Steps taken, and the episodes that they ended.
+_Turn = tuple[int, tuple[EvaluatedEpisode, ...]]  # Steps taken, and the episodes that they ended.
 
 
 class Evaluator:
@@ -26,22 +26,19 @@ class Evaluator:
 
     def advance(
         self, envs: Sequence[CheckedEnv], *, steps: float = np.inf, seconds: float = np.inf
-    ) -> tuple[EvaluatedEpisode, ...]:
-        """Play the oldest job on, up to its end or either limit."""
+    ) -> _Turn:
+        """Play the oldest job on, up to either limit or an episode's end, which is sent at once."""
         if self._playing is None:
             self._playing = _play(self.jobs[0], envs)
-        finished: list[EvaluatedEpisode] = []
-        deadline = time.monotonic() + seconds
+        total, deadline = 0, time.monotonic() + seconds
         with self._globals:
             for taken, ended in self._playing:
-                finished += ended
-                steps -= taken
-                if steps <= 0 or time.monotonic() > deadline:
-                    break
-            else:
-                self._playing = None
-                self.jobs.popleft()
-        return tuple(finished)
+                total += taken
+                if ended or total >= steps or time.monotonic() > deadline:
+                    return total, ended
+        self._playing = None
+        self.jobs.popleft()
+        return total, ()
 
 
 def _play(job: EvaluationJob, envs: Sequence[CheckedEnv]) -> Iterator[_Turn]:
@@ -70,4 +67,4 @@ def _play(job: EvaluationJob, envs: Sequence[CheckedEnv]) -> Iterator[_Turn]:
                         job.evaluation, seed, env.episode_return, env.episode_length, not over
                     )
                 )
-        yield taken, ended
+        yield taken, tuple(ended)

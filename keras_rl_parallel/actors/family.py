@@ -1,26 +1,59 @@
-"""Ends every process that an actor's envs started."""
+"""Ends every process that actors and their envs started. The janitor runs this module."""
 
 import contextlib
 import os
-from collections.abc import Mapping
+import sys
+import time
+from collections.abc import Collection
 
 import psutil
 
 # Set for each actor, and inherited even by children that leave its process group.
 MARKER = "KRP_ACTOR"
+# How long envs get to close once the run is over or its process is gone.
+CLOSE_SECONDS = 5.0
 
 
-def kill_families(markers_by_pid: Mapping[int, str]) -> None:
-    """Kill all other processes in these actors' groups or with their markers."""
-    markers = set(markers_by_pid.values())
-    doomed = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError):
-            in_group = hasattr(os, "getpgid") and os.getpgid(process.pid) in markers_by_pid
-            if process.pid != os.getpid() and (
-                in_group or process.environ().get(MARKER) in markers
-            ):
-                doomed.append(process)
-    for process in doomed:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+def kill_family(marker: str, groups: Collection[int] = ()) -> None:
+    """Kill all other processes whose marker starts with `marker`, or that are in `groups`."""
+    for _ in range(3):  # One may start another while we look.
+        doomed = [p for p in psutil.process_iter() if _belongs(p, marker, groups)]
+        for process in doomed:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        if not doomed:
+            return
+        time.sleep(0.01)
+
+
+def _belongs(process: psutil.Process, marker: str, groups: Collection[int]) -> bool:
+    try:
+        if process.pid == os.getpid() or process.status() == psutil.STATUS_ZOMBIE:
+            return False
+        in_group = hasattr(os, "getpgid") and os.getpgid(process.pid) in groups
+        return in_group or process.environ().get(MARKER, "").startswith(marker)
+    except (psutil.Error, OSError):
+        return False
+
+
+def janitor() -> None:
+    """Clean up after a run that was killed outright, which closes this process's input.
+
+    Actors do that themselves, but not one that is stuck in C code, or already dead. The input is
+    the pool's marker, then each actor's pid as it starts, and its negative once it is cleared.
+    """
+    marker = sys.stdin.readline().strip()
+    groups: set[int] = set()
+    for pid in map(int, sys.stdin):
+        groups = groups | {pid} if pid > 0 else groups - {-pid}
+    deadline = time.monotonic() + CLOSE_SECONDS
+    while time.monotonic() < deadline and any(map(_is_running, groups)):
+        time.sleep(0.1)
+    if marker:
+        kill_family(marker, groups)
+
+
+def _is_running(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False

@@ -3,8 +3,9 @@
 import collections
 from collections.abc import Generator, Iterator
 
-from keras_rl_parallel.actors.messages import Command, Halt, Order, Report, Setup, Staffing
+from keras_rl_parallel.actors.messages import Command, Failure, Halt, Order, Report, Setup, Staffing
 from keras_rl_parallel.actors.worker import Worker
+from keras_rl_parallel.common.errors import EnvError
 
 
 class LocalActor:
@@ -23,7 +24,7 @@ class LocalActor:
         else:
             self._commands.append(command)
 
-    def work(self) -> Report | None:
+    def work(self) -> Report | Failure | None:
         """Work for a moment, which may or may not end in a report."""
         if self._reports is None:
             self._reports = (
@@ -31,7 +32,10 @@ class LocalActor:
                 if self._commands
                 else self._worker.use_idle_time()
             )
-        report = next(self._reports, None)
+        try:
+            report = next(self._reports, None)
+        except EnvError as error:
+            return Failure(str(error))
         if report is None:
             self._reports = None
         return report

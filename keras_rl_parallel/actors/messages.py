@@ -1,6 +1,7 @@
 """Everything that passes between a run and its actors."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from keras_rl_parallel.actors.exploration import EpsilonGreedy
@@ -8,6 +9,8 @@ from keras_rl_parallel.actors.policy import Policy
 from keras_rl_parallel.envs.source import EnvSource
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.replay.chunk import Chunk
+
+PULSE_SECONDS = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Setup:
     reproducible: bool = False  # Nothing that the actor sends may depend on a clock.
     entropy: tuple[int, ...] = (0,)
     actor: int = 0
+    life: int = 0  # How many actors had this number before.
     registrations: dict[str, bytes] = dataclasses.field(default_factory=dict)
 
 
@@ -43,6 +47,12 @@ class EvaluationJob:
     exploration: EpsilonGreedy
     seeds: tuple[int, ...]
     cap: int
+
+    def with_seeds(self, seeds: Iterable[int]) -> "EvaluationJob":
+        return dataclasses.replace(self, seeds=tuple(seeds))
+
+    def without(self, evaluation: int, seed: int) -> "EvaluationJob":
+        return self.with_seeds(s for s in self.seeds if (self.evaluation, s) != (evaluation, seed))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,8 +102,26 @@ class Report:
 
 @dataclasses.dataclass(frozen=True)
 class Failure:
+    """An actor's last message, or what its watcher says for it."""
+
+    message: str
+
+
+class Pulse(NamedTuple):
+    """Sent by a thread of the actor. It shows life only if it is idle or differs from the last."""
+
+    phase: str  # "starting" while an env is made, "busy" or "idle".
+    calls: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    """What the pool tells the run of an actor that it is replacing."""
+
     actor: int
     message: str
+    broken_episodes: int
+    unfinished: tuple[EvaluationJob, ...]
 
 
 Command = Staffing | Order | Halt

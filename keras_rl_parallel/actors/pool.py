@@ -1,31 +1,55 @@
-"""Starts, feeds and ends a run's actors."""
+"""Starts, feeds, supervises and ends a run's actors."""
 
+import collections
 import dataclasses
 import os
 import queue
 import time
+import uuid
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 from keras_rl_parallel.actors import family
-from keras_rl_parallel.actors.entry import CLOSE_SECONDS
 from keras_rl_parallel.actors.local import LocalActor
-from keras_rl_parallel.actors.messages import Command, Failure, Setup, Staffing
-from keras_rl_parallel.actors.process import ProcessActor
-from keras_rl_parallel.common.errors import EnvError
-from keras_rl_parallel.common.machine import tree_memory
+from keras_rl_parallel.actors.messages import Command, Failure, Report, Setup, Staffing
+from keras_rl_parallel.actors.process import Janitor, ProcessActor
+from keras_rl_parallel.actors.seat import Seat
+from keras_rl_parallel.actors.watchdog import Watchdog
+from keras_rl_parallel.common.machine import tree_cpu_seconds, tree_memory
 from keras_rl_parallel.envs.indices import IndexLease
 from keras_rl_parallel.envs.registry import export_registrations
 from keras_rl_parallel.envs.source import CannotCopy
+
+_LOOK_SECONDS = 0.1
+_BARREN_LIVES = 5
+# An env that has worked for long gets this share of that time to come back.
+_PATIENCE_SHARE = 0.1
+_LONGEST_PATIENCE_SECONDS = 600.0
+
+
+class _Sent(NamedTuple):
+    seat: Seat
+    life: int
+    message: object
 
 
 class ActorPool:
     """Actor processes, or one actor in this process. Their reports arrive on one queue.
 
-    An env that cannot be copied makes the pool local, and `can_copy` false.
+    An actor that fails, dies or hangs is replaced: its open orders end with empty reports, and a
+    `Fault` follows. An env that cannot be copied makes the pool local, and `can_copy` false.
     """
 
-    def __init__(self, setup: Setup, *, local: bool, copies: bool = False) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        *,
+        local: bool,
+        copies: bool = False,
+        step_timeout: float | None = None,
+        may_shed_envs: bool = False,
+    ) -> None:
         """`copies` says that a local pool is to run more than one env."""
         if family.MARKER in os.environ:
             raise RuntimeError(
@@ -33,82 +57,158 @@ class ActorPool:
                 'trains under `if __name__ == "__main__":` in the env\'s file.'
             )
         self.can_copy = True
+        self.marker = uuid.uuid4().hex
+        self.logs: Path | None = None
+        self.entropy = setup.entropy
         self._setup = self._portable(setup, local) if copies or not local else setup
         self.is_local = local or not self.can_copy
+        if self.is_local and step_timeout:
+            raise ValueError(
+                "`step_timeout` needs actor processes, as an env in this process cannot be "
+                "killed. Use `actors=1` or more, with an env that can be copied."
+            )
         if not self.is_local:
             self._setup = dataclasses.replace(self._setup, registrations=export_registrations())
+        self._may_shed_envs = may_shed_envs
+        self._watchdog = Watchdog(step_timeout)
         self._events: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._processes: list[ProcessActor] = []
-        self._local: LocalActor | None = None
-        self._staffing: list[Staffing] = []
+        self._ready: collections.deque[object] = collections.deque()
+        self._seats: list[Seat] = []
+        self._janitor: Janitor | None = None
         self._indices = IndexLease()
+        self._created_at = self._looked_at = self._progress_at = time.monotonic()
         self._is_closed = False
 
     def __len__(self) -> int:
-        return len(self._staffing)
+        return len(self._seats)
 
-    def staff(self, actors: int, envs: int, evaluation_envs: int, logs: Path | None) -> None:
+    def is_up(self, actor: int) -> bool:
+        return self._seats[actor].actor is not None
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether every actor has failed again and again without taking a step."""
+        healthy = self._progress_at - self._created_at if self._watchdog.knows_pace else 0
+        patience = min(_PATIENCE_SHARE * healthy, _LONGEST_PATIENCE_SECONDS)
+        return time.monotonic() - self._progress_at >= patience and all(
+            seat.barren_lives >= _BARREN_LIVES for seat in self._seats
+        )
+
+    def staff(self, actors: int, envs: int, evaluation_envs: int) -> None:
         """Grow to so many actors, each with so many training and evaluation envs."""
         while len(self) < (1 if self.is_local else actors):
-            self._start(logs)
-        training = [
-            held.training + self._indices.take(envs - len(held.training)) for held in self._staffing
-        ]
-        for actor, held in enumerate(self._staffing):
-            evaluation = held.evaluation or self._indices.take(evaluation_envs)
-            self._staffing[actor] = Staffing(training[actor], evaluation)
-            self.send(actor, self._staffing[actor])
+            self._seats.append(Seat(len(self), may_shed_envs=self._may_shed_envs))
+            self._fill(self._seats[-1])
+        training = []
+        for seat in self._seats:
+            missing = int(min(envs, seat.most_envs)) - len(seat.staffing.training)
+            training.append(seat.staffing.training + self._indices.take(max(0, missing)))
+        for seat, indices in zip(self._seats, training, strict=True):
+            seat.send(
+                Staffing(indices, seat.staffing.evaluation or self._indices.take(evaluation_envs))
+            )
 
     def send(self, actor: int, command: Command) -> None:
-        (self._local or self._processes[actor]).send(command)
+        self._seats[actor].send(command)
 
     def post(self, event: object) -> None:
         """Add an event from any thread, so that the run has one queue to wait on."""
         self._events.put(event)
 
-    def receive(self, seconds: float) -> object | None:
-        """The next event, or None if there is none in time. An actor's failure is raised."""
-        if self._local and self._local.has_work and self._events.empty():
-            return self._local.work()
-        try:
-            event = self._events.get(timeout=seconds)
-        except queue.Empty:
-            return None
-        if isinstance(event, Failure):
-            raise EnvError(event.message)
-        return event
+    def receive(self) -> object | None:
+        """The next event, or None after a short wait."""
+        self._supervise()
+        if not self._ready:
+            event = self._next_event()
+            if not isinstance(event, _Sent):
+                return event
+            if event.life == event.seat.life:
+                self._accept(event.seat, event.message)
+        return self._ready.popleft() if self._ready else None
 
     def bytes_per_actor(self) -> int:
-        return max((tree_memory(actor.pid) for actor in self._processes), default=0)
+        return max((tree_memory(actor.pid) for actor in self._processes()[:4]), default=0)
 
-    def close(self) -> None:
-        """Let envs close, then kill whatever is left. A second Ctrl-C skips the wait."""
+    def cpu_seconds(self) -> float:
+        """What the live actors and their children have computed for."""
+        return sum(tree_cpu_seconds(actor.pid) for actor in self._processes())
+
+    def dismiss(self) -> None:
+        """Let the actors start closing their envs."""
+        for actor in self._processes():
+            actor.dismiss()
+
+    def close(self, seconds: float = family.CLOSE_SECONDS) -> None:
+        """Give envs so long to close, then kill whatever is left."""
         if self._is_closed:
             return
         self._is_closed = True
+        processes = self._processes()
         try:
-            if self._local:
-                self._local.close()
-            for actor in self._processes:
-                actor.dismiss()
-            deadline = time.monotonic() + CLOSE_SECONDS
-            for actor in self._processes:
+            self.dismiss()
+            deadline = time.monotonic() + seconds
+            for seat in self._seats:
+                if isinstance(seat.actor, LocalActor) and seconds:
+                    seat.actor.close()
+            for actor in processes:
                 actor.wait(deadline - time.monotonic())
         finally:
-            if self._processes:
-                family.kill_families({actor.pid: actor.marker for actor in self._processes})
-            for actor in self._processes:
-                actor.release()
+            if self._janitor:
+                family.kill_family(self.marker, [actor.pid for actor in processes])
+                for actor in processes:
+                    actor.release()
+                for seat in self._seats:
+                    seat.await_retirement()
+                self._janitor.close()
             self._indices.release()
 
-    def _start(self, logs: Path | None) -> None:
-        setup = dataclasses.replace(self._setup, actor=len(self))
+    def _processes(self) -> list[ProcessActor]:
+        return [seat.actor for seat in self._seats if isinstance(seat.actor, ProcessActor)]
+
+    def _next_event(self) -> object | None:
+        seat = self._seats[0]
+        if isinstance(seat.actor, LocalActor) and seat.actor.has_work and self._events.empty():
+            return _Sent(seat, seat.life, seat.actor.work())
+        try:
+            return self._events.get(timeout=_LOOK_SECONDS)
+        except queue.Empty:
+            return None
+
+    def _accept(self, seat: Seat, message: object) -> None:
+        if isinstance(message, Failure):
+            self._ready += seat.vacate(message.message)
+        elif isinstance(message, Report):
+            seat.book(message)
+            if message.chunk or message.evaluated:
+                self._watchdog.knows_pace, self._progress_at = True, time.monotonic()
+            self._ready.append(message)
+
+    def _supervise(self) -> None:
+        elapsed = time.monotonic() - self._looked_at
+        if elapsed < _LOOK_SECONDS and not self.is_local:
+            return
+        self._looked_at += elapsed
+        for seat in self._seats:
+            actor = seat.actor
+            if seat.may_restart:
+                self._fill(seat)
+            elif isinstance(actor, ProcessActor) and self._watchdog.is_hung(
+                seat.silence, actor.signs_of_life, actor.is_starting, elapsed
+            ):
+                actor.kill_as_hung(seat.silence.seconds)
+                seat.silence.seconds = 0
+
+    def _fill(self, seat: Seat) -> None:
+        life = seat.life
+        setup = dataclasses.replace(self._setup, entropy=self.entropy, actor=seat.number, life=life)
         if self.is_local:
-            self._local = LocalActor(setup)
-        else:
-            log = logs / f"actor-{setup.actor}.log" if logs else None
-            self._processes.append(ProcessActor(setup, self.post, log))
-        self._staffing.append(Staffing(()))
+            seat.fill(LocalActor(setup))
+            return
+        self._janitor = self._janitor or Janitor(self.marker)
+        log = self.logs / f"actor-{seat.number}.log" if self.logs else None
+        seat.fill(
+            ProcessActor(setup, lambda sent: self.post(_Sent(seat, life, sent)), log, self._janitor)
+        )
 
     def _portable(self, setup: Setup, local: bool) -> Setup:
         if local and not any(s and s.holds_instance for s in (setup.env, setup.eval_env)):

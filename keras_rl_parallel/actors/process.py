@@ -9,19 +9,19 @@ import subprocess
 import sys
 import tempfile
 import threading
-import uuid
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
 from keras_rl_parallel.actors import channel, family
-from keras_rl_parallel.actors.messages import Command, Failure, Setup
+from keras_rl_parallel.actors.messages import Command, Failure, Pulse, Setup
 
 # A fresh interpreter: fork hangs once TensorFlow has started, and multiprocessing's spawn would
 # run the user's script again.
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
-    "from keras_rl_parallel.actors.entry import main; main()"
+    "from keras_rl_parallel.actors.{} import {} as main; main()"
 )
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -33,20 +33,63 @@ _THREAD_VARIABLES = (
     "TF_NUM_INTEROP_THREADS",
 )
 _LOG_TAIL_BYTES = 3000
+_PACKAGE = str(Path(__file__).parent.parent)
+
+
+def _command(module: str, function: str) -> list[str]:
+    paths = [str(Path(path).absolute()) for path in sys.path]
+    return [
+        sys.executable,
+        "-P",
+        "-u",
+        "-c",
+        _BOOTSTRAP.format(module, function),
+        json.dumps(paths),
+    ]
+
+
+class Janitor:
+    """A tiny process that ends a pool's actors and their children if the run is killed."""
+
+    def __init__(self, marker: str) -> None:
+        self.marker = marker
+        self._process = subprocess.Popen(
+            _command("family", "janitor"),
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self.tell(marker)
+
+    def tell(self, line: object) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError, ValueError):
+            self._process.stdin.write(f"{line}\n".encode())
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
 
 
 class ProcessActor:
     """Threads do the reading and writing, so that one stuck actor never holds up the run."""
 
-    def __init__(self, setup: Setup, post: Callable[[object], None], log: Path | None) -> None:
-        self.marker = uuid.uuid4().hex
+    def __init__(
+        self, setup: Setup, post: Callable[[object], None], log: Path | None, janitor: Janitor
+    ) -> None:
+        self.signs_of_life = 0
+        self.is_starting = True
+        self._janitor = janitor
+        self._marker = f"{janitor.marker}/{setup.actor}/{setup.life}/"
+        self._hung_for: float | None = None
         self._number = setup.actor
         self._post = post
         self._log: IO[bytes] = log.open("a+b") if log else tempfile.TemporaryFile()  # noqa: SIM115
         self._log_start = self._log.seek(0, os.SEEK_END)
-        paths = [str(Path(path).absolute()) for path in sys.path]
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-c", _BOOTSTRAP, json.dumps(paths)],
+            _command("entry", "main"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -54,6 +97,7 @@ class ProcessActor:
             start_new_session=True,  # Ctrl-C is for the run to handle.
         )
         self.pid = self._process.pid
+        janitor.tell(self.pid)
         self._outbox: queue.SimpleQueue[Setup | Command | None] = queue.SimpleQueue()
         self._outbox.put(setup)
         self._dismissed = False
@@ -75,8 +119,23 @@ class ProcessActor:
     def wait(self, seconds: float) -> None:
         self._threads[-1].join(max(0.0, seconds))
 
+    def kill_as_hung(self, seconds: float) -> None:
+        self._hung_for = seconds
+        if hasattr(signal, "SIGUSR2"):
+            self._process.send_signal(signal.SIGUSR2)
+            time.sleep(0.05)  # For it to write its stack to the log.
+        self._process.kill()
+
+    def retire(self) -> None:
+        """End a failed actor and its children. It may take seconds."""
+        self.dismiss()
+        self.wait(family.CLOSE_SECONDS)
+        family.kill_family(self._marker, [self.pid])
+        self.release()
+
     def release(self) -> None:
         self._process.kill()
+        self._janitor.tell(-self.pid)
         for thread in self._threads:
             thread.join(timeout=1)
         self._log.close()
@@ -87,7 +146,7 @@ class ProcessActor:
             **os.environ,
             **dict.fromkeys(_THREAD_VARIABLES, "1"),
             "CUDA_VISIBLE_DEVICES": "-1",
-            family.MARKER: self.marker,
+            family.MARKER: self._marker,
         }
 
     def _write(self) -> None:
@@ -100,8 +159,15 @@ class ProcessActor:
         assert self._process.stdout is not None
         with contextlib.suppress(EOFError, OSError), self._process.stdout as pipe:
             channel.await_greeting(pipe)
+            last_pulse = None
             while True:
-                self._post(channel.receive(pipe))
+                message = channel.receive(pipe)
+                if not isinstance(message, Pulse):
+                    self.signs_of_life += 1
+                    self._post(message)
+                elif message != last_pulse or message.phase == "idle":
+                    self.is_starting, last_pulse = message.phase == "starting", message
+                    self.signs_of_life += 1
 
     def _watch(self) -> None:
         """Report a death. The pipe alone would not show it while a forked child holds it open."""
@@ -112,9 +178,22 @@ class ProcessActor:
         with contextlib.suppress(ValueError):  # The pool may have closed the log meanwhile.
             end = self._log.seek(0, os.SEEK_END)
             self._log.seek(max(self._log_start, end - _LOG_TAIL_BYTES))
-            tail = self._log.read().decode(errors="replace").strip()
+            lines = self._log.read().decode(errors="replace").strip().splitlines()
+            tail = "\n".join(_without_our_threads(lines))
             output = f" Its last output:\n\n{tail}" if tail else ""
-            self._post(Failure(self._number, f"Actor {self._number} {_ending(code)}.{output}"))
+            ending = _ending(code)
+            if self._hung_for is not None:
+                ending = (
+                    f"hung for {self._hung_for:.0f} s and was killed. If the env is only slow, "
+                    "raise `step_timeout`"
+                )
+            self._post(Failure(f"Actor {self._number} {ending}.{output}"))
+
+
+def _without_our_threads(lines: list[str]) -> list[str]:
+    """Of a dump of all stacks, only the user's frames say anything."""
+    ours = (_PACKAGE, threading.__file__, 'File "<string>"', "Thread 0x", "Extension modules:")
+    return [line for line in lines if line and not any(part in line for part in ours)]
 
 
 def _ending(code: int) -> str:

@@ -27,12 +27,16 @@ _FIRST_PATIENCE = 10_000
 class Worker:
     """Its methods yield reports and never send, so any channel can carry them."""
 
-    def __init__(self, setup: Setup, place: str) -> None:
+    def __init__(
+        self, setup: Setup, place: str, announce: Callable[[str], None] = lambda phase: None
+    ) -> None:
         self.halted = False  # Training is over; evaluation may go on.
         self.dismissed = False  # Nobody is listening any more.
         self._setup = setup
         self._place = place
-        rng = np.random.default_rng([*setup.entropy, setup.actor])
+        self._announce = announce
+        self._turns = 0
+        rng = np.random.default_rng([*setup.entropy, setup.actor, setup.life])
         self._globals = GlobalRandomStream(draw_seed(rng))
         self._collector = Collector(
             setup.spaces.observation, rng, seed_every_episode=setup.reproducible
@@ -50,6 +54,15 @@ class Worker:
             bool(self._evaluator.jobs and self._evaluation_indices) and not self._setup.reproducible
         )
 
+    @property
+    def calls(self) -> int:
+        """A number that changes whenever an env is called."""
+        return sum(1 + env.calls for env in self._envs)
+
+    @property
+    def _envs(self) -> list[CheckedEnv]:
+        return [*(slot.env for slot in self._collector.slots), *self._evaluation_envs]
+
     def handle(self, command: Staffing | Order) -> Iterator[Report]:
         if isinstance(command, Staffing):
             self._staff(command)
@@ -57,12 +70,12 @@ class Worker:
             yield from self._fill(command)
 
     def use_idle_time(self) -> Iterator[Report]:
-        evaluated = self._evaluator.advance(self._own_envs(), seconds=_IDLE_SLICE_SECONDS)
+        _, evaluated = self._evaluator.advance(self._own_envs(), seconds=_IDLE_SLICE_SECONDS)
         if evaluated:
             yield Report(self._setup.actor, None, evaluated=evaluated)
 
     def close(self) -> None:
-        for env in [*(slot.env for slot in self._collector.slots), *self._evaluation_envs]:
+        for env in self._envs:
             try:
                 env.close()
             except EnvError as error:
@@ -76,15 +89,16 @@ class Worker:
                 slots.append(Slot(index, self._make(self._setup.env, index)))
 
     def _make(self, source: EnvSource, index: int) -> CheckedEnv:
+        self._announce("starting")
         env = source.make(index, limit=self._setup.max_episode_steps, place=self._place)
+        self._announce("busy")
         if not env.spaces.fits(self._setup.spaces):
             env.close()
             raise EnvError(
                 f"The env in {self._place} has {env.spaces}, but the agent has "
                 f"{self._setup.spaces}. Every copy needs the same spaces."
             )
-        others = [*(slot.env for slot in self._collector.slots), *self._evaluation_envs]
-        if any(env.raw is other.raw for other in others):
+        if any(env.raw is other.raw for other in self._envs):
             raise EnvError(
                 f"{source.name} returned the same env twice. Make a new one in each call, "
                 "or pass `envs_per_actor=1`."
@@ -103,7 +117,7 @@ class Worker:
                 yield from self._evaluate_in_place_of_training(order)
             assert self._forward is not None
             with self._globals:
-                chunk, episodes, step_seconds = self._collector.collect(
+                chunk, episodes, step_seconds, error = self._collector.collect(
                     remaining, self._forward, order.exploration, self._send_rule()
                 )
             remaining -= len(chunk)
@@ -113,6 +127,8 @@ class Worker:
             yield Report(
                 self._setup.actor, order.ticket, done, chunk, episodes, step_seconds=step_seconds
             )
+            if error:
+                raise error
             if done:
                 return
         if order.finish_evaluations and self._awaits_training_env():
@@ -122,9 +138,16 @@ class Worker:
     def _send_rule(self) -> Callable[[bool], bool]:
         deadline = math.inf if self._setup.reproducible else time.monotonic() + SEND_SECONDS
         awaited = self._awaits_training_env()
-        return lambda episode_ended: (
-            self.halted or (awaited and episode_ended) or time.monotonic() > deadline
-        )
+        # A successor's chunks start small and double, so that if deaths are frequent, most of its
+        # steps are sent before the next.
+        last_turn = 2 * self._turns + 1 if self._setup.life else math.inf
+
+        def should_send(episode_ended: bool) -> bool:
+            self._turns += 1
+            is_due = self._turns >= last_turn or time.monotonic() > deadline
+            return is_due or self.halted or (awaited and episode_ended)
+
+        return should_send
 
     def _awaits_training_env(self) -> bool:
         return bool(self._evaluator.jobs) and not self._evaluation_indices
@@ -140,10 +163,12 @@ class Worker:
         if self._evaluator.jobs:
             leave = 0 if order.finish_evaluations else 1
             yield from self._finish_jobs(order, self._own_envs(), leave)
-        if self._evaluator.jobs and (
-            evaluated := self._evaluator.advance(self._own_envs(), steps=order.steps)
-        ):
-            yield Report(self._setup.actor, order.ticket, evaluated=evaluated)
+        steps = order.steps
+        while self._evaluator.jobs and steps > 0:
+            taken, evaluated = self._evaluator.advance(self._own_envs(), steps=steps)
+            steps -= taken
+            if evaluated:
+                yield Report(self._setup.actor, order.ticket, evaluated=evaluated)
 
     def _evaluate_in_place_of_training(self, order: Order) -> Iterator[Report]:
         slot = self._collector.slots[0]
@@ -166,7 +191,7 @@ class Worker:
 
     def _finish_jobs(self, order: Order, envs: list[CheckedEnv], leave: int) -> Iterator[Report]:
         while len(self._evaluator.jobs) > leave:
-            evaluated = self._evaluator.advance(envs, seconds=SEND_SECONDS)
+            _, evaluated = self._evaluator.advance(envs, seconds=SEND_SECONDS)
             yield Report(self._setup.actor, order.ticket, evaluated=evaluated)
 
     def _own_envs(self) -> list[CheckedEnv]:

@@ -28,14 +28,16 @@ from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.devices import resolve_strategy
 from keras_rl_parallel.learner.loop import Learner, Update
 from keras_rl_parallel.learner.runtime import keras
-from keras_rl_parallel.learner.weights import Snapshot
+from keras_rl_parallel.learner.weights import Snapshot, read_weights
 from keras_rl_parallel.replay.buffers import UniformReplay
 from keras_rl_parallel.replay.limiter import Limiter
-from keras_rl_parallel.storage.model_file import write_model
+from keras_rl_parallel.storage.model_file import read_model, read_note, write_model
 from keras_rl_parallel.storage.ranking import Candidate
+from keras_rl_parallel.storage.run_folder import RunFolder
+from keras_rl_parallel.training import checkpoint
 from keras_rl_parallel.training.budget import Budget
 from keras_rl_parallel.training.evaluate import evaluate
-from keras_rl_parallel.training.fit import fit
+from keras_rl_parallel.training.fit import Fit
 from keras_rl_parallel.training.options import EvaluateOptions, FitOptions
 from keras_rl_parallel.training.results import Evaluation, History
 from keras_rl_parallel.training.state import RunState, Trainee
@@ -124,6 +126,9 @@ class Agent(abc.ABC, Generic[Config]):
         mode: Literal["async", "sync"] = "async",
         send_every: int | Auto = "auto",
         run_dir: str | os.PathLike[str] | None = "auto",
+        resume: bool = False,
+        checkpoint_every: float | None = 60,
+        step_timeout: float | Auto = "auto",
         eval_every: int | Auto | None = "auto",
         eval_episodes: int | Auto = "auto",
         eval_env: Any = None,
@@ -143,6 +148,10 @@ class Agent(abc.ABC, Generic[Config]):
             mode: With "sync", the same seed and settings give the same weights on one machine.
             send_every: Steps that an actor gathers before sending.
             run_dir: The run's folder. "auto" is a new one under runs/; None writes nothing.
+            resume: Go on with the run in `run_dir`, or start it. The budget is then the run's
+                total, so the same script can be rerun until it returns at once.
+            checkpoint_every: Seconds between checkpoints; None for none.
+            step_timeout: Seconds before a silent `step` or `reset` counts as hung.
             eval_every: Steps between evaluations; None for never.
             eval_episodes: Episodes in an evaluation.
             eval_env: What evaluation runs on, if not the env.
@@ -154,28 +163,12 @@ class Agent(abc.ABC, Generic[Config]):
         """
         given = locals()
         options = FitOptions(**{name: given[name] for name in FitOptions.names()})
-        env = self._require_env("fit")
         if self._is_training:
             raise RuntimeError("This agent is already training. Call `fit` after it has finished.")
-        if self._experience is None or not self._experience[1].steps:
-            budget = Budget(options.steps, options.episodes)
-            self._experience = new_experience(
-                self.config, env.spaces.observation, self.seed, budget
-            )
-        trainee = Trainee(
-            self,
-            self._algorithm,
-            env,
-            self._state,
-            *self._experience,
-            prepare=self._prepare,
-            exploration=self._exploration,
-            settings=lambda: to_json(self.config),
-            save=self._save_candidate,
-        )
+        trainee = self._trainee(Budget(options.steps, options.episodes))
         self.stop_training, self._is_training = False, True
         try:
-            fit(trainee, options, eval_env, callbacks)
+            Fit(trainee, options, eval_env, callbacks).run()
         except DivergenceError:
             self._learner = None  # Its optimizer's state is spoilt too.
             raise
@@ -211,6 +204,8 @@ class Agent(abc.ABC, Generic[Config]):
         seed: int | None = None,
         deterministic: bool = True,
         max_episode_steps: int | None = None,
+        run_dir: str | os.PathLike[str] | None = None,
+        step_timeout: float | Auto = "auto",
         verbose: int = 1,
     ) -> Evaluation:
         """Play episodes with the latest weights, without learning.
@@ -222,6 +217,9 @@ class Agent(abc.ABC, Generic[Config]):
             seed: Episode i is reset with `seed + i`. By default the seeds are fresh.
             deterministic: Whether to act greedily.
             max_episode_steps: Cut episodes after this many steps, in place of the env's limit.
+            run_dir: Keep finished episodes here. An evaluation of the same weights on the same
+                terms then plays only those that are missing.
+            step_timeout: Seconds before a silent `step` or `reset` counts as hung.
             verbose: 0 is silent, 1 shows a progress bar, 2 prints plain lines.
         """
         given = locals()
@@ -263,6 +261,29 @@ class Agent(abc.ABC, Generic[Config]):
             with networks.seeded(self.seed):
                 self._built_model = LiveModel(self._default_model(), self._spaces.observation)
         return self._built_model
+
+    def _trainee(self, budget: Budget) -> Trainee:
+        env = self._require_env("fit")
+        if self._experience is None or not self._experience[1].steps:
+            spec = env.spaces.observation
+            self._experience = new_experience(self.config, spec, self.seed, budget)
+        return Trainee(
+            self,
+            self._algorithm,
+            env,
+            self._state,
+            *self._experience,
+            prepare=self._prepare,
+            exploration=self._exploration,
+            settings=lambda: to_json(self.config),
+            save=self._save_candidate,
+            read_snapshot=_read_snapshot,
+        )
+
+    def _restore(self, folder: RunFolder) -> None:
+        trainee = self._trainee(Budget(None, None))
+        checkpoint.check_fits(trainee, folder)
+        checkpoint.restore(trainee, folder)
 
     def _resume(
         self, steps: int, updates: int, horizon: float | None, batch_size: int | None
@@ -325,3 +346,8 @@ class Agent(abc.ABC, Generic[Config]):
             "updates": updates,
             "horizon": None if horizon == math.inf else horizon,
         }
+
+
+def _read_snapshot(path: Path) -> Snapshot:
+    updates = (read_note(path) or {}).get("updates", 0)
+    return Snapshot(read_weights(read_model(path, None).weights), updates)

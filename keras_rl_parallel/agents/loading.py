@@ -11,11 +11,13 @@ from keras_rl_parallel.agents.config import from_json
 from keras_rl_parallel.agents.d3qn import D3QN
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.settings import PATH
-from keras_rl_parallel.envs.source import EnvSource
+from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.envs.spaces import ActionSpec, ObservationSpec, Spaces
 from keras_rl_parallel.learner.runtime import keras
+from keras_rl_parallel.storage.checkpoints import CheckpointFiles
 from keras_rl_parallel.storage.model_file import read_model, read_note
 from keras_rl_parallel.storage.run_folder import RunFolder
+from keras_rl_parallel.training.checkpoint import newest_description
 
 ALGORITHMS: dict[str, type[D3QN]] = {"d3qn": D3QN}
 
@@ -27,10 +29,11 @@ def load(
     custom_objects: dict[str, Any] | None = None,
     **settings: Any,
 ) -> Agent[Any]:
-    """Make an agent from a saved model, or from a run folder's best model.
+    """Make an agent from a saved model or a run folder. No code stored in them is run.
 
-    No code stored in the file is run. The agent keeps the model's settings and its place in the
-    schedules, and starts with an empty replay and a fresh optimizer.
+    From a model, the agent keeps the settings and its place in the schedules, and starts with an
+    empty replay and a fresh optimizer. From a folder, it is the run at its last checkpoint, and
+    trains on in that folder; `restore_best` gives its best weights.
 
     Args:
         path: A .keras or .h5 file, or a run folder.
@@ -39,9 +42,13 @@ def load(
         **settings: Override the stored settings. `seed` and `strategy` are taken too.
     """
     file = Path(PATH.check("path", path)).expanduser()
-    if file.is_dir():
-        file = RunFolder(file).find_best()
+    folder = RunFolder.at(file) if file.is_dir() else None
+    saved = folder and newest_description(folder)
+    if folder:
+        file = CheckpointFiles(folder.checkpoints).model if saved else folder.find_best()
     note = read_note(file) or {"algorithm": "D3QN", "settings": {}, "steps": 0, "updates": 0}
+    if saved:
+        note["settings"] = saved["settings"]
     try:
         algorithm = ALGORITHMS[note["algorithm"].lower()]
         spaces = Spaces.from_dict(note["spaces"]) if "spaces" in note else None
@@ -65,12 +72,18 @@ def load(
         stored.pop("learning_rate", None)
     # Set apart, because a stored batch size may be rounded to fit this machine's replicas.
     batch_size = stored.pop("batch_size", None)
+    if saved and spaces and not inspected:
+        # Restoring needs only the env's spaces.
+        inspected = InspectedEnv(EnvSource(None, ""), spaces, None)
     agent = algorithm(
         inspected or spaces or _spaces_of(model, file),
         model=model,
         **{**from_json(stored, custom_objects), **settings},
     )
     agent._resume(steps, updates, note.get("horizon"), batch_size)
+    if folder and saved:
+        agent._restore(folder)
+        agent._env = None if env is None else inspected
     return agent
 
 

@@ -35,7 +35,7 @@ class Callback:
         """`logs` has `mean`, `std`, `ci95`, `returns`, `lengths`, `capped` and `step`."""
 
     def on_train_end(self, logs: Logs) -> None:
-        """`logs` has `step`, `updates`, `seconds` and `stop_reason`. Also called after an error."""
+        """`logs` has `step`, `updates`, `seconds`, `stop_reason` and `error`, if one ended it."""
 
 
 @dataclasses.dataclass
@@ -73,3 +73,6 @@ class BuiltIn(Callback):
 
     def _on_progress(self, progress: Progress) -> None:
         """Called at least about once a second, and at every hundredth of the budget."""
+
+    def _flush(self) -> None:
+        """Called before a checkpoint, so that no file is behind it."""

@@ -65,7 +65,7 @@ class BestModels(BuiltIn):
                 self._write()
 
     def on_train_end(self, logs: Logs) -> None:
-        if logs["step"] > self._first_step:
+        if logs["step"] > self._first_step or self._run.ranking.candidates:
             if 0 < len(self._returns) < self.window:
                 self._offer(logs["step"], "average_return", statistics.fmean(self._returns))
             self._offer(logs["step"], "last", None)

@@ -4,7 +4,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
+from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress, RunView
 from keras_rl_parallel.common.screen import ProgressLine
 
 _RECENT_EPISODES = 20
@@ -25,6 +25,8 @@ class Display(BuiltIn):
         self._line = ProgressLine(bar=self._verbose == 1 and sys.stdout.isatty())
         self._line.say(f"Training {self._run.title}")
         self._line.say(f"  learner: {logs['devices']}")
+        if logs["step"]:
+            self._line.say(f"  going on from step {logs['step']:,}")
         if self._run.folder:
             self._line.say(f"  run folder: {_short(self._run.folder.path)}")
 
@@ -36,17 +38,8 @@ class Display(BuiltIn):
 
     def on_train_end(self, logs: Logs) -> None:
         self._line.close()
-        reason = logs["stop_reason"]
-        ending = "Finished" if reason in ("steps", "episodes") else f"Stopped ({reason})"
-        self._line.say(
-            f"{ending} after {logs['step']:,} steps, {logs['updates']:,} updates "
-            f"and {logs['seconds']:.1f} s."
-        )
-        for best in self._run.ranking.candidates[:1]:
-            score = "last weights" if best.score is None else f"{best.monitor} {best.score:.1f}"
-            file = self._run.ranking.best_file
-            place = f", saved as {_short(file)}" if file and self._run.folder else ""
-            self._line.say(f"Best model: {score.replace('_', ' ')} at step {best.step:,}{place}")
+        for line in closing_lines(self._run, logs):
+            self._line.say(line)
 
     def _on_progress(self, progress: Progress) -> None:
         if progress.staffing != self._staffing:
@@ -57,8 +50,25 @@ class Display(BuiltIn):
             parts.append(f"return {statistics.fmean(self._returns):.1f}")
         if self._evaluation is not None:
             parts.append(f"eval {self._evaluation:.1f}")
+        if restarts := self.agent.history.restarts:
+            parts.append(f"restarts {restarts:,}")
         steps = progress.step - self._first_step
         self._line.update(progress.fraction, steps, ", ".join(parts), progress.note)
+
+
+def closing_lines(run: RunView, logs: Logs) -> list[str]:
+    reason = logs["stop_reason"]
+    ending = {"steps": "Finished", "episodes": "Finished", "stopped": "Stopped on request"}
+    lines = [
+        f"{ending.get(reason, f'Stopped ({reason})')} after {logs['step']:,} steps, "
+        f"{logs['updates']:,} updates and {logs['seconds']:.1f} s."
+    ]
+    for best in run.ranking.candidates[:1]:
+        score = "last weights" if best.score is None else f"{best.monitor} {best.score:.1f}"
+        file = run.ranking.best_file
+        place = f", saved as {_short(file)}" if file and run.folder else ""
+        lines.append(f"Best model: {score.replace('_', ' ')} at step {best.step:,}{place}")
+    return lines
 
 
 def _short(path: Path) -> Path:

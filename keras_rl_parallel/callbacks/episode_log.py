@@ -1,4 +1,7 @@
+from collections.abc import Iterable
+
 from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
+from keras_rl_parallel.storage.atomic import replacing
 
 _COLUMNS = ("step", "actor", "episode_return", "episode_length")
 
@@ -8,15 +11,28 @@ class EpisodeLog(BuiltIn):
 
     def on_train_begin(self, logs: Logs) -> None:
         assert self._run.folder is not None
-        self._file = self._run.folder.episodes.open("a", encoding="utf-8", newline="")
-        if not self._file.tell():
-            self._file.write(",".join(["episode", *_COLUMNS]) + "\n")
+        path, columns = self._run.folder.episodes, self.agent.history.history
+        episodes = len(columns["step"])
+        text = path.read_bytes() if path.is_file() else b""
+        # After a kill the file may be ahead of the checkpoint, or end in half a line.
+        if text.count(b"\n") != 1 + episodes or not text.endswith(b"\n"):
+            rows = zip(range(episodes), *(columns[name] for name in _COLUMNS), strict=True)
+            with replacing(path) as temporary:
+                temporary.write_bytes("".join(map(_line, [("episode", *_COLUMNS), *rows])).encode())
+        self._file = path.open("a", encoding="utf-8", newline="")
 
     def on_episode_end(self, episode: int, logs: Logs) -> None:
-        self._file.write(",".join([str(episode), *(str(logs[name]) for name in _COLUMNS)]) + "\n")
+        self._file.write(_line([episode, *(logs[name] for name in _COLUMNS)]))
 
     def on_train_end(self, logs: Logs) -> None:
         self._file.close()
 
     def _on_progress(self, progress: Progress) -> None:
         self._file.flush()
+
+    def _flush(self) -> None:
+        self._file.flush()
+
+
+def _line(cells: Iterable[object]) -> str:
+    return ",".join(map(str, cells)) + "\n"

@@ -26,6 +26,7 @@ class TensorBoard(BuiltIn):
             raise ValueError("With `run_dir=None`, TensorBoard needs a `log_dir` to write to.")
 
     def on_train_begin(self, logs: Logs) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         own = self._run.folder.tensorboard if self._run.folder else ""
@@ -37,6 +38,11 @@ class TensorBoard(BuiltIn):
                 f"Cannot write TensorBoard logs to {folder}: {error.strerror}."
             ) from None
         self._writer = EventFileWriter(str(folder), max_queue_size=256, flush_secs=_FLUSH_SECONDS)
+        # This makes TensorBoard drop what a killed run wrote after its last checkpoint.
+        start = SessionLog(status=SessionLog.START)
+        self._writer.add_event(
+            Event(wall_time=time.time(), step=logs["step"] + 1, session_log=start)
+        )
 
     def on_evaluation_end(self, logs: Logs) -> None:
         scalars = {
@@ -54,6 +60,9 @@ class TensorBoard(BuiltIn):
     def _on_progress(self, progress: Progress) -> None:
         if progress.scalars:
             self._write(progress.scalars, progress.step)
+
+    def _flush(self) -> None:
+        self._writer.flush()
 
     def _write(self, scalars: dict[str, float], step: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event

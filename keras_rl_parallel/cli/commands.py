@@ -3,10 +3,11 @@
 import argparse
 from typing import Any
 
+from keras_rl_parallel.agents.config import from_json
 from keras_rl_parallel.agents.loading import ALGORITHMS, load
 from keras_rl_parallel.callbacks import BestModels
 from keras_rl_parallel.cli.flags import add_flags, given_flags, parse_value
-from keras_rl_parallel.storage.run_folder import MODEL_FORMATS
+from keras_rl_parallel.storage.run_folder import MODEL_FORMATS, RunFolder
 from keras_rl_parallel.training.options import EvaluateOptions, FitOptions
 
 _DEFAULT_STEPS = 100_000
@@ -25,7 +26,7 @@ def add_train(commands: Any) -> None:
     parser.add_argument("--seed", type=parse_value, metavar="X", help="Default: a random one.")
     parser.add_argument("--eval-env", metavar="ENV", help="What evaluation runs on, if not ENV.")
     parser.add_argument(
-        "--format", choices=MODEL_FORMATS, default="keras", help="The best models' file format."
+        "--format", choices=MODEL_FORMATS, help="The best models' format. Default: keras."
     )
     add_flags(parser, "the run", FitOptions)
     for name, algorithm in ALGORITHMS.items():
@@ -40,7 +41,9 @@ def add_evaluate(commands: Any) -> None:
         description="Score a saved model on fresh episodes.",
         usage="krp evaluate MODEL --env ENV [options]",
     )
-    parser.add_argument("model", metavar="MODEL", help="A .keras or .h5 file, or a run folder.")
+    parser.add_argument(
+        "model", metavar="MODEL", help="A .keras or .h5 file, or a run folder for its best."
+    )
     parser.add_argument("--env", required=True, metavar="ENV", help=_ENV_HELP)
     add_flags(parser, "the evaluation", EvaluateOptions)
     parser.set_defaults(run=_evaluate, parser=parser)
@@ -48,18 +51,31 @@ def add_evaluate(commands: Any) -> None:
 
 def _train(arguments: argparse.Namespace) -> None:
     given = given_flags(arguments, FitOptions)
-    if given.get("episodes") is None:
-        given.setdefault("steps", _DEFAULT_STEPS)
-    options = FitOptions(**given)
     algorithm = ALGORITHMS[arguments.algorithm]
     settings = given_flags(arguments, algorithm._config_type)
+    format = arguments.format
+    if given.get("resume") and given.get("run_dir"):
+        # Flags that are left out keep the run's own values.
+        folder = RunFolder.at(given["run_dir"])
+        stored = folder.read_config()
+        earlier = dict(stored.get("fit", {}))
+        if "steps" in given or "episodes" in given:
+            earlier |= {"steps": None, "episodes": None}
+        given = earlier | given
+        settings = from_json(stored.get("settings", {}), None) | settings
+        format = format or ("h5" if folder.best("h5").exists() else None)
+    if given.get("episodes") is None and given.get("steps") is None:
+        given["steps"] = _DEFAULT_STEPS
+    options = FitOptions(**given)
     agent = algorithm(arguments.env, seed=arguments.seed, **settings)
-    best = [BestModels(options.keep_best, arguments.format)] if options.keep_best else []
+    best = [BestModels(options.keep_best, format or "keras")] if options.keep_best else []
     agent.fit(**given, eval_env=arguments.eval_env, callbacks=best)
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
     options = EvaluateOptions(**given_flags(arguments, EvaluateOptions))
-    result = load(arguments.model, arguments.env).evaluate(**options.as_dict())
+    folder = RunFolder.at(arguments.model)
+    model = folder.find_best() if folder.path.is_dir() else arguments.model
+    result = load(model, arguments.env).evaluate(**options.as_dict())
     if not options.verbose:
         print(result.mean)

@@ -9,6 +9,7 @@ from typing import Any
 
 from keras_rl_parallel.cli.commands import add_evaluate, add_train
 from keras_rl_parallel.cli.flags import Parser
+from keras_rl_parallel.cli.status import add_status_and_stop
 from keras_rl_parallel.common.errors import DivergenceError, EnvError, RunError
 from keras_rl_parallel.common.version import VERSION
 
@@ -19,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     add_train(commands)
     add_evaluate(commands)
+    add_status_and_stop(commands)
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         arguments.parser.refuse(unknown)

@@ -48,6 +48,18 @@ def tree_memory(pid: int) -> int:
     return total
 
 
+def tree_cpu_seconds(pid: int) -> float:
+    """Processor time of a process and its descendants."""
+    total = 0.0
+    try:
+        root = psutil.Process(pid)
+        for process in [root, *root.children(recursive=True)]:
+            total += sum(process.cpu_times()[:4])
+    except psutil.Error:
+        pass
+    return total
+
+
 def _own_groups(cgroups: Path) -> Iterator[Path]:
     """This process's cgroup and its ancestors, any of which may hold the limit."""
     yield cgroups

@@ -20,7 +20,7 @@ class ProgressLine:
         self._started = self._printed_at = time.monotonic()
         self._unprinted = self._last_pace = ""
         self._is_complete = False
-        self._marks = collections.deque([(self._started, 0.0, 0)])
+        self._marks = collections.deque[tuple[float, float, int]]()
 
     def say(self, text: str) -> None:
         """Print a lasting line."""
@@ -66,7 +66,7 @@ class ProgressLine:
 
     def _pace(self, now: float, fraction: float, count: int) -> str:
         marks = self._marks
-        if fraction > marks[-1][1] or count > marks[-1][2]:
+        if not marks or fraction > marks[-1][1] or count > marks[-1][2]:
             marks.append((now, fraction, count))
         # Recent progress only: start-up says nothing about the time left.
         horizon = min(_RATE_WINDOW_SECONDS, (now - self._started) / 2)

@@ -29,17 +29,25 @@ class CheckedEnv:
         self.episode_length = 0
         self._owned = owned
         self._place = place
-        self._steps = 0
+        self._earlier_steps = 0
+        self._resets = 0
         self._first_action = self.spaces.action.start
-        self._shape = self.spaces.observation.shape
+        shape = self.spaces.observation.shape
+        self._short_shape = shape if len(shape) == 1 and shape[0] <= _SHORT_VECTOR else None
         self._dtype = np.dtype(self.spaces.observation.dtype)
-        self._is_short_vector = len(self._shape) == 1 and self._shape[0] <= _SHORT_VECTOR
         self._reset_takes_seed = _takes_seed(env)
         self._replaced_limits = [(w, w._max_episode_steps) for w in _time_limits(env) if limit]
         for wrapper, _ in self._replaced_limits:
             wrapper._max_episode_steps = limit
 
+    @property
+    def calls(self) -> int:
+        """Steps and resets begun."""
+        return self._earlier_steps + self.episode_length + self._resets
+
     def reset(self, seed: int | None = None) -> Array:
+        self._resets += 1
+        self._earlier_steps += self.episode_length
         self.episode_return, self.episode_length = 0.0, 0
         try:
             if seed is not None and self._reset_takes_seed:
@@ -56,27 +64,26 @@ class CheckedEnv:
 
     def step(self, action: int) -> tuple[Array, float, bool, bool, Any]:
         """Return the observation, the reward, terminated, truncated and the info."""
-        self._steps += 1
-        self.episode_length += 1
+        # A fast env takes microseconds, so the usual result passes with no further call.
+        self.episode_length = length = self.episode_length + 1
         try:
             result = self.raw.step(action + self._first_action)
         except (Exception, SystemExit) as error:
             raise self._fault(f"`step` raised:\n\n{users_traceback(error)}") from None
         try:
-            observation, reward, terminated, truncated, info = (
-                result if len(result) == 5 else _from_old_api(*result)
+            observation, reward, terminated, truncated, info = result
+            is_usual = (
+                (terminated is False and truncated is False)
+                and (type(reward) is float and -_FLOAT32_MAX <= reward <= _FLOAT32_MAX)
+                and (observation.dtype is self._dtype and observation.shape == self._short_shape)
+                and math.isfinite(sum(observation.tolist()))
             )
-            terminated, truncated = bool(terminated), bool(truncated)
-        except (TypeError, ValueError):
-            raise self._fault(
-                "expected `step` to return (observation, reward, terminated, truncated, info), "
-                f"or (observation, reward, done, info). Received: {result!r:.300}"
-            ) from None
-        if type(reward) is not float or not -_FLOAT32_MAX <= reward <= _FLOAT32_MAX:
-            reward = self._checked_reward(reward)
+        except (TypeError, ValueError, AttributeError):
+            is_usual = False
+        if not is_usual:
+            observation, reward, terminated, truncated, info = self._checked_result(result)
         self.episode_return += reward
-        truncated = truncated or self.episode_length == self.limit
-        return self._checked(observation, "step"), reward, terminated, truncated, info
+        return observation, reward, terminated, truncated or length == self.limit, info
 
     def close(self) -> None:
         """Close an env that we made. The user's own instance stays open and as it was."""
@@ -88,13 +95,25 @@ class CheckedEnv:
             except Exception as error:
                 raise self._fault(f"`close` raised:\n\n{users_traceback(error)}") from None
 
+    def _checked_result(self, result: Any) -> tuple[Array, float, bool, bool, Any]:
+        try:
+            observation, reward, terminated, truncated, info = (
+                result if len(result) == 5 else _from_old_api(*result)
+            )
+            terminated, truncated = bool(terminated), bool(truncated)
+        except (TypeError, ValueError):
+            raise self._fault(
+                "expected `step` to return (observation, reward, terminated, truncated, info), "
+                f"or (observation, reward, done, info). Received: {result!r:.300}"
+            ) from None
+        reward = self._checked_reward(reward)
+        return self._checked(observation, "step"), reward, terminated, truncated, info
+
     def _checked(self, observation: Any, call: str) -> Array:
         # For a short vector, Python's sum is several times quicker than np.isfinite.
         if (
-            self._is_short_vector
-            and type(observation) is np.ndarray
-            and observation.shape == self._shape
-            and observation.dtype == self._dtype
+            type(observation) is np.ndarray
+            and (observation.dtype is self._dtype and observation.shape == self._short_shape)
             and math.isfinite(sum(observation.tolist()))
         ):
             return observation
@@ -104,7 +123,7 @@ class CheckedEnv:
             raise self._fault(f"the observation from `{call}` {error}.") from None
 
     def _checked_reward(self, reward: Any) -> float:
-        if isinstance(reward, int | np.number):
+        if isinstance(reward, float | int | np.number):
             value = float(reward)
         else:
             boxed = np.asarray(reward, dtype=object).ravel()
@@ -116,7 +135,8 @@ class CheckedEnv:
 
     def _fault(self, what: str) -> EnvError:
         return EnvError(
-            f"The env in {self._place} failed at its step {self._steps} "
+            f"The env in {self._place} failed at its step "
+            f"{self._earlier_steps + self.episode_length} "
             f"(step {self.episode_length} of the episode): {what}"
         )
 

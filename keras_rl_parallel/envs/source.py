@@ -7,6 +7,8 @@ import functools
 import inspect
 import os
 import pickle
+import time
+import warnings
 from typing import Any
 
 import cloudpickle
@@ -105,8 +107,19 @@ class EnvSource:
         """Make one copy, read its spaces and close it. It is neither reset nor stepped."""
         lease = IndexLease()
         try:
-            env = self.make(lease.take(1)[0], limit=None, place="this process")
-            env.close()
+            (index,) = lease.take(1)
+            for pause in (0.1, 0.5, None):  # A flaky env may fail to start now and then.
+                try:
+                    env = self.make(index, limit=None, place="this process")
+                    break
+                except EnvError:
+                    if pause is None:
+                        raise
+                    time.sleep(pause)
+            try:
+                env.close()
+            except EnvError as error:
+                warnings.warn(str(error), stacklevel=1)
         finally:
             lease.release()
         return InspectedEnv(self, env.spaces, env.limit)

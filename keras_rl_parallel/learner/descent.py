@@ -67,11 +67,17 @@ class Descent:
             for name, value in values.items()
         }
 
+    @property
+    def slots(self) -> list[keras.Variable]:
+        """The optimizer's state. Not its learning rate, which is the user's to change."""
+        rate = getattr(self.optimizer, "_learning_rate", None)
+        return [variable for variable in self.optimizer.variables if variable is not rate]
+
     def start_at(self, updates: int) -> None:
         # Adam's bias correction reads the same counter, and is wrong for fresh moments unless it
         # starts at 0. So only a schedule is shifted.
         if self._schedule_offset is not None:
-            self._schedule_offset.assign(updates)
+            self._schedule_offset.assign(updates - int(self.optimizer.iterations))
 
     def reload(self) -> None:
         """Call after assigning to the network's weights from outside."""

@@ -69,8 +69,10 @@ class Feed:
         if sample is not None:
             count, arrays = len(sample.rows), [*sample.transitions, sample.weights]
             if count < len(self._padding[0]):
-                pairs = zip(arrays, self._padding, strict=True)
-                arrays = [np.concatenate([array, padding[count:]]) for array, padding in pairs]
+                padded = [np.empty_like(array) for array in self._padding]  # The rest is not read.
+                for whole, array in zip(padded, arrays, strict=True):
+                    whole[:count] = array
+                arrays = padded
         self._waiting.put([np.array(count, np.int32), *arrays])
 
     def close(self) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import threading
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.envs.spaces import ObservationSpec
 from keras_rl_parallel.learner import devices
@@ -13,7 +15,7 @@ from keras_rl_parallel.learner.feed import Block, Feed
 from keras_rl_parallel.learner.runtime import keras, tf
 from keras_rl_parallel.learner.weights import flatten, read_weights, write_weights
 
-_MAX_BLOCK_UPDATES = 128
+_MAX_BLOCK_UPDATES = 256
 _MAX_BLOCK_BYTES = 8 << 20
 _MAX_BLOCK_SECONDS = 0.1
 # Rough costs, used only to size blocks and pools. They must not come from a clock: sync mode
@@ -99,6 +101,27 @@ class Learner:
     def weights(self) -> Array:
         with self._lock:
             return read_weights(self._variables)
+
+    def get_state(self) -> dict[str, Array]:
+        with self._lock:
+            slots = {name: np.asarray(slot.numpy()) for name, slot in self._slots().items()}
+        return {"weights": self.weights(), **slots}
+
+    def set_state(self, arrays: dict[str, Array], updates: int) -> None:
+        self.load_weights(arrays["weights"])
+        for name, slot in self._slots().items():
+            slot.assign(arrays[name])
+        self.start_at(updates)
+
+    def describe_optimizers(self) -> str:
+        return ", ".join(
+            f"{type(descent.optimizer).__name__} with {len(descent.slots)} variables"
+            for descent in self.update.descents
+        )
+
+    def _slots(self) -> dict[str, keras.Variable]:
+        slots = [slot for descent in self.update.descents for slot in descent.slots]
+        return {f"optimizer_{number}": slot for number, slot in enumerate(slots)}
 
     def load_weights(self, weights: Array) -> None:
         """Set the weights of all networks, or those of the first few, which the targets copy."""

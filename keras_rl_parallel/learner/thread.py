@@ -24,7 +24,8 @@ class LearnerThread:
         self._learner = learner
         self._post = post
         self._feed = learner.new_feed()
-        self._submitted: queue.SimpleQueue[tuple[int, Sample] | None] = queue.SimpleQueue()
+        self._submitted: queue.SimpleQueue[tuple[int, Sample] | threading.Event | None]
+        self._submitted = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="krp-learner", daemon=True)
         self._feed.put(None)
         self._thread.start()
@@ -32,6 +33,14 @@ class LearnerThread:
     def submit(self, ticket: int, sample: Sample) -> None:
         self._feed.put(sample)
         self._submitted.put((ticket, sample))
+
+    def await_idle(self) -> bool:
+        """Wait until the submitted blocks have run. False if one of them failed."""
+        reached = threading.Event()
+        self._submitted.put(reached)
+        while self._thread.is_alive() and not reached.wait(0.1):
+            pass
+        return reached.is_set()
 
     def close(self) -> None:
         """Finish the submitted blocks and stop."""
@@ -44,6 +53,9 @@ class LearnerThread:
             # The empty block compiles the loop while the actors gather the warm-up.
             self._learner.run_block(self._feed)
             while (job := self._submitted.get()) is not None:
-                self._post(BlockDone(*job, self._learner.run_block(self._feed)))
+                if isinstance(job, threading.Event):
+                    job.set()
+                else:
+                    self._post(BlockDone(*job, self._learner.run_block(self._feed)))
         except Exception as error:
             self._post(error)

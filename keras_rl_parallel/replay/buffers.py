@@ -1,6 +1,7 @@
 """Uniform and prioritized sampling from one `Storage`."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -46,6 +47,14 @@ class UniformReplay:
     def record_errors(self, sample: Sample, errors: Array) -> None:
         """Take note of the sample's TD errors, which uniform sampling has no use for."""
 
+    def get_state(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """What sampling depends on beside the storage, as JSON and as arrays."""
+        return {"rng": self._rng.bit_generator.state}, {}
+
+    def set_state(self, values: dict[str, Any], arrays: dict[str, Array]) -> None:
+        """Call after the storage has been restored."""
+        self._rng.bit_generator.state = values["rng"]
+
 
 class PrioritizedReplay(UniformReplay):
     """Proportional prioritization (Schaul et al., 2016), with weights scaled within each batch."""
@@ -77,3 +86,18 @@ class PrioritizedReplay(UniformReplay):
         priorities = (np.abs(errors[kept]) + _PRIORITY_FLOOR) ** self._alpha
         self._tree.set(sample.rows[kept], priorities)
         self._top_priority = float(priorities.max(initial=self._top_priority))
+
+    def get_state(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        values = {**super().get_state()[0], "top_priority": self._top_priority}
+        return values, {"priorities": self._tree.priorities[self._rows_by_age()].astype(np.float32)}
+
+    def set_state(self, values: dict[str, Any], arrays: dict[str, Array]) -> None:
+        super().set_state(values, arrays)
+        self._top_priority = values.get("top_priority", 1.0)
+        rows = self._rows_by_age()
+        stored = arrays.get("priorities", np.ones(len(rows)))  # The run may have had none.
+        self._tree = SumTree(self.storage.capacity)
+        self._tree.set(rows, stored[len(stored) - len(rows) :] * self.storage.has_step[rows])
+
+    def _rows_by_age(self) -> Array:
+        return np.arange(self.storage.oldest, self.storage.written) % self.storage.capacity

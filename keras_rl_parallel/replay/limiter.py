@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 
 @dataclasses.dataclass
@@ -32,3 +33,10 @@ class Limiter:
         # Counted from the step that earns the next update, so the two sides cannot both wait.
         next_update_at = self.warmup_steps + (self.updates + 1) / self.updates_per_step
         return self.steps + in_flight < next_update_at + slack
+
+    def set_state(self, stored: dict[str, Any]) -> None:
+        """Go on from a stored limiter. A changed ratio holds from here on, not for the past."""
+        earlier = Limiter(**stored)
+        self.steps, self.warmup_steps = earlier.steps, earlier.warmup_steps
+        self.warmup_may_end_early, self.updates = earlier.warmup_may_end_early, 0
+        self.updates = max(0, self.owed - earlier.owed)

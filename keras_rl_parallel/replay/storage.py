@@ -1,5 +1,6 @@
 """A ring of steps that holds each observation once and keeps n-step returns up to date."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ class Storage:
     def __init__(self, spec: ObservationSpec, capacity: int, *, n_step: int, gamma: float) -> None:
         self.capacity = capacity
         self.written = 0
+        self._first_serial = 0  # Above 0 after an import from a smaller ring.
         self.has_step = np.zeros(capacity, bool)
         self._n_step = n_step
         self._gamma = np.float32(gamma)
@@ -56,6 +58,11 @@ class Storage:
     @property
     def rows(self) -> int:
         return min(self.written, self.capacity)
+
+    @property
+    def oldest(self) -> int:
+        """The serial of the oldest row still held."""
+        return max(self._first_serial, self.written - self.capacity)
 
     def add(self, chunk: Chunk) -> tuple[Array, Array]:
         """Store a chunk. Return the rows given a step, and those given only an observation."""
@@ -115,6 +122,40 @@ class Storage:
     def unchanged_since(self, rows: Array, written: int) -> Array:
         """Which of `rows` have not been overwritten since `self.written` was `written`."""
         return (rows - written) % self.capacity >= self.written - written
+
+    def open_serials(self) -> list[int]:
+        """The only rows that a later `add` can change, short of overwriting them."""
+        return list(self._heads.values())
+
+    def export_rows(self, serials: Array) -> dict[str, Array]:
+        """Rows in a form that depends on neither the capacity nor `n_step` and `gamma`."""
+        rows = serials % self.capacity
+        return {
+            "serial": serials,
+            "to_following": ((self._following[rows] - rows) % self.capacity).astype(np.int32),
+            **{name: column[rows] for name, column in self._exported_columns().items()},
+        }
+
+    def import_rows(self, oldest: int, written: int, segments: Iterable[dict[str, Array]]) -> None:
+        """Replace the contents. Open episodes stay cut where they are, and bootstrap."""
+        self._first_serial, self.written, self._heads = oldest, written, {}
+        self.has_step[:] = False
+        for segment in segments:
+            kept = segment["serial"] >= self.oldest
+            rows = segment["serial"][kept] % self.capacity
+            self._following[rows] = (rows + segment["to_following"][kept]) % self.capacity
+            for name, column in self._exported_columns().items():
+                column[rows] = segment[name][kept]
+        self._sum_returns(np.flatnonzero(self.has_step))
+
+    def _exported_columns(self) -> dict[str, Array]:
+        return {
+            "observation": self._observation,
+            "has_step": self.has_step,
+            "action": self._action,
+            "reward": self._reward,
+            "terminal": self._terminal,
+        }
 
     def _live_heads(self, chunk: Chunk) -> Array:
         """The serial that each segment goes on from, or -1 if there is none any more."""

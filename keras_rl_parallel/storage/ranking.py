@@ -1,10 +1,13 @@
 """The best weights of a run, in memory and as files."""
 
+import contextlib
 import dataclasses
+import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.storage.atomic import replacing, write_json
 from keras_rl_parallel.storage.run_folder import MODEL_FORMATS, RunFolder
@@ -49,6 +52,19 @@ class Ranking:
         self.candidates = list(distinct.values())[:k]
         return new in self.candidates
 
+    def adopt_files(self, folder: RunFolder, read: Callable[[Path], Snapshot]) -> None:
+        """Rank the folder's best models too: some may be newer than the last checkpoint."""
+        known = {(c.step, c.monitor, c.score) for c in self.candidates}
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            index = json.loads((folder.ranked / "index.json").read_text(encoding="utf-8"))
+            k = max(len(index), len(self.candidates))
+            for entry in reversed(index):
+                described = entry["step"], entry["monitor"], entry["score"]
+                with contextlib.suppress(RunError):
+                    if described not in known:
+                        snapshot = read(folder.ranked / Path(entry["file"]).name)
+                        self.offer(Candidate(snapshot, *described), k)
+
     def write(
         self,
         folder: RunFolder,
@@ -83,7 +99,7 @@ class Ranking:
             for c, path in files.items()
         ]
         write_json(folder.ranked / "index.json", index)
-        outdated = [path for path in self._files.values() if path.parent == folder.ranked]
+        outdated = [*folder.ranked.glob("step-*-update-*"), *folder.ranked.glob(".????????.*")]
         for path in [*outdated, *map(folder.best, MODEL_FORMATS)]:
             if path != best_path and path not in files.values():
                 path.unlink(missing_ok=True)

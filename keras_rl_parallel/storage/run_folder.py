@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import json
 import re
 import shutil
 import time
@@ -16,7 +17,7 @@ from keras_rl_parallel.storage.atomic import write_json
 FORMAT_VERSION = 1
 MODEL_FORMATS = ("keras", "h5")
 _CONFIG = "config.json"
-_RESULTS = (_CONFIG, "episodes.csv", "best", "best.keras", "best.h5")
+_RESULTS = (_CONFIG, "episodes.csv", "checkpoints", "best", "best.keras", "best.h5")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,17 +40,52 @@ class RunFolder:
     def ranked(self) -> Path:
         return self.path / "best"
 
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def faults(self) -> Path:
+        return self.logs / "faults.jsonl"
+
+    @property
+    def holds_run(self) -> bool:
+        """Not just any config.json: resuming must never overwrite another program's."""
+        config = self.path / _CONFIG
+        is_begun = config.is_file() and self.logs.is_dir() and not config.stat().st_size
+        return is_begun or "format_version" in self.read_config() or self._has_checkpoints()
+
+    def _has_checkpoints(self) -> bool:
+        return any(self.checkpoints.glob("replay-*.npz"))
+
+    def read_config(self) -> dict[str, Any]:
+        """Empty if there is none that can be read."""
+        try:
+            config = json.loads((self.path / _CONFIG).read_text(encoding="utf-8-sig"))
+            is_newer = config["format_version"] > FORMAT_VERSION
+        except (OSError, ValueError, KeyError, TypeError):
+            return {}
+        if is_newer:
+            raise RunError(
+                f"{self.path} was written by a newer keras_rl_parallel. Upgrade to use it."
+            )
+        return config
+
+    @classmethod
+    def at(cls, path: str | Path) -> "RunFolder":
+        return cls(Path(path).expanduser().absolute())
+
     def best(self, format: str) -> Path:
         return self.path / f"best.{format}"
 
     @classmethod
     def claim(cls, path: Path) -> "RunFolder":
         """Make `path` this run's. Raises RunError if another run has it."""
-        folder = cls(path.expanduser().absolute())
+        folder = cls.at(path)
         if not folder._try_claim():
             raise RunError(
-                f"{path} already holds a run or files that one would overwrite. Choose another "
-                "`run_dir`. To train on from a run's best model, start with `krp.load`."
+                f"{path} already holds a run or files that one would overwrite. To go on with "
+                "that run, pass `resume=True` (`--resume`); otherwise choose another `run_dir`."
             )
         return folder
 
@@ -71,7 +107,8 @@ class RunFolder:
         with contextlib.suppress(OSError):
             for name in (_CONFIG, self.episodes.name):
                 (self.path / name).unlink(missing_ok=True)
-            shutil.rmtree(self.ranked, ignore_errors=True)
+            for folder in (self.ranked, self.checkpoints):
+                shutil.rmtree(folder, ignore_errors=True)
 
     def find_best(self) -> Path:
         for format in MODEL_FORMATS:

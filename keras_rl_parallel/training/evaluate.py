@@ -1,64 +1,114 @@
 """`Agent.evaluate`: a pool of its own, in which each actor takes the next episode when free."""
 
+import collections
 import contextlib
+import hashlib
+import itertools
 import secrets
 import sys
+from pathlib import Path
 
 from keras_rl_parallel.actors.exploration import EpsilonGreedy
 from keras_rl_parallel.actors.messages import (
     EvaluatedEpisode,
     EvaluationJob,
+    Fault,
     Order,
     Report,
     Setup,
 )
 from keras_rl_parallel.actors.policy import Policy
 from keras_rl_parallel.actors.pool import ActorPool
+from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.common.machine import usable_cores
 from keras_rl_parallel.common.screen import ProgressLine
 from keras_rl_parallel.envs.source import InspectedEnv
-from keras_rl_parallel.training.evaluations import FIRST_SEED, LONGEST_EPISODE, gather, warn_of_cap
+from keras_rl_parallel.storage.journal import append_to_journal, read_journal
+from keras_rl_parallel.training import evaluations
+from keras_rl_parallel.training.faults import FaultLog
 from keras_rl_parallel.training.options import EvaluateOptions, given_or
 from keras_rl_parallel.training.results import Evaluation
 
-_WAIT_SECONDS = 0.5
+_TRIES_PER_EPISODE = 4
+_FAULTS_BEFORE_ANY_EPISODE = 12
 
 
 def evaluate(
     env: InspectedEnv, policy: Policy, exploration: EpsilonGreedy, options: EvaluateOptions
 ) -> Evaluation:
-    # Fresh seeds lie below those that a run ranks its models on.
-    first = secrets.randbelow(FIRST_SEED // 2) if options.seed is None else options.seed
-    seeds = iter(range(first, first + options.episodes))
-    cap = options.max_episode_steps or env.limit or LONGEST_EPISODE
+    cap = options.max_episode_steps or env.limit or evaluations.LONGEST_EPISODE
+    job = EvaluationJob(0, policy, exploration, (), cap)
     setup = Setup(env.source, env.spaces, max_episode_steps=options.max_episode_steps)
-    pool = ActorPool(setup, local=options.actors == 0)
+    timeout = None if isinstance(options.step_timeout, str) else options.step_timeout
+    pool = ActorPool(setup, local=options.actors == 0, step_timeout=timeout)
+    scorecard = _Scorecard(env.source.name, job, options)
     line = ProgressLine(bar=options.verbose == 1 and sys.stdout.isatty(), unit="episodes")
-
-    def order_next(actor: int) -> None:
-        if (seed := next(seeds, None)) is not None:
-            job = EvaluationJob(0, policy, exploration, (seed,), cap)
-            pool.send(actor, Order(seed, evaluations=(job,), finish_evaluations=True))
-
-    played: list[EvaluatedEpisode] = []
     with contextlib.closing(pool), contextlib.closing(line):
-        pool.staff(min(given_or(options.actors, usable_cores()), options.episodes), 1, 0, None)
-        for actor in range(len(pool)):
-            order_next(actor)
-        while len(played) < options.episodes:
-            report = pool.receive(_WAIT_SECONDS)
-            if isinstance(report, Report) and report.evaluated:
-                played += report.evaluated
-                order_next(report.actor)
-            if options.verbose:
-                done = len(played)
-                line.update(done / options.episodes, done, f"episode {done}/{options.episodes}")
-    result = gather(played)
-    if result.capped:
-        warn_of_cap(result)
+        if scorecard.unplayed:
+            pool.staff(min(given_or(options.actors, usable_cores()), len(scorecard.unplayed)), 1, 0)
+            _play(pool, job, scorecard, options.episodes, line if options.verbose else None)
+    result = evaluations.gather(scorecard.played, options.episodes)
+    evaluations.warn_of_gaps(result)
     if options.verbose:
         line.say(
             f"Mean return {result.mean:.2f} +/- {result.ci95:.2f} (95%), std {result.std:.2f}, "
-            f"over {options.episodes} episodes"
+            f"over {len(result.returns)} episodes"
         )
     return result
+
+
+class _Scorecard:
+    """The finished episodes. With a `run_dir` they are on disk, under what was evaluated."""
+
+    def __init__(self, env_name: str, job: EvaluationJob, options: EvaluateOptions) -> None:
+        self._file = None
+        entries = []
+        if options.run_dir is not None:
+            terms = repr((env_name, job.exploration, job.cap, options.seed)).encode()
+            name = hashlib.sha256(terms + job.policy.weights.tobytes()).hexdigest()[:16]
+            self._file = Path(options.run_dir).expanduser() / "evaluations" / f"{name}.jsonl"
+            entries = read_journal(self._file)
+        # Fresh seeds lie below those that a run ranks its models on.
+        fresh = secrets.randbelow(evaluations.FIRST_SEED // 2)
+        first = entries[0]["first_seed"] if entries else given_or(options.seed, fresh)
+        if self._file and not entries:
+            append_to_journal(self._file, {"format_version": 1, "first_seed": first})
+        seeds = range(first, first + options.episodes)
+        stored = {e["seed"]: EvaluatedEpisode(**e) for e in entries[1:] if e.get("seed") in seeds}
+        self.played = list(stored.values())
+        self.unplayed = collections.deque(seed for seed in seeds if seed not in stored)
+
+    def add(self, episode: EvaluatedEpisode) -> None:
+        self.played.append(episode)
+        if self._file:
+            append_to_journal(self._file, episode._asdict())
+
+
+def _play(
+    pool: ActorPool, job: EvaluationJob, card: _Scorecard, episodes: int, line: ProgressLine | None
+) -> None:
+    tickets, faults = itertools.count(), FaultLog(None)
+    playing: dict[int, int] = {}  # From an actor to its seed.
+    tries: collections.Counter[int] = collections.Counter()
+    while card.unplayed or playing:
+        for actor in range(len(pool)):
+            if card.unplayed and actor not in playing and pool.is_up(actor):
+                playing[actor] = card.unplayed.popleft()
+                jobs = (job.with_seeds([playing[actor]]),)
+                pool.send(actor, Order(next(tickets), evaluations=jobs, finish_evaluations=True))
+        event = pool.receive()
+        if isinstance(event, Report) and event.evaluated:
+            card.add(event.evaluated[0])
+            del playing[event.actor]
+        elif isinstance(event, Fault):
+            faults.add(event, 0)
+            if event.unfinished:
+                seed = playing.pop(event.actor)
+                tries[seed] += 1
+                card.unplayed += [seed] if tries[seed] < _TRIES_PER_EPISODE else []
+            is_over = tries.total() >= _FAULTS_BEFORE_ANY_EPISODE or not (card.unplayed or playing)
+            if is_over and not card.played:
+                raise EnvError(f"No evaluation episode could be finished. {event.message}")
+        if line:
+            done = len(card.played)
+            line.update(done / episodes, done, f"episode {done}/{episodes}")

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator
 
-from keras_rl_parallel.actors.messages import EvaluatedEpisode
+from keras_rl_parallel.actors.messages import EvaluatedEpisode, EvaluationJob
 from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.training.budget import Budget
 from keras_rl_parallel.training.orders import Orders
@@ -25,29 +25,39 @@ def cap_for(budget: Budget) -> int:
     return min(LONGEST_EPISODE, max(200, min(steps, 1000), steps // 10))
 
 
-def gather(episodes: Iterable[EvaluatedEpisode]) -> Evaluation:
+def gather(episodes: Iterable[EvaluatedEpisode], wanted: int) -> Evaluation:
     ordered = sorted(episodes, key=lambda episode: episode.seed)
     return Evaluation(
         [episode.episode_return for episode in ordered],
         [episode.length for episode in ordered],
         sum(episode.capped for episode in ordered),
+        wanted - len(ordered),
     )
 
 
-def warn_of_cap(result: Evaluation) -> None:
-    warnings.warn(
-        f"{result.capped} of {len(result.returns)} evaluation episodes had not ended after "
-        f"{max(result.lengths):,} steps, and were stopped at that cap. Set `max_episode_steps` "
-        "to choose the limit.",
-        stacklevel=1,
-    )
+def warn_of_gaps(result: Evaluation) -> None:
+    if result.capped:
+        warnings.warn(
+            f"{result.capped} of {len(result.returns)} evaluation episodes had not ended after "
+            f"{max(result.lengths):,} steps, and were stopped at that cap. Set "
+            "`max_episode_steps` to choose the limit.",
+            stacklevel=1,
+        )
+    if result.missing:
+        warnings.warn(
+            f"Faults kept breaking evaluation episodes, so only {len(result.returns)} of "
+            f"{len(result.returns) + result.missing} were finished.",
+            stacklevel=1,
+        )
 
 
 @dataclasses.dataclass
 class _Running:
     weights: Snapshot
     step: int
-    episodes: list[EvaluatedEpisode]
+    unplayed: int
+    retries: int
+    episodes: list[EvaluatedEpisode] = dataclasses.field(default_factory=list)
 
 
 class Evaluations:
@@ -62,9 +72,9 @@ class Evaluations:
         self._running: dict[int, _Running] = {}
         self._started = 0
         self._last_weights: Snapshot | None = None
-        self._last_at = 0  # In steps of this call, as the budget counts them.
+        self._last_at = budget.steps_spent
         self._last_cost = 0.0
-        self._warned = False
+        self._warned_of: set[tuple[bool, bool]] = set()
 
     @property
     def are_running(self) -> bool:
@@ -72,7 +82,7 @@ class Evaluations:
 
     @property
     def episodes_left(self) -> int:
-        return sum(self._plan.eval_episodes - len(each.episodes) for each in self._running.values())
+        return sum(each.unplayed for each in self._running.values())
 
     def is_due(self, weights: Snapshot, episode_length: float) -> bool:
         spent = self._budget.steps_spent
@@ -98,9 +108,20 @@ class Evaluations:
     def start(self, weights: Snapshot, step: int) -> None:
         seeds = range(FIRST_SEED, FIRST_SEED + self._plan.eval_episodes)
         self._orders.evaluate(self._started, weights, seeds, self._cap)
-        self._running[self._started] = _Running(weights, step, [])
+        self._running[self._started] = _Running(weights, step, len(seeds), 2 + len(seeds))
         self._started += 1
         self._last_weights, self._last_at = weights, self._budget.steps_spent
+
+    def retry(self, jobs: Iterable[EvaluationJob]) -> None:
+        """Give out again what a fault broke off, a bounded number of times."""
+        for job in jobs:
+            running = self._running[job.evaluation]
+            running.retries -= 1
+            if running.retries >= 0:
+                # The first seed goes last, in case it is the one that breaks the env.
+                self._orders.assign(job.with_seeds([*job.seeds[1:], job.seeds[0]]))
+            else:
+                running.unplayed -= len(job.seeds)
 
     def absorb(
         self, episodes: Iterable[EvaluatedEpisode]
@@ -108,13 +129,15 @@ class Evaluations:
         """Yield the weights, step and result of each evaluation now complete, oldest first."""
         for episode in episodes:
             self._running[episode.evaluation].episodes.append(episode)
+            self._running[episode.evaluation].unplayed -= 1
         for number, running in list(self._running.items()):
-            if len(running.episodes) < self._plan.eval_episodes:
+            if running.unplayed:
                 return
             del self._running[number]
-            result = gather(running.episodes)
+            result = gather(running.episodes, self._plan.eval_episodes)
             self._last_cost = sum(result.lengths)
-            if result.capped and not self._warned:
-                self._warned = True
-                warn_of_cap(result)
-            yield running.weights, running.step, result
+            if (gaps := (bool(result.capped), bool(result.missing))) not in self._warned_of:
+                self._warned_of.add(gaps)
+                warn_of_gaps(result)
+            if result.returns:
+                yield running.weights, running.step, result

@@ -3,128 +3,243 @@
 import contextlib
 import dataclasses
 import time
+import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
+from keras_rl_parallel.actors.family import CLOSE_SECONDS
 from keras_rl_parallel.actors.messages import Setup
 from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.callbacks.base import Callback, RunView
+from keras_rl_parallel.common.errors import DivergenceError, RunError
+from keras_rl_parallel.common.screen import ProgressLine
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.learner import devices
-from keras_rl_parallel.storage.run_folder import RunFolder
+from keras_rl_parallel.training import checkpoint
 from keras_rl_parallel.training.budget import Budget
+from keras_rl_parallel.training.interrupts import Interrupts, Terminated
 from keras_rl_parallel.training.observers import Observers
 from keras_rl_parallel.training.options import FitOptions, given_or
 from keras_rl_parallel.training.recorder import Recorder
-from keras_rl_parallel.training.run import Run
-from keras_rl_parallel.training.state import RunState, Trainee
+from keras_rl_parallel.training.run import Controls, Run, StopRequested
+from keras_rl_parallel.training.state import Trainee
+from keras_rl_parallel.training.tenancy import tenancy
+
+_STOP_REASONS = {
+    KeyboardInterrupt: "interrupted",
+    Terminated: "terminated",
+    StopRequested: "stopped",
+}
 
 
-def fit(
-    trainee: Trainee, options: FitOptions, eval_env: Any, callbacks: Iterable[Callback] | None
-) -> None:
-    started = time.monotonic()
-    state = trainee.state
-    observers = Observers(callbacks, options)
-    evaluated_on = _inspect_eval_env(eval_env, trainee.env)
-    envs = given_or(options.envs_per_actor, 1)
-    if 2 * envs > trainee.replay.storage.capacity:
-        raise ValueError(f"With envs_per_actor={envs}, `buffer_size` must be at least {2 * envs}.")
-    setup = Setup(
-        env=trainee.env.source,
-        spaces=trainee.env.spaces,
-        eval_env=evaluated_on.source if evaluated_on else None,
-        max_episode_steps=options.max_episode_steps,
-        reproducible=options.is_sync,
-        entropy=(state.seed, state.history.steps),
-    )
-    pool = ActorPool(setup, local=options.actors == 0, copies=envs > 1)
-    earlier_folder = state.folder
-    folder = _claim_folder(trainee, options.run_dir)
-    _open_history(state, folder)
-    first_step = state.history.steps
-    envs = envs if pool.can_copy else 1
-    is_single = envs == 1 and (pool.is_local or options.actors == options.envs_per_actor == 1)
-    state.single_env_actors = int(not pool.is_local) if is_single else None
-    try:
-        with contextlib.closing(pool):
-            logs = folder.logs if folder else None
-            pool.staff(given_or(options.actors, 1), envs, 0, logs)
-            _train(trainee, options, evaluated_on, pool, observers, folder, started)
-    finally:
-        if state.history.steps == first_step and folder and folder != earlier_folder:
-            folder.give_up()
-            state.folder = earlier_folder
+class Fit:
+    """Making one checks the arguments, and starts nothing."""
 
-
-def _train(
-    trainee: Trainee,
-    options: FitOptions,
-    eval_env: InspectedEnv | None,
-    pool: ActorPool,
-    observers: Observers,
-    folder: RunFolder | None,
-    started: float,
-) -> None:
-    state, history = trainee.state, trainee.state.history
-    learner, program = trainee.prepare()
-    assert state.latest is not None
-    if folder:
-        folder.write_config(
-            {
-                "algorithm": trainee.name,
-                "env": trainee.env.source.name,
-                "spaces": dataclasses.asdict(trainee.env.spaces),
-                "seed": state.seed,
-                "settings": trainee.settings(),
-                "fit": options.as_dict(),
-            }
+    def __init__(
+        self,
+        trainee: Trainee,
+        options: FitOptions,
+        eval_env: Any,
+        callbacks: Iterable[Callback] | None,
+    ) -> None:
+        self._started = time.monotonic()
+        self._trainee = trainee
+        self._state = trainee.state
+        self._options = options
+        self._interrupts = Interrupts()
+        self._observers = Observers(callbacks, options, self._interrupts)
+        self._eval_env = _inspect_eval_env(eval_env, trainee.env)
+        self._budget = Budget(options.steps, options.episodes)
+        self._envs = given_or(options.envs_per_actor, 1)
+        if 2 * self._envs > trainee.replay.storage.capacity:
+            raise ValueError(
+                f"With envs_per_actor={self._envs}, `buffer_size` must be at least "
+                f"{2 * self._envs}."
+            )
+        setup = Setup(
+            env=trainee.env.source,
+            spaces=trainee.env.spaces,
+            eval_env=self._eval_env.source if self._eval_env else None,
+            max_episode_steps=options.max_episode_steps,
+            reproducible=options.is_sync,
         )
-    view = RunView(
-        title=f"{trainee.name} on {trainee.env.source.name}, seed {state.seed}",
-        folder=folder,
-        evaluates=options.eval_every is not None,
-        ranking=state.ranking,
-        save=trainee.save,
-        weights=state.latest,
-    )
-    budget = Budget(options.steps, options.episodes)
-    recorder = Recorder(trainee, budget, observers, view, started)
-    earlier_seconds = history.seconds
-    logs = {
-        "step": history.steps,
-        "updates": history.updates,
-        "steps": options.steps,
-        "episodes": options.episodes,
-        "run_dir": history.run_dir,
-        "devices": devices.describe(learner.strategy),
-    }
-    try:
-        with contextlib.closing(pool):  # Before `on_train_end`, which may want the env.
+        self._pool = ActorPool(
+            setup,
+            local=options.actors == 0,
+            copies=self._envs > 1,
+            step_timeout=None if isinstance(options.step_timeout, str) else options.step_timeout,
+            may_shed_envs=options.envs_per_actor == "auto",
+        )
+
+    def run(self) -> None:
+        options = self._options
+        with (
+            self._interrupts.installed(),
+            tenancy(
+                self._trainee, options, self._pool.marker, self._interrupts, self._status
+            ) as held,
+            contextlib.closing(self._pool),
+        ):
+            self._folder = held.folder if held else None
+            self._stop_requested = lambda: bool(held and held.ownership.stop_requested)
+            if options.resume and self._resume_budget():
+                if options.verbose:
+                    steps = self._state.history.steps
+                    ProgressLine(bar=False).say(f"This run is finished, at {steps:,} steps.")
+                return
+            self._open_history()
+            self._start_actors()
+            with self._interrupts:
+                self._learner, self._program = self._trainee.prepare()
+            self._write_config()
+            self._train_and_end()
+
+    def _resume_budget(self) -> bool:
+        """Make the budget the run's total, and say whether nothing is left to do."""
+        history, budget, finished = self._state.history, self._budget, self._state.finished_budget
+        budget.steps_spent = history.steps
+        budget.episodes_spent = len(history.history["step"]) + history.broken_episodes
+        # A callback may have ended the run early, and would again.
+        is_same_call = finished == [budget.steps, budget.episodes]
+        return finished is not None and (is_same_call or budget.exhausted is not None)
+
+    def _open_history(self) -> None:
+        """Go on in a copy, so that the History which an earlier call returned stays as it was."""
+        earlier = self._state.history
+        self._state.finished_budget = None
+        self._state.history = dataclasses.replace(
+            earlier,
+            history={name: list(column) for name, column in earlier.history.items()},
+            evaluations=list(earlier.evaluations),
+            stop_reason=None,
+            run_dir=self._folder.path if self._folder else None,
+        )
+
+    def _start_actors(self) -> None:
+        pool, options, state = self._pool, self._options, self._state
+        envs = self._envs if pool.can_copy else 1
+        is_single = envs == 1 and (pool.is_local or options.actors == options.envs_per_actor == 1)
+        state.single_env_actors = int(not pool.is_local) if is_single else None
+        pool.logs = self._folder.logs if self._folder else None
+        pool.entropy = (state.seed, state.history.steps)
+        pool.staff(given_or(options.actors, 1), envs, 0)
+
+    def _write_config(self) -> None:
+        if self._folder:
+            self._folder.write_config(
+                {
+                    **checkpoint.identity(self._trainee, self._learner, self._program),
+                    "env": self._trainee.env.source.name,
+                    "seed": self._state.seed,
+                    "settings": self._trainee.settings(),
+                    "fit": self._options.as_dict(),
+                }
+            )
+
+    def _train_and_end(self) -> None:
+        trainee, state, history = self._trainee, self._state, self._state.history
+        assert state.latest is not None
+        view = RunView(
+            title=f"{trainee.name} on {trainee.env.source.name}, seed {state.seed}",
+            folder=self._folder,
+            evaluates=self._options.eval_every is not None,
+            ranking=state.ranking,
+            save=trainee.save,
+            weights=state.latest,
+        )
+        self._recorder = Recorder(trainee, self._budget, self._observers, view, self._started)
+        first_step, error = history.steps, None
+        try:
             state.has_live_envs = True
-            observers.begin(trainee.agent, view, logs)
-            trainee.prepare()  # Again, for weights that `on_train_begin` has set.
-            run = Run(trainee, options, eval_env, budget, pool, learner, program, recorder)
-            with contextlib.closing(run):
-                run.train()
-        recorder.progress(last=True)
-        history.stop_reason = budget.exhausted or view.stop_reason
-    except BaseException as error:
-        history.stop_reason = "interrupted" if isinstance(error, KeyboardInterrupt) else "error"
-        raise
-    finally:
-        state.has_live_envs = False
-        history.seconds = earlier_seconds + time.monotonic() - started
-        view.weights = state.latest
-        observers.end(
+            self._train(view)
+            history.stop_reason = self._budget.exhausted or view.stop_reason
+            state.finished_budget = [self._budget.steps, self._budget.episodes]
+        except BaseException as raised:
+            history.stop_reason = _STOP_REASONS.get(type(raised), "error")
+            error = raised if history.stop_reason == "error" else None
+            if not isinstance(raised, StopRequested):
+                raise
+        finally:
+            state.has_live_envs = False
+            view.weights = state.latest
+            with contextlib.ExitStack() as steps:  # Each runs even if an earlier one raises.
+                steps.callback(self._tell_end, error)
+                steps.callback(self._close_pool)  # Before `on_train_end`, which may want the env.
+                self._pool.dismiss()
+                has_news = history.steps > first_step or state.finished_budget is not None
+                if has_news and self._interrupts.count < 2:
+                    if not isinstance(error, DivergenceError):
+                        steps.callback(self._checkpoint, 0)
+                    self._recorder.finish()
+
+    def _train(self, view: RunView) -> None:
+        history, budget = self._state.history, self._budget
+        logs = {
+            "step": history.steps,
+            "updates": history.updates,
+            "steps": budget.steps and max(0, budget.steps - budget.steps_spent),
+            "episodes": budget.episodes and max(0, budget.episodes - budget.episodes_spent),
+            "run_dir": history.run_dir,
+            "devices": devices.describe(self._learner.strategy),
+        }
+        self._observers.begin(self._trainee.agent, view, logs)
+        self._trainee.prepare()  # Again, for weights that `on_train_begin` has set.
+        run = Run(
+            self._trainee,
+            self._options,
+            self._eval_env,
+            budget,
+            self._pool,
+            self._learner,
+            self._program,
+            self._recorder,
+            Controls(self._interrupts, self._stop_requested, self._checkpoint),
+        )
+        with contextlib.closing(run):
+            run.train()
+
+    def _close_pool(self) -> None:
+        self._pool.close(CLOSE_SECONDS if self._interrupts.count < 2 else 0)
+
+    def _tell_end(self, error: BaseException | None) -> None:
+        history = self._state.history
+        self._recorder.update_seconds()
+        self._observers.end(
             {
                 "step": history.steps,
                 "updates": history.updates,
                 "seconds": history.seconds,
                 "stop_reason": history.stop_reason,
+                "error": error,
             }
         )
+
+    def _checkpoint(self, unbooked_updates: int) -> None:
+        if self._folder is None or self._options.checkpoint_every is None:
+            return
+        try:
+            self._recorder.update_seconds()
+            self._observers.flush()
+            checkpoint.save(
+                self._trainee, self._learner, self._program, self._folder, unbooked_updates
+            )
+        except RunError as error:
+            warnings.warn(
+                f"A checkpoint could not be written, so the one before it stays. {error}",
+                stacklevel=1,
+            )
+
+    def _status(self) -> dict[str, Any]:
+        """What `krp status` shows. Another thread calls this, so it only reads."""
+        history, best = self._state.history, self._state.ranking.candidates[:1]
+        return {
+            "step": history.steps,
+            "episodes": len(history.history["step"]),
+            "fraction": min(1.0, self._budget.fraction),
+            "restarts": history.restarts,
+            "stop_reason": history.stop_reason,
+            "best": [{"score": c.score, "step": c.step, "monitor": c.monitor} for c in best],
+        }
 
 
 def _inspect_eval_env(eval_env: Any, env: InspectedEnv) -> InspectedEnv | None:
@@ -136,26 +251,3 @@ def _inspect_eval_env(eval_env: Any, env: InspectedEnv) -> InspectedEnv | None:
             f"Expected `eval_env` to have the env's {env.spaces}. Received: {inspected.spaces}."
         )
     return inspected
-
-
-def _claim_folder(trainee: Trainee, run_dir: str | None) -> RunFolder | None:
-    state = trainee.state
-    if run_dir is None:
-        return None
-    own = state.folder if state.folder and state.folder.logs.is_dir() else None
-    if run_dir == "auto":
-        state.folder = own or RunFolder.claim_new(f"{trainee.env.source.name}-{trainee.name}")
-    elif own is None or Path(run_dir).expanduser().resolve() != own.path.resolve():
-        state.folder = RunFolder.claim(Path(run_dir))
-    return state.folder
-
-
-def _open_history(state: RunState, folder: RunFolder | None) -> None:
-    """Go on in a copy, so that the History which an earlier call returned stays as it was."""
-    state.history = dataclasses.replace(
-        state.history,
-        history={name: list(column) for name, column in state.history.history.items()},
-        evaluations=list(state.history.evaluations),
-        stop_reason=None,
-        run_dir=folder.path if folder else None,
-    )

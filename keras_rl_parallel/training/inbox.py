@@ -3,13 +3,11 @@
 import collections
 import itertools
 
-from keras_rl_parallel.actors.messages import Report
+from keras_rl_parallel.actors.messages import Fault, Report
 from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.learner.thread import BlockDone
 
-Reply = Report | BlockDone
-
-_WAIT_SECONDS = 0.2
+Reply = Report | BlockDone | Fault
 
 
 class Inbox:
@@ -24,7 +22,7 @@ class Inbox:
         self._ordered = ordered
         self._tickets = itertools.count()
         self._next_due = 0
-        self._held: dict[int | None, list[Reply]] = collections.defaultdict(list)
+        self._held: dict[int | None, list[Report | BlockDone]] = collections.defaultdict(list)
 
     def new_ticket(self) -> int:
         return next(self._tickets)
@@ -33,12 +31,12 @@ class Inbox:
         """The next replies, or none if the wait is long."""
         if due := self._take_due():
             return due
-        event = self._pool.receive(_WAIT_SECONDS)
+        event = self._pool.receive()
         if isinstance(event, Exception):
             raise event
         if not isinstance(event, Reply):
             return []
-        if not self._ordered:
+        if not self._ordered or isinstance(event, Fault):
             return [event]
         self._held[event.ticket].append(event)
         return self._take_due()
@@ -48,4 +46,4 @@ class Inbox:
         if not replies or not replies[-1].done:
             return []
         self._next_due += 1
-        return self._held.pop(self._next_due - 1)
+        return [*self._held.pop(self._next_due - 1)]

@@ -9,11 +9,19 @@ from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress, RunView
 from keras_rl_parallel.callbacks.display import Display
 from keras_rl_parallel.callbacks.episode_log import EpisodeLog
 from keras_rl_parallel.callbacks.flat_returns import FlatReturnsWarning
+from keras_rl_parallel.training.interrupts import Interrupts
 from keras_rl_parallel.training.options import FitOptions
 
 
 class Observers:
-    def __init__(self, given: Iterable[Callback] | Callback | None, options: FitOptions) -> None:
+    """A user's callback may take long, so Ctrl-C is let into it."""
+
+    def __init__(
+        self,
+        given: Iterable[Callback] | Callback | None,
+        options: FitOptions,
+        interrupts: Interrupts,
+    ) -> None:
         users = list(given) if isinstance(given, Iterable) else [given] if given else []
         for callback in users:
             if not isinstance(callback, Callback):
@@ -42,26 +50,37 @@ class Observers:
         for callback in self._built_in:
             callback._check_run(has_folder=has_folder, evaluates=options.eval_every is not None)
         self._begun: list[Callback] = []
+        self._guarded: list[tuple[Callback, contextlib.AbstractContextManager[None]]] = [
+            (callback, contextlib.nullcontext() if isinstance(callback, BuiltIn) else interrupts)
+            for callback in self._all
+        ]
 
     def begin(self, agent: Any, run: RunView, logs: Logs) -> None:
-        for callback in self._all:
+        for callback, guard in self._guarded:
             callback.agent = agent
             if isinstance(callback, BuiltIn):
                 callback._run = run
-            callback.on_train_begin(dict(logs))
+            with guard:
+                callback.on_train_begin(dict(logs))
             self._begun.append(callback)
 
     def episode(self, episode: int, logs: Logs) -> None:
-        for callback in self._all:
-            callback.on_episode_end(episode, logs)
+        for callback, guard in self._guarded:
+            with guard:
+                callback.on_episode_end(episode, logs)
 
     def evaluation(self, logs: Logs) -> None:
-        for callback in self._all:
-            callback.on_evaluation_end(dict(logs))
+        for callback, guard in self._guarded:
+            with guard:
+                callback.on_evaluation_end(dict(logs))
 
     def progress(self, progress: Progress) -> None:
         for callback in self._built_in:
             callback._on_progress(progress)
+
+    def flush(self) -> None:
+        for callback in self._built_in:
+            callback._flush()
 
     def end(self, logs: Logs) -> None:
         """Every callback that began gets to end, even if an earlier one raises."""

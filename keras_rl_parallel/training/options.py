@@ -2,10 +2,12 @@
 
 import dataclasses
 
-from keras_rl_parallel.common.settings import FLAG, PATH, Settings, one_of, setting, whole
+from keras_rl_parallel.common.settings import FLAG, PATH, POSITIVE, Settings, one_of, setting, whole
 
 _ACTORS = whole(0).or_("auto")
 _LIMIT = whole(1).or_(None)
+_TIMEOUT = POSITIVE.or_("auto")
+_TIMEOUT_HELP = "Seconds before a silent `step` or `reset` counts as hung. Auto learns the pace."
 _VERBOSE = one_of(0, 1, 2)
 _VERBOSE_HELP = "0 is silent, 1 shows a progress bar, 2 prints plain lines."
 
@@ -29,6 +31,13 @@ class FitOptions(Settings):
     run_dir: str | None = setting(
         "auto", PATH.or_(None), "The run's folder. Auto is a new one under runs/."
     )
+    resume: bool = setting(
+        False, FLAG, "Go on with the run in `run_dir`, or start it. The budget is then its total."
+    )
+    checkpoint_every: float | None = setting(
+        60, POSITIVE.or_(None), "Seconds between checkpoints, or None for none."
+    )
+    step_timeout: float | str = setting("auto", _TIMEOUT, _TIMEOUT_HELP)
     eval_every: int | str | None = setting(
         "auto", whole(1).or_("auto", None), "Steps between evaluations, or None for never."
     )
@@ -44,6 +53,8 @@ class FitOptions(Settings):
         super().__post_init__()
         if self.steps is None and self.episodes is None:
             raise ValueError("Give `fit` a budget: `steps`, `episodes` or both.")
+        if self.resume and self.run_dir in ("auto", None):
+            raise ValueError("To resume, name the run's folder with `run_dir` (`--run-dir`).")
 
     @property
     def is_sync(self) -> bool:
@@ -57,6 +68,10 @@ class EvaluateOptions(Settings):
     seed: int | None = setting(
         None, whole(0).or_(None), "Episode i is reset with seed + i. By default seeds are fresh."
     )
+    run_dir: str | None = setting(
+        None, PATH.or_(None), "Keep finished episodes here, so that a killed evaluation goes on."
+    )
+    step_timeout: float | str = setting("auto", _TIMEOUT, _TIMEOUT_HELP)
     deterministic: bool = setting(True, FLAG, "Act greedily, without exploring.")
     max_episode_steps: int | None = setting(
         None, _LIMIT, "Cut episodes after this many steps, in place of the env's own limit."

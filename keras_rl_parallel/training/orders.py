@@ -31,13 +31,18 @@ class Orders:
         self._known_actors = 0
         self._weights_sent: dict[int, Snapshot] = {}
         self._jobs: dict[int, list[EvaluationJob]] = collections.defaultdict(list)
-        self._next_evaluator = 0
+        self._evaluations_given = 0
+        self._is_finishing = False
 
     def has_free_actor(self) -> bool:
         newcomers = range(self._known_actors, len(self._pool))
         self._free.extend([*newcomers] * _ORDERS_PER_ACTOR)
         self._known_actors = len(self._pool)
-        return bool(self._free)
+        for _ in range(len(self._free)):
+            if self._pool.is_up(self._free[0]):
+                return True
+            self._free.rotate(-1)
+        return False
 
     def collect(self, steps: int, weights: Snapshot, exploration: EpsilonGreedy) -> None:
         """Give an order to the actor that has been free the longest."""
@@ -53,18 +58,28 @@ class Orders:
 
     def evaluate(self, number: int, weights: Snapshot, seeds: range, cap: int) -> None:
         """Spread an evaluation's episodes over the actors. They leave with the next orders."""
-        shares = min(len(self._pool), len(seeds))
+        self.assign(
+            EvaluationJob(number, self._policy(weights), EpsilonGreedy(), tuple(seeds), cap)
+        )
+
+    def assign(self, job: EvaluationJob) -> None:
+        everyone = range(len(self._pool))
+        actors = [actor for actor in everyone if self._pool.is_up(actor)] or list(everyone)
+        shares = min(len(actors), len(job.seeds))
         for share in range(shares):
-            own = tuple(seeds[share::shares])
-            job = EvaluationJob(number, self._policy(weights), EpsilonGreedy(), own, cap)
-            self._jobs[self._next_evaluator].append(job)
-            self._next_evaluator = (self._next_evaluator + 1) % len(self._pool)
+            actor = actors[self._evaluations_given % len(actors)]
+            self._jobs[actor].append(job.with_seeds(job.seeds[share::shares]))
+            self._evaluations_given += 1
+        if self._is_finishing:
+            self.finish_evaluations()
 
     def finish_evaluations(self) -> None:
+        self._is_finishing = True
         for actor in range(len(self._pool)):
             jobs = tuple(self._jobs.pop(actor, ()))
-            order = Order(self._inbox.new_ticket(), evaluations=jobs, finish_evaluations=True)
-            self._pool.send(actor, order)
+            if jobs or self._pool.is_up(actor):
+                order = Order(self._inbox.new_ticket(), evaluations=jobs, finish_evaluations=True)
+                self._pool.send(actor, order)
 
     def halt(self) -> None:
         for actor in range(len(self._pool)):

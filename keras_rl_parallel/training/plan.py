@@ -2,20 +2,22 @@
 
 import dataclasses
 import math
-import statistics
 
 from keras_rl_parallel.training.budget import Budget
 from keras_rl_parallel.training.options import FitOptions, given_or
 
 # Below these step times, the forward pass is a large part of a step, and worth batching.
-_ENVS_BY_STEP_SECONDS = ((100e-6, 32), (400e-6, 8))
+_ENVS_BY_STEP_SECONDS = ((100e-6, 64), (400e-6, 8))
 _SLOW_STEP_SECONDS = 5e-3
 _FORWARD_SECONDS = 25e-6
 _EPISODES_PER_ENV = 4
 _UNKNOWN_EPISODE_LENGTH = 250
-_CHUNK_SECONDS = 0.02
+CHUNK_SECONDS = 0.05
 # Actors run ahead of the learner by at most about this share of the budget.
 _LEAD_SHARE = 0.015
+# An actor that takes less of a core than this mostly waits, and several can share one.
+_WAITING_SHARE = 0.4
+_MAX_WAITING_ACTORS = 32
 _SYNC_MAX_ACTORS = 8
 _SYNC_MAX_SEND_EVERY = 128
 
@@ -27,6 +29,7 @@ class Facts:
     budget: Budget
     episode_limit: int | None
     step_seconds: float | None
+    busy_share: float  # Of a core, for one stepping actor and its children.
     learner_seconds_per_step: float
     steps_per_block: int
     buffer_size: int
@@ -60,7 +63,8 @@ def make_plan(options: FitOptions, facts: Facts, *, has_eval_env: bool) -> Plan:
         room_for_actors = max(1, room // given_or(options.envs_per_actor, 1))
         actors = given_or(options.actors, min(_useful_actors(facts, envs), room_for_actors))
     if options.envs_per_actor == "auto":
-        envs = max(1, min(envs, room // actors, facts.buffer_size // (4 * actors)))
+        # These only save time on forward passes, so they get twice as many episodes each.
+        envs = max(1, min(envs, room // (2 * actors), facts.buffer_size // (4 * actors)))
 
     automatic_episodes, training_per_evaluation_step = _affordable_evaluation(facts, envs)
     episodes = given_or(options.eval_episodes, automatic_episodes)
@@ -105,13 +109,16 @@ def _useful_actors(facts: Facts, envs: int) -> int:
     ) / facts.learner_seconds_per_step
     # The learner needs a core to itself unless it would mostly wait.
     cores = facts.cores if actors_per_learner > 2 * facts.cores else facts.cores - 1
+    if facts.busy_share < _WAITING_SHARE:
+        sharing = int(0.8 * facts.cores / max(facts.busy_share, 0.01))
+        cores = max(facts.cores, min(sharing, _MAX_WAITING_ACTORS))
     return max(1, min(math.ceil(1.5 * actors_per_learner), cores, facts.actors_that_fit))
 
 
 def _send_every(options: FitOptions, facts: Facts, actors: int, envs: int) -> int:
     steps = facts.budget.guessed_steps
     automatic = min(
-        _CHUNK_SECONDS / facts.step_seconds if facts.step_seconds else _SYNC_MAX_SEND_EVERY,
+        CHUNK_SECONDS / facts.step_seconds if facts.step_seconds else _SYNC_MAX_SEND_EVERY,
         _LEAD_SHARE * steps / (2 * actors + 2),
         facts.steps_per_block,
         given_or(options.eval_every, steps),
@@ -120,29 +127,3 @@ def _send_every(options: FitOptions, facts: Facts, actors: int, envs: int) -> in
     # Every actor must get a share of the budget, and every env a turn in each order.
     turns = max(1, min(wanted, steps // actors, facts.buffer_size // 2) // envs)
     return turns * envs
-
-
-class StepTimer:
-    """Times the env over a run's first steps, which count as training like any others."""
-
-    def __init__(self) -> None:
-        self._samples: list[float] = []
-        self._steps = 0
-        self._seconds = 0.0
-
-    def add(self, steps: int, seconds: float) -> None:
-        self._samples.append(seconds / steps)
-        self._steps += steps
-        self._seconds += seconds
-
-    @property
-    def is_settled(self) -> bool:
-        return self._steps >= 96 or (self._seconds > 0.25 and len(self._samples) >= 3)
-
-    @property
-    def step_seconds(self) -> float:
-        return max(statistics.median_low(self._samples), 1e-7) if self._samples else 1.0
-
-    @property
-    def order_size(self) -> int:
-        return max(1, min(16, int(_CHUNK_SECONDS / self.step_seconds)))

@@ -1,12 +1,14 @@
 """Writes what happens in a run into its History, and tells the callbacks."""
 
 import time
+from collections.abc import Callable
 
 from keras_rl_parallel.actors.info import unpack_info
-from keras_rl_parallel.actors.messages import Report
+from keras_rl_parallel.actors.messages import Fault, Report
 from keras_rl_parallel.callbacks.base import Progress, RunView
 from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.training.budget import Budget
+from keras_rl_parallel.training.faults import FaultLog
 from keras_rl_parallel.training.meter import Meter
 from keras_rl_parallel.training.observers import Observers
 from keras_rl_parallel.training.results import Evaluation
@@ -20,7 +22,8 @@ class Recorder:
     def __init__(
         self, trainee: Trainee, budget: Budget, observers: Observers, view: RunView, started: float
     ) -> None:
-        self.staffing = ""
+        self._staffing = ""
+        self._faults = FaultLog(view.folder)
         self._trainee = trainee
         self._history = trainee.state.history
         self._budget = budget
@@ -29,7 +32,7 @@ class Recorder:
         self._meter = Meter()
         self._started = self._reported_at = started
         self._earlier_seconds = self._history.seconds
-        self._reported_fraction = 0.0
+        self._reported_fraction = -1.0
         self._reported_step = self._history.steps
 
     def chunk(self, report: Report, weights: Snapshot) -> None:
@@ -44,7 +47,7 @@ class Recorder:
         self._view.weights = weights
         columns = self._history.history
         for episode in report.episodes:
-            if not self._budget.episodes_left or self._trainee.agent.stop_training:
+            if self._budget.episodes_left <= 0 or self._trainee.agent.stop_training:
                 return
             logs = {
                 "episode_return": episode.episode_return,
@@ -66,30 +69,47 @@ class Recorder:
             self._meter.average(f"learner/{name}", total, updates)
 
     def evaluation(self, weights: Snapshot, step: int, result: Evaluation) -> None:
-        names = ("mean", "std", "ci95", "returns", "lengths", "capped")
+        names = ("mean", "std", "ci95", "returns", "lengths", "capped", "missing")
         logs = {"step": step, **{name: getattr(result, name) for name in names}}
         self._history.evaluations.append(logs)
         self._view.weights = weights
         self._observers.evaluation(logs)
 
-    def progress(self, *, last: bool = False, note: str = "") -> None:
-        now, fraction, step = time.monotonic(), self._budget.fraction, self._history.steps
-        is_due = (
-            now - self._reported_at >= _REPORT_SECONDS
-            or fraction - self._reported_fraction >= _REPORT_FRACTION
-        )
-        if not (is_due or last):
-            return
-        scalars = {}
+    def fault(self, fault: Fault, *, counts_episodes: bool) -> None:
+        self._history.restarts += 1
+        if counts_episodes:
+            broken = int(min(fault.broken_episodes, self._budget.episodes_left))
+            self._history.broken_episodes += broken
+            self._budget.episodes_spent += broken
+        self._faults.add(fault, self._history.steps)
+
+    def progress(self, staffing: Callable[[], str], note: str) -> None:
+        if (
+            time.monotonic() - self._reported_at >= _REPORT_SECONDS
+            or self._budget.fraction - self._reported_fraction >= _REPORT_FRACTION
+        ):
+            self._staffing = staffing()
+            self._report(note, last=False)
+
+    def finish(self) -> None:
+        self._report("", last=True)
+
+    def update_seconds(self) -> None:
+        self._history.seconds = self._earlier_seconds + time.monotonic() - self._started
+
+    def _report(self, note: str, *, last: bool) -> None:
+        fraction, step, scalars = self._budget.fraction, self._history.steps, {}
         # A curve gets one point for a step, so the last step's point waits for the owed updates.
-        if last or (step > self._reported_step and not self._budget.exhausted):
+        is_ending = self._budget.exhausted or self._trainee.agent.stop_training
+        if step > self._reported_step and (last or not is_ending):
             exploration = self._trainee.exploration(step).scalars()
             scalars = {
                 **self._meter.take(last=last),
                 **{f"policy/{name}": value for name, value in exploration.items()},
                 "replay/size": min(self._trainee.limiter.steps, self._trainee.replay.storage.rows),
+                "faults/restarts": self._history.restarts,
             }
             self._reported_step = step
-        self._reported_at, self._reported_fraction = now, fraction
-        self._history.seconds = self._earlier_seconds + now - self._started
-        self._observers.progress(Progress(step, min(fraction, 1.0), self.staffing, note, scalars))
+        self._reported_at, self._reported_fraction = time.monotonic(), fraction
+        self.update_seconds()
+        self._observers.progress(Progress(step, min(fraction, 1.0), self._staffing, note, scalars))

@@ -21,9 +21,11 @@ class History:
         steps: Env steps taken for training.
         updates: Gradient updates.
         restarts: Actors that were replaced.
+        broken_episodes: Episodes that a fault cut off. They are not in `history`.
         seconds: Time spent in `fit`.
-        stop_reason: "steps", "episodes", "stop_training", a `StopOn`'s reason, "interrupted" or
-            "error"; None while the run goes on.
+        stop_reason: "steps", "episodes", "stop_training", a `StopOn`'s reason, "interrupted"
+            (Ctrl-C), "terminated" (SIGTERM), "stopped" (`krp stop`) or "error";
+            None while the run goes on.
         run_dir: The run's folder, if it has one.
     """
 
@@ -37,6 +39,7 @@ class History:
     steps: int = 0
     updates: int = 0
     restarts: int = 0
+    broken_episodes: int = 0
     seconds: float = 0.0
     stop_reason: str | None = None
     run_dir: Path | None = None
@@ -48,11 +51,13 @@ class Evaluation:
 
     Attributes:
         capped: How many episodes were stopped because they seemed never to end.
+        missing: How many episodes are left out, because faults kept breaking them.
     """
 
     returns: list[float]
     lengths: list[int]
     capped: int = 0
+    missing: int = 0
 
     @property
     def mean(self) -> float:

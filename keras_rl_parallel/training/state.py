@@ -17,12 +17,27 @@ from keras_rl_parallel.storage.run_folder import RunFolder
 from keras_rl_parallel.training.results import History
 
 
+@dataclasses.dataclass(frozen=True)
+class SavedSoFar:
+    """The checkpoint that the next one builds on."""
+
+    number: int = 0
+    newest_seen: int = 0  # Higher than `number` if that one was damaged.
+    written: int = 0
+    open_serials: list[int] = dataclasses.field(default_factory=list)
+    segments: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+
 @dataclasses.dataclass
 class RunState:
     seed: int
     history: History = dataclasses.field(default_factory=History)
     # The steps that "auto" schedules are spread over: the first call's budget.
     horizon: float | None = None
+    horizon_is_open: bool = False  # It follows a budget of episodes that is not spent yet.
+    finished_budget: list[int | None] | None = None  # The last call's, if that came to its end.
+    step_seconds: float | None = None
+    saved: SavedSoFar = dataclasses.field(default_factory=SavedSoFar)
     latest: Snapshot | None = None
     ranking: Ranking = dataclasses.field(default_factory=Ranking)
     folder: RunFolder | None = None
@@ -46,3 +61,4 @@ class Trainee:
     exploration: Callable[[int], EpsilonGreedy]
     settings: Callable[[], dict[str, Any]]
     save: Callable[[Candidate, Path], None]
+    read_snapshot: Callable[[Path], Snapshot]

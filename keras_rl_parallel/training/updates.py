@@ -54,6 +54,10 @@ class Updates:
         self._count(count, weights)
         return count, dict(zip(self._learner.update.metrics, sums.tolist(), strict=True))
 
+    def await_idle(self) -> int:
+        """Let the learner catch up. Return the updates that have run but are not absorbed."""
+        return sum(self._in_flight.values()) if self._thread.await_idle() else 0
+
     def close(self) -> None:
         """Stop the learner. Blocks that ran but were not absorbed still count."""
         self._thread.close()

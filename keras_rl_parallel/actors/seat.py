@@ -1,0 +1,121 @@
+"""One actor's place in the pool, which outlasts the processes that fill it."""
+
+import dataclasses
+import math
+import threading
+import time
+
+from keras_rl_parallel.actors.local import LocalActor
+from keras_rl_parallel.actors.messages import (
+    Command,
+    EvaluationJob,
+    Fault,
+    Halt,
+    Order,
+    Report,
+    Staffing,
+)
+from keras_rl_parallel.actors.policy import Policy
+from keras_rl_parallel.actors.process import ProcessActor
+from keras_rl_parallel.actors.watchdog import Silence
+from keras_rl_parallel.replay.chunk import OPEN
+
+_FIRST_BACKOFF_SECONDS = 0.25
+_LONGEST_BACKOFF_SECONDS = 30.0
+# A fault breaks the episodes of all of an actor's envs, so fewer steps each than this is too few.
+_STEPS_PER_ENV_AND_LIFE = 1000
+
+
+class Seat:
+    """Remembers what its actor was told and still owes, so that a new one can take over."""
+
+    def __init__(self, number: int, *, may_shed_envs: bool) -> None:
+        self.number = number
+        self.actor: ProcessActor | LocalActor | None = None
+        self.life = 0
+        self.barren_lives = 0  # In a row, each ending before it delivered a step.
+        self.staffing = Staffing(())
+        self.most_envs: float = math.inf
+        self.silence = Silence()
+        self._may_shed_envs = may_shed_envs
+        self._policy: Policy | None = None
+        self._has_policy = False
+        self._is_halted = False
+        self._waiting: list[Command] = []
+        self._tickets: dict[int, None] = {}
+        self._jobs: list[EvaluationJob] = []
+        self._open_episodes: set[int] = set()
+        self._steps = 0
+        self._restart_at = 0.0
+        self._retiring: threading.Thread | None = None
+
+    @property
+    def may_restart(self) -> bool:
+        """Only once the old actor and its children are gone: they hold the envs' ports."""
+        is_clear = self._retiring is None or not self._retiring.is_alive()
+        return self.actor is None and is_clear and time.monotonic() >= self._restart_at
+
+    def fill(self, actor: ProcessActor | LocalActor) -> None:
+        self.actor, self.silence, self._steps, self._has_policy = actor, Silence(), 0, False
+        waiting, self._waiting = self._waiting, []
+        for command in [self.staffing, *[Halt()] * self._is_halted, *waiting]:
+            self.send(command)
+
+    def send(self, command: Command) -> None:
+        if isinstance(command, Staffing):
+            self.staffing = command
+        self._is_halted |= isinstance(command, Halt)
+        if self.actor is None:
+            self._waiting += [command] if isinstance(command, Order) else []
+            return
+        if isinstance(command, Order):
+            self._policy = command.policy or self._policy
+            if not self._has_policy and self._policy:
+                command, self._has_policy = dataclasses.replace(command, policy=self._policy), True
+            self._tickets[command.ticket] = None
+            self._jobs += command.evaluations
+        self.actor.send(command)
+
+    def book(self, report: Report) -> None:
+        if report.done and report.ticket is not None:
+            del self._tickets[report.ticket]
+        if chunk := report.chunk:
+            self._steps += len(chunk)
+            self.barren_lives = 0
+            self._open_episodes.difference_update(chunk.streams.tolist())
+            self._open_episodes.update(chunk.streams[chunk.endings == OPEN].tolist())
+        for episode in report.evaluated:
+            jobs = [job.without(episode.evaluation, episode.seed) for job in self._jobs]
+            self._jobs = [job for job in jobs if job.seeds]
+
+    def vacate(self, message: str) -> list[Report | Fault]:
+        """Retire the failed actor. Return the ends of its open orders, and then the fault."""
+        assert self.actor is not None
+        if isinstance(self.actor, LocalActor):
+            self.actor.close()
+        else:
+            self._retiring = threading.Thread(target=self.actor.retire, daemon=True)
+            self._retiring.start()
+        # Evaluation bounds its own retries, and its faults must not end a healthy training.
+        self.barren_lives += not self._steps and not self._jobs
+        backoff = _FIRST_BACKOFF_SECONDS * 2 ** min(self.barren_lives - 1, 16)
+        delay = min(backoff, _LONGEST_BACKOFF_SECONDS) if self.barren_lives else 0
+        self._restart_at = time.monotonic() + delay
+        self._shed_envs()
+
+        broken = max(len(self._open_episodes), int(bool(self._steps) and not self._jobs))
+        events: list[Report | Fault] = [Report(self.number, t, done=True) for t in self._tickets]
+        events.append(Fault(self.number, message, broken, tuple(self._jobs)))
+        self.actor, self._tickets, self._jobs, self._open_episodes = None, {}, [], set()
+        self.life += 1
+        return events
+
+    def await_retirement(self) -> None:
+        if self._retiring:
+            self._retiring.join()
+
+    def _shed_envs(self) -> None:
+        envs = len(self.staffing.training)
+        if self._may_shed_envs and envs > 1 and self._steps < envs * _STEPS_PER_ENV_AND_LIFE:
+            self.most_envs = kept = max(1, min(envs // 2, self._steps // _STEPS_PER_ENV_AND_LIFE))
+            self.staffing = Staffing(self.staffing.training[:kept], self.staffing.evaluation[:kept])

@@ -1,0 +1,84 @@
+"""`krp status` and `krp stop`. They read a run's folder, and never load TensorFlow."""
+
+import argparse
+import time
+from typing import Any
+
+from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.common.screen import ProgressLine
+from keras_rl_parallel.storage.journal import read_journal
+from keras_rl_parallel.storage.ownership import read_status, request_stop
+from keras_rl_parallel.storage.run_folder import RunFolder
+from keras_rl_parallel.training.checkpoint import newest_description
+
+_RECENT_FAULTS = 5
+_STOP_SECONDS = 120
+
+
+def add_status_and_stop(commands: Any) -> None:
+    for name, run, help in [
+        ("status", _status, "Show how a run is doing."),
+        ("stop", _stop, "Make a run checkpoint and end, and wait until it has."),
+    ]:
+        parser = commands.add_parser(name, help=help, description=help)
+        parser.add_argument("run_dir", metavar="RUN_DIR")
+        parser.set_defaults(run=run, parser=parser)
+
+
+def _read(folder: RunFolder) -> dict[str, Any]:
+    if (status := read_status(folder)) is None:
+        raise RunError(f"{folder.path} holds no run. Pass the folder that has its config.json.")
+    return status
+
+
+def _status(arguments: argparse.Namespace) -> None:
+    folder = RunFolder.at(arguments.run_dir)
+    status, say = _read(folder), ProgressLine(bar=False).say
+    detail = {
+        "running": f"process {status.get('pid')}",
+        "dead": f"last heard of {_when(status.get('time'))}; go on with --resume or resume=True",
+        "failed": _gist(status.get("error") or ""),
+    }.get(status["state"], status.get("stop_reason"))
+    say(f"state: {status['state']}" + (f" ({detail})" if detail else ""))
+    if "step" in status:
+        counts = f"step {status['step']:,}, {status['episodes']:,} episodes"
+        say(f"progress: {status['fraction']:.0%}, {counts}")
+    for best in status.get("best", []):
+        if best["score"] is not None:
+            monitor = best["monitor"].replace("_", " ")
+            say(f"best: {monitor} {best['score']:.6g} at step {best['step']:,}")
+    saved = newest_description(folder)
+    say("checkpoint: " + (f"step {saved['history']['steps']:,}" if saved else "none yet"))
+    faults = read_journal(folder.faults)
+    say(f"faults: {len(faults):,}")
+    for fault in faults[-_RECENT_FAULTS:]:
+        say(f"  {_when(fault['time'])}, step {fault['step']:,}: {_gist(fault['message'])}")
+
+
+def _stop(arguments: argparse.Namespace) -> None:
+    folder = RunFolder.at(arguments.run_dir)
+    if (state := _read(folder)["state"]) != "running":
+        print(f"Nothing to stop: the run's state is {state}.")
+        return
+    request_stop(folder)
+    deadline = time.monotonic() + _STOP_SECONDS
+    while (status := _read(folder))["state"] == "running":
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"The run has not stopped after {_STOP_SECONDS} s, as it is inside a callback or "
+                f"an env in its own process. It will when that returns; `kill {status.get('pid')}` "
+                "makes it checkpoint and end now."
+            )
+        time.sleep(0.1)
+    _status(arguments)
+
+
+def _when(seconds: float | None) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds)) if seconds else "never"
+
+
+def _gist(message: str) -> str:
+    """The first line, which says where, and the last, which in a traceback says what."""
+    lines = [line.strip() for line in message.splitlines() if line.strip()]
+    gist = " ".join(lines[:1] + (lines[-1:] if "Traceback" in message else []))
+    return "".join(letter if letter.isprintable() else " " for letter in gist[:300])

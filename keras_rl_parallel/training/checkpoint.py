@@ -1,0 +1,206 @@
+"""Saves all of a run's state, at the cost of what is new, and restores it."""
+
+import dataclasses
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+
+from keras_rl_parallel.actors.policy import Program
+from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.learner.loop import Learner
+from keras_rl_parallel.learner.weights import Snapshot
+from keras_rl_parallel.replay.storage import Storage
+from keras_rl_parallel.storage.checkpoints import CheckpointFiles, Damaged
+from keras_rl_parallel.storage.ranking import Candidate, Ranking
+from keras_rl_parallel.storage.run_folder import RunFolder
+from keras_rl_parallel.training.results import History
+from keras_rl_parallel.training.state import SavedSoFar, Trainee
+
+# A smaller last segment is rewritten with the new rows, so that a slow run makes few files.
+_SMALL_SEGMENT_BYTES = 1 << 20
+_LARGEST_SEGMENT_BYTES = 64 << 20
+_PLAIN_STATE = ("seed", "horizon_is_open", "evaluation_cap", "step_seconds", "finished_budget")
+_PLAIN_HISTORY = ("steps", "restarts", "broken_episodes", "seconds", "stop_reason", "evaluations")
+
+
+def save(
+    trainee: Trainee, learner: Learner, program: Program, folder: RunFolder, unbooked_updates: int
+) -> None:
+    """Write a checkpoint while the learner is idle. It changes nothing that the run decides by.
+
+    `unbooked_updates` have run, but the run has not taken in their results yet.
+    """
+    state, history, saved = trainee.state, trainee.state.history, trainee.state.saved
+    arrays = learner.get_state()
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        return  # The run is about to find that out. The last good checkpoint must stay.
+    files = CheckpointFiles(folder.checkpoints)
+    number = max(files.numbers(), default=0) + 1
+    try:
+        if not saved.number:
+            trainee.save(Candidate(Snapshot(arrays["weights"], 0), 0, "last"), files.model)
+        segments = _save_new_rows(trainee, files, number)
+        sampler, sampler_arrays = trainee.replay.get_state()
+        arrays |= sampler_arrays
+        arrays |= {f"episodes_{name}": np.array(c) for name, c in history.history.items()}
+        ranked = state.ranking.candidates
+        arrays |= {f"best_{place}": c.snapshot.weights for place, c in enumerate(ranked)}
+        limiter = dataclasses.replace(
+            trainee.limiter, updates=trainee.limiter.updates + unbooked_updates
+        )
+        description = {
+            **identity(trainee, learner, program),
+            "settings": trainee.settings(),
+            "state": {name: getattr(state, name) for name in _PLAIN_STATE},
+            "horizon": None if state.horizon == math.inf else state.horizon,
+            "evaluated_on": state.evaluated_on,
+            "history": {name: getattr(history, name) for name in _PLAIN_HISTORY},
+            "updates": history.updates + unbooked_updates,
+            "limiter": dataclasses.asdict(limiter),
+            "best": [[c.snapshot.updates, c.step, c.monitor, c.score] for c in ranked],
+            "best_is_outdated": state.ranking.is_outdated,
+            "sampler": sampler,
+            "rows": [trainee.replay.storage.oldest, trainee.replay.storage.written],
+            "segments": segments,
+        }
+        names = [files.write_arrays(f"{number:06}", arrays), *(s["file"] for s in segments)]
+        files.commit(number, description, names)
+    except RunError:
+        files.keep_only(files.numbers())  # Free the space that the broken save took.
+        raise
+    files.keep_only([number, saved.number])
+    storage = trainee.replay.storage
+    state.saved = SavedSoFar(number, number, storage.written, storage.open_serials(), segments)
+
+
+def _save_new_rows(trainee: Trainee, files: CheckpointFiles, number: int) -> list[dict[str, Any]]:
+    """Old rows never change, except those that awaited their step at the last save."""
+    storage, saved = trainee.replay.storage, trainee.state.saved
+    row_bytes = Storage.row_bytes(trainee.env.spaces.observation)
+    segments = [segment for segment in saved.segments if segment["end"] > storage.oldest]
+    start, reopened = saved.written, set(saved.open_serials)
+    if segments and (start - segments[-1]["start"]) * row_bytes < _SMALL_SEGMENT_BYTES:
+        small = segments.pop()
+        start, reopened = small["start"], reopened | set(small["reopened"])
+    start = max(start, storage.oldest)
+    older = sorted(serial for serial in reopened if storage.oldest <= serial < start)
+    stride = max(1, _LARGEST_SEGMENT_BYTES // row_bytes)
+    for part, first in enumerate(range(start, max(storage.written, start + 1), stride)):
+        end = min(first + stride, storage.written)
+        serials = np.concatenate([np.array(older, np.int64), np.arange(first, end)])
+        file = files.write_arrays(f"replay-{number:06}-{part}", storage.export_rows(serials))
+        segments.append({"file": file, "start": first, "end": end, "reopened": older})
+        older = []
+    return segments
+
+
+def identity(trainee: Trainee, learner: Learner, program: Program) -> dict[str, Any]:
+    """What must be the same for a checkpoint to fit."""
+    layers = [
+        op.function + "".join(str(list(shape)) for _, shape in op.weights.values())
+        for op in program.operations
+    ]
+    return {
+        "algorithm": trainee.name,
+        "spaces": dataclasses.asdict(trainee.env.spaces),
+        "network": " ".join(layers),
+        "optimizer": learner.describe_optimizers(),
+    }
+
+
+def newest_description(folder: RunFolder) -> dict[str, Any] | None:
+    files = CheckpointFiles(folder.checkpoints)
+    for number in files.numbers():
+        try:
+            return files.read(number)
+        except Damaged:
+            continue
+    return None
+
+
+def check_fits(trainee: Trainee, folder: RunFolder) -> None:
+    """Raise a RunError that names the difference. It only reads."""
+    stored = newest_description(folder) or folder.read_config()
+    if "spaces" not in stored:
+        return
+    spaces = Spaces.from_dict(stored["spaces"])
+    differences = [("spaces", str(spaces), str(trainee.env.spaces))]
+    if spaces == trainee.env.spaces:
+        ours = identity(trainee, *trainee.prepare())
+        names = ("algorithm", "network", "optimizer")
+        differences = [(n, stored[n], ours[n]) for n in names if stored.get(n, ours[n]) != ours[n]]
+    for name, theirs, given in differences:
+        raise RunError(
+            f"Cannot resume {folder.path} with other {name}. The run has: {theirs}. This agent "
+            f"has: {given}. Make the agent as before, or choose another `run_dir`."
+        )
+
+
+def restore(trainee: Trainee, folder: RunFolder) -> None:
+    """Take on the newest whole checkpoint, if there is any, and any best models saved since."""
+    files, damage = CheckpointFiles(folder.checkpoints), []
+    numbers = files.numbers()
+    for number in numbers:
+        try:
+            description = files.read(number)
+            for file in description["files"]:
+                files.read_arrays(file)  # Checked first, so that a failure changes nothing.
+        except Damaged as error:
+            damage.append(str(error))
+            continue
+        _take_on(trainee, files, description)
+        trainee.state.saved = SavedSoFar(
+            number, numbers[0], description["rows"][1], [], description["segments"]
+        )
+        if damage:
+            warnings.warn(
+                f"The newest checkpoint is damaged ({damage[0]}), so the one before it is used, "
+                f"from step {trainee.state.history.steps:,}.",
+                stacklevel=1,
+            )
+        break
+    else:
+        if damage:
+            raise RunError(
+                f"Every checkpoint in {files.folder} is damaged ({'; '.join(damage)}). To train on "
+                "from the best model, pass its file to `krp.load`."
+            )
+        trainee.state.saved = SavedSoFar()
+    trainee.state.folder = folder
+    trainee.state.history.run_dir = folder.path
+    trainee.state.ranking.adopt_files(folder, trainee.read_snapshot)
+
+
+def _take_on(trainee: Trainee, files: CheckpointFiles, description: dict[str, Any]) -> None:
+    state, arrays = trainee.state, files.read_arrays(description["files"][0])
+    learner, _ = trainee.prepare()
+    learner.set_state(arrays, description["updates"])
+    for name in _PLAIN_STATE:
+        setattr(state, name, description["state"][name])
+    state.horizon = description["horizon"]
+    state.evaluated_on = description["evaluated_on"] and tuple(description["evaluated_on"])
+    state.latest = Snapshot(arrays["weights"], description["updates"])
+    state.history = History(updates=description["updates"], **description["history"])
+    for name, column in state.history.history.items():
+        column += arrays[f"episodes_{name}"].tolist()
+    state.ranking = _ranking(description, arrays)
+
+    trainee.limiter.set_state(description["limiter"])
+    segments = (files.read_arrays(segment["file"]) for segment in description["segments"])
+    oldest, written = description["rows"]
+    trainee.replay.storage.import_rows(oldest, written, segments)
+    trainee.replay.set_state(description["sampler"], arrays)
+
+
+def _ranking(description: dict[str, Any], arrays: dict[str, Array]) -> Ranking:
+    ranking = Ranking()
+    ranking.is_outdated = description["best_is_outdated"]
+    ranking.candidates = [
+        Candidate(Snapshot(arrays[f"best_{place}"], updates), step, monitor, score)
+        for place, (updates, step, monitor, score) in enumerate(description["best"])
+    ]
+    return ranking

@@ -1,0 +1,132 @@
+"""Measures the env as a run starts, settles the plan, and grows the pool to it."""
+
+import dataclasses
+import math
+import statistics
+import time
+
+from keras_rl_parallel.actors.pool import ActorPool
+from keras_rl_parallel.common import machine
+from keras_rl_parallel.learner.loop import Learner
+from keras_rl_parallel.training.budget import Budget
+from keras_rl_parallel.training.options import FitOptions
+from keras_rl_parallel.training.plan import CHUNK_SECONDS, Facts, Plan, make_plan
+from keras_rl_parallel.training.state import Trainee
+
+_EPISODES_TO_LEARN_LENGTH = 3
+
+
+class Staffer:
+    """The steps that it times count as training like any others."""
+
+    def __init__(
+        self,
+        trainee: Trainee,
+        options: FitOptions,
+        budget: Budget,
+        pool: ActorPool,
+        learner: Learner,
+        *,
+        has_eval_env: bool,
+    ) -> None:
+        self.plan: Plan | None = None
+        self._trainee = trainee
+        self._options = options
+        self._budget = budget
+        self._pool = pool
+        self._learner = learner
+        self._has_eval_env = has_eval_env
+        self._samples: list[float] = []
+        self._steps = 0
+        self._seconds = 0.0
+        self._first_reading: tuple[float, float] | None = None
+        self._facts_to_revise: Facts | None = None
+
+    @property
+    def order_size(self) -> int:
+        if self.plan:
+            return self.plan.send_every
+        return max(1, min(16, int(CHUNK_SECONDS / self._step_seconds))) if self._samples else 1
+
+    @property
+    def slack(self) -> int:
+        return self.plan.slack if self.plan else max(32, 2 * len(self._pool) * self.order_size)
+
+    @property
+    def has_measured(self) -> bool:
+        enough = len(self._samples) >= (2 if self._seconds > 5 else 3)
+        return self._options.is_sync or (enough and (self._steps >= 96 or self._seconds > 0.25))
+
+    def time_steps(self, steps: int, seconds: float) -> None:
+        if self.plan is None:
+            self._samples.append(seconds / steps)
+            self._steps += steps
+            self._seconds += seconds
+            self._first_reading = self._first_reading or self._reading()
+
+    def settle(self) -> Plan:
+        options, pool, limiter = self._options, self._pool, self._trainee.limiter
+        self._trainee.state.step_seconds = self._step_seconds
+        facts = Facts(
+            budget=self._budget,
+            episode_limit=options.max_episode_steps or self._trainee.env.limit,
+            step_seconds=None if options.is_sync else self._step_seconds,
+            busy_share=self._busy_share(),
+            learner_seconds_per_step=self._learner.estimated_update_seconds
+            * limiter.updates_per_step,
+            steps_per_block=math.ceil(self._learner.block_capacity / limiter.updates_per_step),
+            buffer_size=self._trainee.replay.storage.capacity,
+            cores=machine.usable_cores(),
+            actors_that_fit=1 + machine.free_memory() // (2 * pool.bytes_per_actor() or 1),
+            is_local=pool.is_local,
+            can_copy=pool.can_copy,
+        )
+        self.plan = make_plan(options, facts, has_eval_env=self._has_eval_env)
+        # With a separate evaluation env, one actor and several differ in where it lives.
+        if not options.is_sync and (self.plan.actors > 1 or not self._has_eval_env):
+            self._facts_to_revise = facts
+        pool.staff(self.plan.actors, self.plan.envs_per_actor, self.plan.evaluation_envs)
+        return self.plan
+
+    def revise(self) -> None:
+        """Episodes that turn out short leave room in the budget for more actors."""
+        lengths = self._trainee.state.history.history["episode_length"]
+        if not (self.plan and self._facts_to_revise) or len(lengths) < _EPISODES_TO_LEARN_LENGTH:
+            return
+        facts = dataclasses.replace(self._facts_to_revise, episode_limit=max(lengths[-100:]))
+        self._facts_to_revise = None
+        actors = make_plan(self._options, facts, has_eval_env=self._has_eval_env).actors
+        if actors > self.plan.actors:
+            self.plan = dataclasses.replace(self.plan, actors=actors)
+            self._pool.staff(actors, self.plan.envs_per_actor, self.plan.evaluation_envs)
+
+    def describe(self) -> str:
+        def counted(count: int, one: str, many: str) -> str:
+            return f"{count} {one if count == 1 else many}"
+
+        if self.plan is None:
+            return ""
+        envs = counted(self.plan.envs_per_actor, "env", "envs")
+        processes = counted(self.plan.actors, "process", "processes")
+        where = f"{envs} in this process" if self._pool.is_local else f"{processes} x {envs}"
+        steps = counted(self.plan.send_every, "step", "steps")
+        return f"{where}, sending every {steps}, {self._options.mode}"
+
+    @property
+    def _step_seconds(self) -> float:
+        if not self._samples:
+            return self._trainee.state.step_seconds or 1.0
+        return max(statistics.median_low(self._samples), 1e-7)
+
+    def _reading(self) -> tuple[float, float]:
+        return time.monotonic(), self._pool.cpu_seconds() if len(self._pool) == 1 else math.inf
+
+    def _busy_share(self) -> float:
+        """How much of a core the first actor took, with its children, while it was stepping."""
+        if self._first_reading is None or self._pool.is_local:
+            return 1.0
+        now, cpu = self._reading()
+        # Against the env's own time, in case the actor was kept waiting for orders.
+        seconds = min(now - self._first_reading[0], self._seconds)
+        share = (cpu - self._first_reading[1]) / seconds if seconds > 0.15 else 1.0
+        return share if 0 <= share <= 1 else 1.0
