@@ -9,7 +9,7 @@ train: $(VENV)/installed
 	$(BIN)/krp train CartPole-v1
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

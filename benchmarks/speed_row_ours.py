@@ -2,7 +2,6 @@
 
 import time
 
-import numpy as np
 import psutil
 import rows
 import workloads as small
@@ -38,6 +37,7 @@ agent = krp.D3QN(
     batch_size=small.BATCH_SIZE,
     updates_per_step=small.UPDATES_PER_STEP,
     learning_rate=small.LEARNING_RATE,
+    reward_scale=small.REWARD_SCALE,
     buffer_size=small.BUFFER_SIZE,
     warmup_steps=small.WARMUP_STEPS,
     target_update_interval=small.TARGET_INTERVAL_UPDATES,
@@ -58,7 +58,6 @@ history = agent.fit(
 )
 started_at, steps, updates = watch.start
 seconds = time.time() - started_at
-returns = history.history["episode_return"]
 best = krp.load(history.run_dir / "best.keras", env=small.ENV)
 rows.report(
     {
@@ -66,7 +65,7 @@ rows.report(
         "updates_per_step": round((history.updates - updates) / (history.steps - steps), 4),
         "startup_seconds": round(watch.first_update_at - given["launched_at"], 2),
         "actor_megabytes": round(watch.actor_bytes / 1e6, 1),
-        "peak_return": round(float(np.convolve(returns, np.ones(100) / 100, "valid").max())),
+        "peak_return": small.peak_return(history.history["episode_return"]),
         "score": best.evaluate(100, verbose=0).mean,
     }
 )

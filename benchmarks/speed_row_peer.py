@@ -4,6 +4,7 @@ import importlib
 import time
 
 import gymnasium
+import numpy as np
 import rows
 import torch
 import workloads as small
@@ -19,6 +20,8 @@ class Stopwatch(BaseCallback):
         self.untimed_steps = untimed_steps
         self.first_update_at: float | None = None
         self.start: tuple[float, int, int] | None = None
+        self.returns: list[float] = []
+        self._running = np.zeros(given["envs"])
 
     def _on_rollout_start(self) -> None:
         if self.first_update_at is None:
@@ -27,6 +30,11 @@ class Stopwatch(BaseCallback):
             self.start = (time.time(), self.model.num_timesteps, self.model._n_updates)
 
     def _on_step(self) -> bool:
+        rewards, dones = self.locals["rewards"], self.locals["dones"]
+        self._running += rewards
+        self.returns += self._running[dones].tolist()
+        self._running[dones] = 0
+        rewards *= small.REWARD_SCALE  # In place, before they are stored.
         return True
 
 
@@ -58,5 +66,6 @@ rows.report(
         "steps_per_second": round((model.num_timesteps - steps) / (time.time() - started_at)),
         "updates_per_step": round((model._n_updates - updates) / (model.num_timesteps - steps), 4),
         "startup_seconds": round(watch.first_update_at - given["launched_at"], 2),
+        "peak_return": small.peak_return(watch.returns),
     }
 )

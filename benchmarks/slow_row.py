@@ -1,0 +1,75 @@
+"""One row of slow.py. It times a window once every env is running."""
+
+import time
+
+import rows
+import workloads as small
+from slow_env import Slow, summed_pss_megabytes
+
+WINDOW_SECONDS = 30
+
+
+class Window:
+    def __init__(self) -> None:
+        self._start: tuple[float, int] | None = None
+
+    def is_over(self, steps: int) -> bool:
+        self._start = self._start or (time.monotonic(), steps)
+        seconds = time.monotonic() - self._start[0]
+        if seconds >= WINDOW_SECONDS:
+            rate = round((steps - self._start[1]) / seconds, 1)
+            rows.report({"steps_per_second": rate, "megabytes": summed_pss_megabytes()})
+        return seconds >= WINDOW_SECONDS
+
+
+def ours(envs: int) -> None:
+    import keras_rl_parallel as krp
+
+    window, seen = Window(), set()
+
+    def is_over(logs: dict) -> bool:
+        seen.add(logs["actor"])
+        history = agent.history
+        return len(seen) == envs and history.updates > 50 and window.is_over(history.steps)
+
+    agent = krp.D3QN(
+        Slow,
+        hidden=small.HIDDEN,
+        batch_size=small.BATCH_SIZE,
+        updates_per_step=small.UPDATES_PER_STEP,
+        warmup_steps=100,
+        double=False,
+        dueling=False,
+        prioritized=False,
+        n_step=1,
+    )
+    stop = krp.callbacks.StopOn(is_over, 1)
+    agent.fit(100_000, actors=envs, eval_every=None, callbacks=[stop], verbose=0)
+
+
+def peer(envs: int) -> None:
+    import torch
+    from stable_baselines3 import DQN
+    from stable_baselines3.common.vec_env import SubprocVecEnv
+
+    torch.set_num_threads(1)
+    window, vector = Window(), SubprocVecEnv([Slow] * envs)
+    model = DQN(
+        "MlpPolicy",
+        vector,
+        policy_kwargs={"net_arch": small.HIDDEN},
+        batch_size=small.BATCH_SIZE,
+        buffer_size=small.BUFFER_SIZE,
+        train_freq=1,
+        gradient_steps=int(envs * small.UPDATES_PER_STEP),
+        learning_starts=100,
+    )
+    model.learn(
+        100_000, lambda *_: not (model._n_updates > 4 and window.is_over(model.num_timesteps))
+    )
+    vector.close()
+
+
+if __name__ == "__main__":
+    given = rows.inputs()
+    {"ours": ours, "stable_baselines3": peer}[given["library"]](given["envs"])
