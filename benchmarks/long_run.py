@@ -18,7 +18,7 @@ BUFFER_SIZE = 1_000_000
 
 
 class Memory(krp.callbacks.Callback):
-    """Reads the memory at each million steps after the replay has filled, and just before the end."""
+    """Reads the memory at each million steps once the replay is full, and near the end."""
 
     def __init__(self, steps: int) -> None:
         self.marks = [*range(BUFFER_SIZE + 100_000, steps, BUFFER_SIZE), steps - 20_000]

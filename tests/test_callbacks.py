@@ -53,7 +53,7 @@ def test_tensorboards_own_reader_finds_every_curve(finished):
     assert found["episode/return"][-1].value == 5
     assert found["learner/q"][-1].value == pytest.approx(0.85, abs=0.1)  # The share of right moves.
     assert found["learner/loss"][-1].value < found["learner/loss"][0].value / 10
-    assert 0 < max(point.value for point in found["policy/lag"]) < 100
+    assert all(0 < point.value < 100 for point in found["policy/lag"][2:])
     rates = [found[f"actors/{actor}/steps_per_second"][-1].value for actor in (0, 1)]
     assert sum(rates) == pytest.approx(found["speed/steps_per_second"][-1].value)
 

@@ -43,7 +43,8 @@ class Recorder:
         self._budget.steps_spent += steps
         self._meter.count("speed/steps_per_second", steps)
         self._meter.count(f"actors/{report.actor}/steps_per_second", steps)
-        self._meter.average("policy/lag", (self._history.updates - weights.updates) * steps, steps)
+        lag = self._history.updates + self._trainee.limiter.owed - weights.updates
+        self._meter.average("policy/lag", lag * steps, steps)
         self._view.weights = weights
         columns = self._history.history
         for episode in report.episodes:
