@@ -12,7 +12,8 @@ import toy_envs
 import keras_rl_parallel as krp
 
 QUIET = {"run_dir": None, "eval_every": None, "verbose": 0}
-SMALL = {"hidden": (16,), "batch_size": 16, "warmup_steps": 20, "learning_rate": 1e-2}
+# In the toy envs an action pays at once, so later rewards are only noise.
+SMALL = {"gamma": 0.3, "hidden": (16,), "batch_size": 16, "warmup_steps": 20, "learning_rate": 1e-2}
 
 
 def small_agent(env=toy_envs.Match, seed=0, **settings):

@@ -31,7 +31,7 @@ def test_import_help_and_a_bad_setting_do_not_load_tensorflow():
 def test_train_then_evaluate(capsys):
     write("my env.py", "import toy_envs\nclass Mine(toy_envs.Match): pass")
     flags = "--steps 1e3 --hidden 16,8 --no-dueling --learning-rate 1e-2 --max-grad-norm none"
-    more = "--seed 0 --format h5 --run-dir 007"
+    more = "--seed 0 --gamma 0.3 --format h5 --run-dir 007"
     done = run_python(
         "-m", "keras_rl_parallel", "train", "my env.py:Mine", *f"{flags} {more}".split()
     )

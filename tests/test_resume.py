@@ -227,7 +227,7 @@ def test_users_model_and_an_episode_budget_resume():
 
 def test_divergence_keeps_the_last_good_checkpoint(stored):
     before = files_of("run/checkpoints")
-    agent = small_agent(learning_rate=1e30, max_grad_norm=None)
+    agent = small_agent(learning_rate=3e38, max_grad_norm=None)
     with pytest.raises(krp.DivergenceError):
         agent.fit(5000, **RESUME)
     assert files_of("run/checkpoints") == before and Path("run/best.keras").exists()

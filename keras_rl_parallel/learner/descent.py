@@ -77,7 +77,7 @@ class Descent:
         # Adam's bias correction reads the same counter, and is wrong for fresh moments unless it
         # starts at 0. So only a schedule is shifted.
         if self._schedule_offset is not None:
-            self._schedule_offset.assign(updates - int(self.optimizer.iterations))
+            self._schedule_offset.assign(updates - int(self.optimizer.iterations.numpy()))
 
     def reload(self) -> None:
         """Call after assigning to the network's weights from outside."""
