@@ -22,7 +22,7 @@ class Inbox:
         self._ordered = ordered
         self._tickets = itertools.count()
         self._next_due = 0
-        self._held: dict[int | None, list[Report | BlockDone]] = collections.defaultdict(list)
+        self._held: dict[int | None, list[Reply]] = collections.defaultdict(list)
 
     def new_ticket(self) -> int:
         return next(self._tickets)
@@ -36,14 +36,16 @@ class Inbox:
             raise event
         if not isinstance(event, Reply):
             return []
-        if not self._ordered or isinstance(event, Fault):
+        if not self._ordered:
             return [event]
-        self._held[event.ticket].append(event)
+        # A fault queues up too, or it would overtake the steps that came before it.
+        ticket = self.new_ticket() if isinstance(event, Fault) else event.ticket
+        self._held[ticket].append(event)
         return self._take_due()
 
     def _take_due(self) -> list[Reply]:
         replies = self._held.get(self._next_due)
-        if not replies or not replies[-1].done:
+        if not replies or not (isinstance(replies[-1], Fault) or replies[-1].done):
             return []
         self._next_due += 1
-        return [*self._held.pop(self._next_due - 1)]
+        return self._held.pop(self._next_due - 1)
