@@ -84,6 +84,20 @@ def test_children_end_with_a_healthy_actor_even_if_close_hangs(tmp_path):
     eventually(lambda: is_gone(int(child.stem)), seconds=5)
 
 
+def test_close_that_always_hangs_does_not_hold_up_making_the_agent(monkeypatch):
+    class Stubborn(toy_envs.Match):
+        def __init__(self):
+            super().__init__()
+            self.child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"])
+
+        def close(self):
+            self.child.wait()
+
+    monkeypatch.setattr("keras_rl_parallel.envs.probe.CLOSE_SECONDS", 0.3)
+    with pytest.warns(UserWarning, match="`close` had not returned"):
+        small_agent(Stubborn)
+
+
 def test_others_go_on_while_a_reset_hangs(tmp_path):
     class Stuck(toy_envs.Match):
         def reset(self, **options):

@@ -141,6 +141,11 @@ def test_evaluation_uses_eval_env_and_shared_seeds():
     assert all(logs["returns"] == first["returns"] for logs in later)
 
 
+def test_evaluation_that_falls_due_while_the_env_is_timed_is_not_skipped():
+    history = small_agent().fit(200, actors=0, eval_every=50, run_dir=None, verbose=0)
+    assert [logs["step"] // 50 for logs in history.evaluations] == [1, 2, 3, 4]
+
+
 def test_endless_episode_trains_on_and_evaluation_stops_at_a_cap():
     agent = small_agent(toy_envs.Endless)
     with pytest.warns(UserWarning, match="had not ended after 1,000 steps") as warned:

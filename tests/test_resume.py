@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import keras
@@ -7,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import toy_envs
-from helpers import QUIET, small_agent, weights_of
+from helpers import QUIET, small_agent, user_environment, weights_of, write
 from test_callbacks import curves
 
 import keras_rl_parallel as krp
@@ -158,6 +160,47 @@ def test_full_disk_leaves_the_checkpoint_before(stored, monkeypatch):
     with pytest.warns(UserWarning, match="checkpoint could not be written.*No space"):
         assert small_agent().fit(1100, **RESUME).steps == 1100
     assert files_of("run/checkpoints") == before
+
+
+def test_run_outlasts_a_disk_that_really_fills_with_no_dev_shm():
+    if subprocess.run("unshare -rm mount -t tmpfs none /dev/shm", shell=True).returncode:
+        pytest.skip("cannot mount in a namespace here")
+    script = """
+        import contextlib, pathlib, helpers, keras_rl_parallel as krp
+
+        class Fill(krp.callbacks.Callback):
+            def on_episode_end(self, episode, logs):
+                with contextlib.suppress(OSError), open("disk/filler", "ab", buffering=0) as file:
+                    while True:
+                        file.write(bytes(4096))
+
+        options = {"run_dir": "disk/run", "resume": True, "actors": 1, "verbose": 0}
+        helpers.small_agent().fit(200, **options)
+        full = helpers.small_agent().fit(2000, callbacks=[Fill()], checkpoint_every=0.1, **options)
+        pathlib.Path("disk/filler").unlink()
+        print(full.steps, krp.load("disk/run").history.steps)
+        print(helpers.small_agent().fit(400, **options).steps)
+        print(len(pathlib.Path("disk/run/episodes.csv").read_text().splitlines()))
+    """
+    Path("disk").mkdir()
+    mounts = "mount -t tmpfs -o size=4m none disk && mount -t tmpfs -o ro none /dev/shm"
+    done = subprocess.run(
+        [
+            "unshare",
+            "-rm",
+            "sh",
+            "-c",
+            f'{mounts} && "$@"',
+            "sh",
+            sys.executable,
+            write("s.py", script),
+        ],
+        capture_output=True,
+        text=True,
+        env=user_environment(),
+    )
+    assert done.stdout.split() == ["2000", "200", "400", "81"], done.stderr
+    assert "No space left" in done.stderr and "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 import toy_envs
-from helpers import QUIET, eventually, is_gone, small_agent, user_environment, write
+from helpers import QUIET, eventually, is_gone, run_python, small_agent, user_environment, write
 
 import keras_rl_parallel as krp
 from keras_rl_parallel.cli.main import main
@@ -36,11 +36,11 @@ TRAIN = ["train", "env.py:Freezing", "--run-dir=run", "--resume"]
 
 
 @contextlib.contextmanager
-def detached_run(*, freeze):
+def detached_run(*more_flags, freeze):
     write("env.py", ENV)
     flags = ["--steps=1e9", "--actors=2", "--hidden=8", "--checkpoint-every=0.3"]
     with subprocess.Popen(
-        [sys.executable, "-m", "keras_rl_parallel", *TRAIN, *flags],
+        [sys.executable, "-m", "keras_rl_parallel", *TRAIN, *flags, *more_flags],
         env=user_environment(),
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
@@ -86,6 +86,41 @@ def test_killed_run_leaves_no_process_shows_as_dead_and_resumes(capsys):
     total = krp.load("run").history.steps + 100
     assert main([*TRAIN, f"--steps={total}", "--verbose=0"]) == 0  # `hidden` is the run's own.
     assert f"state: finished (steps)\nprogress: 100%, step {total:,}" in status(capsys)
+
+
+def test_machine_that_sleeps_is_not_taken_for_a_hang(capsys):
+    with detached_run("--step-timeout=2", freeze=False) as run:
+        everyone = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
+        for process in everyone:
+            process.suspend()
+        time.sleep(4)
+        for process in everyone:  # The run wakes first, and finds its actors silent.
+            process.resume()
+            time.sleep(0.1)
+        assert main(["stop", "run"]) == 0
+    assert "faults: 0" in capsys.readouterr().out
+
+
+def test_killed_evaluation_goes_on_from_its_finished_episodes():
+    source = """
+        import os, time, toy_envs
+
+        class Noted(toy_envs.Match):
+            def reset(self, *, seed=None):
+                print(seed, file=open("seeds", "a"), flush=True)
+                if seed == 3 and toy_envs.is_first("killed"):
+                    time.sleep(0.5)
+                    os.kill(os.getppid(), 9)
+                    time.sleep(300)
+                return super().reset(seed=seed)
+    """
+    write("noted.py", source)
+    small_agent().save("model.keras")
+    command = ["evaluate", "model.keras", "--env=noted.py:Noted", "--episodes=5", "--seed=0"]
+    command += ["--actors=1", "--run-dir=run"]
+    assert run_python("-m", "keras_rl_parallel", *command).returncode == -9
+    assert main(command) == 0
+    assert Path("seeds").read_text().split() == list("012334")
 
 
 def test_krp_stop_ends_a_detached_run(capsys):

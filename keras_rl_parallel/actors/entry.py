@@ -22,6 +22,7 @@ from keras_rl_parallel.actors.messages import (
 )
 from keras_rl_parallel.actors.worker import Worker
 from keras_rl_parallel.common.errors import EnvError, users_traceback
+from keras_rl_parallel.common.machine import CLOSE_SECONDS
 from keras_rl_parallel.envs.registry import import_registrations
 
 _Commands = queue.SimpleQueue[Staffing | Order | None]
@@ -104,7 +105,7 @@ def _listen(incoming: IO[bytes], commands: _Commands, worker: Worker) -> None:
     except (EOFError, OSError):
         worker.halted = worker.dismissed = True
         commands.put(None)
-        time.sleep(family.CLOSE_SECONDS)
+        time.sleep(CLOSE_SECONDS)
         _kill_children()
         os._exit(1)
 

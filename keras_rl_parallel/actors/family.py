@@ -8,10 +8,10 @@ from collections.abc import Collection
 
 import psutil
 
+from keras_rl_parallel.common.machine import CLOSE_SECONDS
+
 # Set for each actor, and inherited even by children that leave its process group.
 MARKER = "KRP_ACTOR"
-# How long envs get to close once the run is over or its process is gone.
-CLOSE_SECONDS = 5.0
 
 
 def kill_family(marker: str, groups: Collection[int] = ()) -> None:

@@ -16,7 +16,7 @@ from keras_rl_parallel.actors.messages import Command, Failure, Report, Setup, S
 from keras_rl_parallel.actors.process import Janitor, ProcessActor
 from keras_rl_parallel.actors.seat import Seat
 from keras_rl_parallel.actors.watchdog import Watchdog
-from keras_rl_parallel.common.machine import tree_cpu_seconds, tree_memory
+from keras_rl_parallel.common.machine import CLOSE_SECONDS, tree_cpu_seconds, tree_memory
 from keras_rl_parallel.envs.indices import IndexLease
 from keras_rl_parallel.envs.registry import export_registrations
 from keras_rl_parallel.envs.source import CannotCopy
@@ -47,7 +47,7 @@ class ActorPool:
         *,
         local: bool,
         copies: bool = False,
-        step_timeout: float | None = None,
+        step_timeout: float | str = "auto",
         may_shed_envs: bool = False,
     ) -> None:
         """`copies` says that a local pool is to run more than one env."""
@@ -62,7 +62,8 @@ class ActorPool:
         self.entropy = setup.entropy
         self._setup = self._portable(setup, local) if copies or not local else setup
         self.is_local = local or not self.can_copy
-        if self.is_local and step_timeout:
+        seconds = None if isinstance(step_timeout, str) else step_timeout
+        if self.is_local and seconds:
             raise ValueError(
                 "`step_timeout` needs actor processes, as an env in this process cannot be "
                 "killed. Use `actors=1` or more, with an env that can be copied."
@@ -70,7 +71,7 @@ class ActorPool:
         if not self.is_local:
             self._setup = dataclasses.replace(self._setup, registrations=export_registrations())
         self._may_shed_envs = may_shed_envs
-        self._watchdog = Watchdog(step_timeout)
+        self._watchdog = Watchdog(seconds)
         self._events: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._ready: collections.deque[object] = collections.deque()
         self._seats: list[Seat] = []
@@ -138,7 +139,7 @@ class ActorPool:
         for actor in self._processes():
             actor.dismiss()
 
-    def close(self, seconds: float = family.CLOSE_SECONDS) -> None:
+    def close(self, seconds: float = CLOSE_SECONDS) -> None:
         """Give envs so long to close, then kill whatever is left."""
         if self._is_closed:
             return

@@ -16,6 +16,7 @@ from typing import IO
 
 from keras_rl_parallel.actors import channel, family
 from keras_rl_parallel.actors.messages import Command, Failure, Pulse, Setup
+from keras_rl_parallel.common.machine import CLOSE_SECONDS
 
 # A fresh interpreter: fork hangs once TensorFlow has started, and multiprocessing's spawn would
 # run the user's script again.
@@ -129,7 +130,7 @@ class ProcessActor:
     def retire(self) -> None:
         """End a failed actor and its children. It may take seconds."""
         self.dismiss()
-        self.wait(family.CLOSE_SECONDS)
+        self.wait(CLOSE_SECONDS)
         family.kill_family(self._marker, [self.pid])
         self.release()
 

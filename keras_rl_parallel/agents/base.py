@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-import math
 import os
 import secrets
 from collections.abc import Iterable, Mapping
@@ -337,14 +336,13 @@ class Agent(abc.ABC, Generic[Config]):
         write_model(self._live_model.copy_with(candidate.snapshot.weights), path, note)
 
     def _note(self, steps: int, updates: int) -> dict[str, Any]:
-        horizon = self._state.horizon
         return {
             "algorithm": self._algorithm,
             "spaces": dataclasses.asdict(self._spaces),
             "settings": to_json(self.config),
             "steps": steps,
             "updates": updates,
-            "horizon": None if horizon == math.inf else horizon,
+            "horizon": self._state.stored_horizon,
         }
 
 

@@ -4,6 +4,7 @@ import time
 import warnings
 
 from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
+from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.settings import NUMBER, one_of, whole
 from keras_rl_parallel.storage.ranking import Candidate
 from keras_rl_parallel.storage.run_folder import MODEL_FORMATS
@@ -42,7 +43,7 @@ class BestModels(BuiltIn):
         so_far = self.agent.history.history["episode_return"][-self.window :]
         self._returns: collections.deque[float] = collections.deque(so_far, maxlen=self.window)
         self._written_at = time.monotonic()
-        self._unwritten = False
+        self._unwritten = self._has_warned = False
         self._first_step = logs["step"]
         earlier = self._run.ranking.candidates
         evaluates = self._run.evaluates and self.monitor == "evaluation"
@@ -80,6 +81,16 @@ class BestModels(BuiltIn):
         self._unwritten |= self._run.ranking.offer(candidate, self.k)
 
     def _write(self) -> None:
-        if self._run.folder:
-            self._run.ranking.write(self._run.folder, self.format, self.threshold, self._run.save)
-        self._written_at, self._unwritten = time.monotonic(), False
+        self._written_at, run = time.monotonic(), self._run
+        try:
+            if run.folder:
+                run.ranking.write(run.folder, self.format, self.threshold, run.save)
+            self._unwritten = self._has_warned = False
+        except RunError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"{error} The best models are kept in memory, and written once that works. "
+                    "After the run, `agent.restore_best().save(path)` writes the best elsewhere.",
+                    stacklevel=1,
+                )

@@ -1,6 +1,7 @@
 from collections.abc import Iterable
 
 from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
+from keras_rl_parallel.storage.appender import Appender
 from keras_rl_parallel.storage.atomic import replacing
 
 _COLUMNS = ("step", "actor", "episode_return", "episode_length")
@@ -18,14 +19,14 @@ class EpisodeLog(BuiltIn):
         if text.count(b"\n") != 1 + episodes or not text.endswith(b"\n"):
             rows = zip(range(episodes), *(columns[name] for name in _COLUMNS), strict=True)
             with replacing(path) as temporary:
-                temporary.write_bytes("".join(map(_line, [("episode", *_COLUMNS), *rows])).encode())
-        self._file = path.open("a", encoding="utf-8", newline="")
+                temporary.write_bytes(b"".join(map(_line, [("episode", *_COLUMNS), *rows])))
+        self._file = Appender(path)
 
     def on_episode_end(self, episode: int, logs: Logs) -> None:
         self._file.write(_line([episode, *(logs[name] for name in _COLUMNS)]))
 
     def on_train_end(self, logs: Logs) -> None:
-        self._file.close()
+        self._file.flush()
 
     def _on_progress(self, progress: Progress) -> None:
         self._file.flush()
@@ -34,5 +35,5 @@ class EpisodeLog(BuiltIn):
         self._file.flush()
 
 
-def _line(cells: Iterable[object]) -> str:
-    return ",".join(map(str, cells)) + "\n"
+def _line(cells: Iterable[object]) -> bytes:
+    return ",".join(map(str, cells)).encode() + b"\n"

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+# How long an env's `close` gets before its processes are killed.
+CLOSE_SECONDS = 5.0
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 

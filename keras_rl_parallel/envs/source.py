@@ -8,7 +8,6 @@ import inspect
 import os
 import pickle
 import time
-import warnings
 from typing import Any
 
 import cloudpickle
@@ -19,6 +18,7 @@ from keras_rl_parallel.common.errors import EnvError, users_traceback
 from keras_rl_parallel.envs import lookup
 from keras_rl_parallel.envs.checked import CheckedEnv, layers_of, parameters_of
 from keras_rl_parallel.envs.indices import IndexLease
+from keras_rl_parallel.envs.probe import close_probe, own_children
 from keras_rl_parallel.envs.spaces import Spaces
 
 
@@ -105,7 +105,7 @@ class EnvSource:
 
     def inspect(self) -> "InspectedEnv":
         """Make one copy, read its spaces and close it. It is neither reset nor stepped."""
-        lease = IndexLease()
+        lease, children = IndexLease(), own_children()
         try:
             (index,) = lease.take(1)
             for pause in (0.1, 0.5, None):  # A flaky env may fail to start now and then.
@@ -116,10 +116,7 @@ class EnvSource:
                     if pause is None:
                         raise
                     time.sleep(pause)
-            try:
-                env.close()
-            except EnvError as error:
-                warnings.warn(str(error), stacklevel=1)
+            close_probe(env, children)
         finally:
             lease.release()
         return InspectedEnv(self, env.spaces, env.limit)

@@ -39,6 +39,9 @@ class CheckpointFiles:
         stems = (path.stem for path in self.folder.glob("*.json"))
         return sorted((int(stem) for stem in stems if stem.isdecimal()), reverse=True)
 
+    def newest(self) -> int:
+        return max(self.numbers(), default=0)
+
     def write_arrays(self, name: str, arrays: Mapping[str, Any]) -> str:
         with replacing(self.folder / f"{name}.npz") as temporary:
             np.savez(temporary, **arrays)

@@ -1,9 +1,8 @@
 """Saves all of a run's state, at the cost of what is new, and restores it."""
 
 import dataclasses
-import math
 import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -39,7 +38,7 @@ def save(
     if not all(np.isfinite(array).all() for array in arrays.values()):
         return  # The run is about to find that out. The last good checkpoint must stay.
     files = CheckpointFiles(folder.checkpoints)
-    number = max(files.numbers(), default=0) + 1
+    number = files.newest() + 1
     try:
         if not saved.number:
             trainee.save(Candidate(Snapshot(arrays["weights"], 0), 0, "last"), files.model)
@@ -56,7 +55,7 @@ def save(
             **identity(trainee, learner, program),
             "settings": trainee.settings(),
             "state": {name: getattr(state, name) for name in _PLAIN_STATE},
-            "horizon": None if state.horizon == math.inf else state.horizon,
+            "horizon": state.stored_horizon,
             "evaluated_on": state.evaluated_on,
             "history": {name: getattr(history, name) for name in _PLAIN_HISTORY},
             "updates": history.updates + unbooked_updates,
@@ -127,17 +126,22 @@ def check_fits(trainee: Trainee, folder: RunFolder) -> None:
     stored = newest_description(folder) or folder.read_config()
     if "spaces" not in stored:
         return
-    spaces = Spaces.from_dict(stored["spaces"])
-    differences = [("spaces", str(spaces), str(trainee.env.spaces))]
-    if spaces == trainee.env.spaces:
-        ours = identity(trainee, *trainee.prepare())
-        names = ("algorithm", "network", "optimizer")
-        differences = [(n, stored[n], ours[n]) for n in names if stored.get(n, ours[n]) != ours[n]]
-    for name, theirs, given in differences:
+
+    def refuse(name: str, theirs: object, ours: object) -> NoReturn:
         raise RunError(
             f"Cannot resume {folder.path} with other {name}. The run has: {theirs}. This agent "
-            f"has: {given}. Make the agent as before, or choose another `run_dir`."
+            f"has: {ours}. Make the agent as before, or choose another `run_dir`."
         )
+
+    spaces = Spaces.from_dict(stored["spaces"])
+    if spaces != trainee.env.spaces:
+        # The stored replay is in the run's dtypes, which a space's short text leaves out.
+        text = repr if spaces.fits(trainee.env.spaces) else str
+        refuse("spaces", text(spaces), text(trainee.env.spaces))
+    ours = identity(trainee, *trainee.prepare())
+    for name in ("algorithm", "network", "optimizer"):
+        if stored.get(name, ours[name]) != ours[name]:
+            refuse(name, stored[name], ours[name])
 
 
 def restore(trainee: Trainee, folder: RunFolder) -> None:

@@ -39,8 +39,7 @@ def evaluate(
     cap = options.max_episode_steps or env.limit or evaluations.LONGEST_EPISODE
     job = EvaluationJob(0, policy, exploration, (), cap)
     setup = Setup(env.source, env.spaces, max_episode_steps=options.max_episode_steps)
-    timeout = None if isinstance(options.step_timeout, str) else options.step_timeout
-    pool = ActorPool(setup, local=options.actors == 0, step_timeout=timeout)
+    pool = ActorPool(setup, local=options.actors == 0, step_timeout=options.step_timeout)
     scorecard = _Scorecard(env.source.name, job, options)
     line = ProgressLine(bar=options.verbose == 1 and sys.stdout.isatty(), unit="episodes")
     with contextlib.closing(pool), contextlib.closing(line):

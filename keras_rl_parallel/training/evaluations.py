@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import statistics
 import warnings
 from collections.abc import Iterable, Iterator
 
@@ -62,8 +63,9 @@ class _Running:
 
 class Evaluations:
     def __init__(
-        self, every: int | str, plan: Plan, cap: int, budget: Budget, orders: Orders
+        self, every: int | str, plan: Plan, cap: int, budget: Budget, orders: Orders, since: int
     ) -> None:
+        """`since` is the budget's steps that were spent before this call of `fit`."""
         self._every = every
         self._plan = plan
         self._cap = cap
@@ -72,7 +74,7 @@ class Evaluations:
         self._running: dict[int, _Running] = {}
         self._started = 0
         self._last_weights: Snapshot | None = None
-        self._last_at = budget.steps_spent
+        self._last_at = since
         self._last_cost = 0.0
         self._warned_of: set[tuple[bool, bool]] = set()
 
@@ -84,12 +86,13 @@ class Evaluations:
     def episodes_left(self) -> int:
         return sum(each.unplayed for each in self._running.values())
 
-    def is_due(self, weights: Snapshot, episode_length: float) -> bool:
+    def is_due(self, weights: Snapshot, episode_lengths: list[int]) -> bool:
         spent = self._budget.steps_spent
         if isinstance(self._every, int):
             return spent // self._every > self._last_at // self._every
         total = self._budget.projected_steps
-        cost = self._last_cost or episode_length * self._plan.eval_episodes
+        length = statistics.fmean(episode_lengths[-10:] or [0])
+        cost = self._last_cost or length * self._plan.eval_episodes
         interval = max(
             _AUTO_LEAST_INTERVAL,
             total / _AUTO_EVALUATIONS,

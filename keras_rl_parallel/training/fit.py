@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from keras_rl_parallel.actors.family import CLOSE_SECONDS
 from keras_rl_parallel.actors.messages import Setup
 from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.callbacks.base import Callback, RunView
 from keras_rl_parallel.common.errors import DivergenceError, RunError
+from keras_rl_parallel.common.machine import CLOSE_SECONDS
 from keras_rl_parallel.common.screen import ProgressLine
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.learner import devices
@@ -67,7 +67,7 @@ class Fit:
             setup,
             local=options.actors == 0,
             copies=self._envs > 1,
-            step_timeout=None if isinstance(options.step_timeout, str) else options.step_timeout,
+            step_timeout=options.step_timeout,
             may_shed_envs=options.envs_per_actor == "auto",
         )
 
@@ -89,8 +89,12 @@ class Fit:
                 return
             self._open_history()
             self._start_actors()
-            with self._interrupts:
-                self._learner, self._program = self._trainee.prepare()
+            try:
+                with self._interrupts:
+                    self._learner, self._program = self._trainee.prepare()
+            except BaseException as raised:
+                self._state.history.stop_reason = _STOP_REASONS.get(type(raised), "error")
+                raise
             self._write_config()
             self._train_and_end()
 

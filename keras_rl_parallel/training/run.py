@@ -5,7 +5,6 @@ One thread, the caller's, owns the replay and every decision, so nothing here ne
 
 import dataclasses
 import math
-import statistics
 import time
 import warnings
 from collections.abc import Callable
@@ -192,7 +191,8 @@ class Run:
         if every is None:
             return
         cap = self._evaluation_cap()
-        self._evaluations = Evaluations(every, plan, cap, self._budget, self._orders)
+        since = self._first_step - self._steps_before_budget
+        self._evaluations = Evaluations(every, plan, cap, self._budget, self._orders, since)
         evaluated_on = ((self._eval_env or self._trainee.env).source.name, cap)
         if state.ranking.candidates and state.evaluated_on not in (None, evaluated_on):
             state.ranking.is_outdated = True
@@ -211,8 +211,8 @@ class Run:
 
     def _start_due_evaluation(self) -> None:
         history = self._state.history
-        length = statistics.fmean(history.history["episode_length"][-10:] or [0])
-        if self._evaluations and self._evaluations.is_due(self._weights, length):
+        lengths = history.history["episode_length"]
+        if self._evaluations and self._evaluations.is_due(self._weights, lengths):
             self._evaluations.start(self._weights, history.steps)
 
     def _evaluate_at_end(self) -> None:

@@ -9,7 +9,7 @@ from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.common import machine
 from keras_rl_parallel.learner.loop import Learner
 from keras_rl_parallel.training.budget import Budget
-from keras_rl_parallel.training.options import FitOptions
+from keras_rl_parallel.training.options import FitOptions, given_or
 from keras_rl_parallel.training.plan import CHUNK_SECONDS, Facts, Plan, make_plan
 from keras_rl_parallel.training.state import Trainee
 
@@ -55,7 +55,8 @@ class Staffer:
     @property
     def has_measured(self) -> bool:
         enough = len(self._samples) >= (2 if self._seconds > 5 else 3)
-        return self._options.is_sync or (enough and (self._steps >= 96 or self._seconds > 0.25))
+        steps = min(96, given_or(self._options.eval_every, 96))
+        return self._options.is_sync or (enough and (self._steps >= steps or self._seconds > 0.25))
 
     def time_steps(self, steps: int, seconds: float) -> None:
         if self.plan is None:

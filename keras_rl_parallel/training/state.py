@@ -1,6 +1,7 @@
 """What lasts from one call of `fit` to the next, and what a run needs of its agent."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,11 @@ class RunState:
     # `actors` of the last call, if that asked for a single env: there may be no room for a second.
     single_env_actors: int | None = None
     has_live_envs: bool = False
+
+    @property
+    def stored_horizon(self) -> float | None:
+        """JSON has no infinity."""
+        return None if self.horizon == math.inf else self.horizon
 
 
 @dataclasses.dataclass(frozen=True)

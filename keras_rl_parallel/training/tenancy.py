@@ -73,7 +73,7 @@ def _find(trainee: Trainee, run_dir: str, *, resume: bool) -> tuple[RunFolder, b
         return folder, False
     if own is None or folder.path.resolve() != own.path.resolve():
         return RunFolder.claim(Path(run_dir)), True
-    if max(CheckpointFiles(own.checkpoints).numbers(), default=0) != state.saved.newest_seen:
+    if CheckpointFiles(own.checkpoints).newest() != state.saved.newest_seen:
         raise RunError(
             f"Another run has trained on in {own.path} since this agent did. Pass `resume=True` "
             "to go on from there, or choose another `run_dir`."
