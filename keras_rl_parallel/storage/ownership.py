@@ -74,7 +74,8 @@ class Ownership:
         try:
             write_json(self._file, {**self._status(state), "error": error})
         except RunError:  # A full disk must not leave the folder taken.
-            self._file.write_bytes(b"")
+            with contextlib.suppress(OSError):
+                self._file.write_text(json.dumps({"state": state}))
         _stop_file(self._file).unlink(missing_ok=True)
 
     def _status(self, state: str) -> dict[str, Any]:
