@@ -1,5 +1,7 @@
 """One row of learning.py: train, then score the saved best model on fresh episodes."""
 
+import importlib
+
 import rows
 
 import keras_rl_parallel as krp
@@ -8,7 +10,9 @@ import keras_rl_parallel as krp
 FRESH_SEED = 2_000_000_000
 
 given = rows.inputs()
-agent = krp.D3QN(given["env"], seed=given["seed"], **given["settings"])
+if given["env"].startswith("MinAtar"):
+    importlib.import_module("minatar.gym").register_envs()
+agent = getattr(krp, given["algorithm"])(given["env"], seed=given["seed"], **given["settings"])
 history = agent.fit(given["steps"], run_dir="run", verbose=0)
 best = krp.load("run/best.keras", env=given["env"])
 result = best.evaluate(100, seed=FRESH_SEED + 100 * given["seed"], verbose=0)

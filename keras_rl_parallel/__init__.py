@@ -12,17 +12,26 @@ from keras_rl_parallel.common.version import VERSION as __version__
 if TYPE_CHECKING:
     from keras_rl_parallel import callbacks
     from keras_rl_parallel.agents.d3qn import D3QN, D3QNConfig
+    from keras_rl_parallel.agents.ddpg import DDPG, DDPGConfig
     from keras_rl_parallel.agents.loading import load
+    from keras_rl_parallel.agents.sac import SAC, SACConfig
+    from keras_rl_parallel.agents.td3 import TD3, TD3Config
     from keras_rl_parallel.training.results import Evaluation, History
 
 __all__ = [
     "D3QN",
+    "DDPG",
+    "SAC",
+    "TD3",
     "D3QNConfig",
+    "DDPGConfig",
     "DivergenceError",
     "EnvError",
     "Evaluation",
     "History",
     "RunError",
+    "SACConfig",
+    "TD3Config",
     "__version__",
     "callbacks",
     "load",
@@ -32,6 +41,12 @@ __all__ = [
 _HOMES = {
     "D3QN": "agents.d3qn",
     "D3QNConfig": "agents.d3qn",
+    "DDPG": "agents.ddpg",
+    "DDPGConfig": "agents.ddpg",
+    "SAC": "agents.sac",
+    "SACConfig": "agents.sac",
+    "TD3": "agents.td3",
+    "TD3Config": "agents.td3",
     "Evaluation": "training.results",
     "History": "training.results",
     "load": "agents.loading",

@@ -12,6 +12,11 @@ def pytest_configure():
     # Logical devices can be made only before TensorFlow starts.
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 4)
+    gpus = tf.config.list_physical_devices("GPU")
+    for gpu in gpus if len(gpus) < 4 else ():
+        parts = [tf.config.LogicalDeviceConfiguration(memory_limit=256)] * -(-4 // len(gpus))
+        tf.config.set_logical_device_configuration(gpu, parts)
+    tf.config.experimental.enable_tensor_float_32_execution(False)  # Too coarse for exact checks.
 
 
 @pytest.fixture(autouse=True)

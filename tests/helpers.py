@@ -10,6 +10,10 @@ import psutil
 import toy_envs
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.envs.actions import DiscreteActions
+from keras_rl_parallel.envs.observations import ArraySpec
+from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.learner.runtime import tf
 
 QUIET = {"run_dir": None, "eval_every": None, "verbose": 0}
 # In the toy envs an action pays at once, so later rewards are only noise.
@@ -18,6 +22,16 @@ SMALL = {"gamma": 0.3, "hidden": (16,), "batch_size": 16, "warmup_steps": 20, "l
 
 def small_agent(env=toy_envs.Match, seed=0, **settings):
     return krp.D3QN(env, seed=seed, **{**SMALL, **settings})
+
+
+def spaces_of(shape, dtype="float32", actions=2):
+    return Spaces(ArraySpec(shape, dtype), DiscreteActions((actions,), (0,)))
+
+
+def replicas(count):
+    """On GPUs wherever there are any, as conftest then splits them into at least four."""
+    devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+    return tf.distribute.MirroredStrategy([device.name for device in devices[:count]])
 
 
 def weights_of(agent):

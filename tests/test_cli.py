@@ -73,3 +73,17 @@ def test_error_is_a_message_without_our_traceback(command, code, message, capsys
     errors = capsys.readouterr().err
     assert exit_code == code and errors.startswith("krp: error: ") and message in errors
     assert "keras_rl_parallel" not in errors
+
+
+def test_algorithm_follows_the_actions_or_the_resumed_run_and_devices_are_chosen(capsys):
+    train = ["train", "Pendulum-v1", "--hidden=4", "--actors=0", "--eval-every=none", "--resume"]
+    assert main([*train, "--steps=20", "--run-dir=a", "--devices=cpu:1,cpu:2"]) == 0
+    assert main([*train, "--steps=20", "--run-dir=b", "--algorithm=DDPG", "--noise=ou"]) == 0
+    assert main([*train, "--steps=30", "--run-dir=b"]) == 0
+    shown = capsys.readouterr().out
+    assert "Training SAC" in shown and shown.count("Training DDPG") == 2
+    assert "CPU:1, CPU:2 (MirroredStrategy, 2 replicas)" in shown
+    assert main(["train", "Pendulum-v1", "--devices", "99"]) == 2
+    assert main(["train", "Pendulum-v1", "--no-dueling"]) == 2
+    errors = capsys.readouterr().err
+    assert "TensorFlow sees CPU:0" in errors and "SAC has no setting `dueling`" in errors

@@ -5,23 +5,19 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import toy_envs
-from helpers import QUIET, small_agent, weights_of
+from helpers import QUIET, replicas, small_agent, spaces_of, weights_of
 from tensorflow.python.distribute import mirrored_strategy
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.agents.adoption import bind
 from keras_rl_parallel.agents.d3qn import D3QNUpdate, dueling_head, huber_loss, td_target
-from keras_rl_parallel.envs.spaces import ObservationSpec
 from keras_rl_parallel.learner import descent
 from keras_rl_parallel.learner.devices import describe, resolve_strategy
 from keras_rl_parallel.learner.loop import Learner
 from keras_rl_parallel.replay.buffers import Sample
 from keras_rl_parallel.replay.storage import Transitions
 
-PAIR = ObservationSpec((2,), "float32")
-
-
-def cpus(count):
-    return tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(count)])
+PAIR = spaces_of((2,))
 
 
 def test_plain_target_takes_the_best_next_value_and_stops_at_terminals():
@@ -48,19 +44,23 @@ def test_dueling_head_centres_advantages_within_each_sample():
     assert len(model.trainable_weights) == 2
 
 
-def table_learner(online, target, replicas=1, batch_size=2, **settings):
+def table_learner(online, target, count=1, batch_size=2, **settings):
     """With one-hot observations, this network's kernel is a table of Q-values."""
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, use_bias=False)])
     plain = {"optimizer": "sgd", "learning_rate": 1.0, "max_grad_norm": None}
-    strategy = resolve_strategy(cpus(replicas))
+    strategy = resolve_strategy(replicas(count))
     with strategy.scope():
-        update = D3QNUpdate(model, krp.D3QNConfig(**{**plain, **settings}), seed=0)
+        update = D3QNUpdate(
+            bind(model, PAIR.observation), krp.D3QNConfig(**{**plain, **settings}), seed=0
+        )
     learner = Learner(update, strategy, PAIR, batch_size)
     learner.load_weights(np.array([online, target], np.float32).ravel())
     return learner
 
 
-def run(learner, state, action, reward, discount, next_state, weights=None, repeats=1):
+def run(
+    learner, state, action, reward, discount, next_state, weights=None, repeats=1, blocked=None
+):
     def block(values, dtype=np.float32):
         return np.array([values] * repeats, dtype)
 
@@ -71,6 +71,7 @@ def run(learner, state, action, reward, discount, next_state, weights=None, repe
         block(reward),
         block(discount),
         block(one_hot[next_state]),
+        blocked and block(blocked, bool),
     )
     with contextlib.closing(learner.new_feed()) as feed:
         feed.put(Sample(steps, block(weights or [1] * len(state)), block(state), 0))
@@ -79,9 +80,9 @@ def run(learner, state, action, reward, discount, next_state, weights=None, repe
     return output, online, target
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
-def test_one_update_worked_by_hand(replicas):
-    learner = table_learner([[1, 2], [5, 3]], [[0, 0], [4, 8]], replicas, reward_scale=2.0)
+@pytest.mark.parametrize("count", [1, 2])
+def test_one_update_worked_by_hand(count):
+    learner = table_learner([[1, 2], [5, 3]], [[0, 0], [4, 8]], count, reward_scale=2.0)
     output, online, target = run(learner, [0, 1], [0, 1], [1, 1.25], [0.5, 0], [1, 0], [1, 0.5])
     # Targets: 2 + 0.5 * 4, as the online network prefers action 0; and 2.5.
     np.testing.assert_allclose(output.td_errors[0], [4 - 1, 2.5 - 3])
@@ -99,6 +100,15 @@ def test_the_path_that_one_gpu_takes_gives_the_same_update(monkeypatch):
     assert "Collective" not in str(learner._next_block.graph.as_graph_def())
 
 
+@pytest.mark.parametrize("double", [True, False])
+def test_target_never_values_a_masked_action(double):
+    learner = table_learner([[0, 0], [3, 5]], [[0, 0], [4, 8]], double=double)
+    output, _, _ = run(
+        learner, [0, 0], [0, 0], [0, 0], [0.5, 0.5], [1, 1], blocked=[[0, 1], [0, 0]]
+    )
+    np.testing.assert_allclose(output.td_errors[0], [2, 4])
+
+
 def test_without_double_the_target_network_chooses():
     learner = table_learner([[1, 2], [5, 3]], [[0, 0], [4, 8]], double=False)
     output, _, _ = run(learner, [0, 0], [0, 1], [0, 0], [0.5, 0.5], [1, 1])
@@ -114,7 +124,7 @@ def test_without_double_the_target_network_chooses():
     ids=["ours", "the optimizer's"],
 )
 def test_clipping_acts_on_the_summed_gradient(clipping):
-    learner = table_learner(np.zeros((2, 2)), np.zeros((2, 2)), replicas=2, **clipping())
+    learner = table_learner(np.zeros((2, 2)), np.zeros((2, 2)), count=2, **clipping())
     _, online, _ = run(learner, [0, 1], [0, 0], [0.6, 0.8], [0, 0], [0, 0])
     # The replicas' steps, 0.3 and 0.4, have a joint norm of 0.5.
     np.testing.assert_allclose(online, [[0.06, 0], [0.08, 0]], rtol=1e-5)
@@ -142,7 +152,7 @@ def test_learning_rate_schedule_goes_on_from_an_earlier_run():
 
 
 def test_each_replica_gets_its_own_part_of_the_batch():
-    learner = table_learner(np.zeros((2, 2)), np.zeros((2, 2)), replicas=4, batch_size=8)
+    learner = table_learner(np.zeros((2, 2)), np.zeros((2, 2)), count=4, batch_size=8)
 
     def tell_replica(batch, number):
         def on_replica(batch):
@@ -154,7 +164,7 @@ def test_each_replica_gets_its_own_part_of_the_batch():
         )
         return {"td_error": tf.concat(parts, 0), "q": tf.concat(parts, 0)}
 
-    tell_replica.metrics = ["q"]
+    tell_replica.metrics, tell_replica.noise_size = ["q"], 0
     learner.update = tell_replica
     output, _, _ = run(learner, [0] * 8, [0] * 8, list(range(8)), [0] * 8, [0] * 8)
     np.testing.assert_array_equal(output.td_errors[0], [0, 1, 102, 103, 204, 205, 306, 307])
@@ -172,7 +182,7 @@ def trained(**settings):
 def test_one_two_and_four_replicas_give_the_same_weights(optimizer):
     rate = {"adam": 1e-3, "sgd": 0.1}[optimizer]
     one, two, four = (
-        trained(strategy=cpus(count), optimizer=optimizer, learning_rate=rate)
+        trained(strategy=replicas(count), optimizer=optimizer, learning_rate=rate)
         for count in (1, 2, 4)
     )
     np.testing.assert_allclose(two, one, atol=1e-5, rtol=0)
@@ -186,10 +196,10 @@ def test_optimizing_one_flat_vector_changes_nothing(monkeypatch):
 
 
 def test_agents_with_different_networks_and_replicas_share_a_process():
-    for hidden, replicas in [((8,), 2), ((12, 6), 2), ((5,), 3)]:
-        agent = krp.D3QN(toy_envs.Match, hidden=hidden, strategy=cpus(replicas))
+    for hidden, count in [((8,), 2), ((12, 6), 2), ((5,), 3)]:
+        agent = krp.D3QN(toy_envs.Match, hidden=hidden, strategy=replicas(count))
         assert agent.fit(40, actors=0, **QUIET).updates > 0
-        assert agent.config.batch_size % replicas == 0
+        assert agent.config.batch_size % count == 0
 
 
 def test_default_is_the_fused_loop_under_a_mirrored_strategy():
@@ -213,4 +223,4 @@ def test_default_strategy_takes_every_gpu(monkeypatch):
 
 def test_uneven_batch_is_refused_with_a_size_that_fits():
     with pytest.raises(ValueError, match=r"over 4 replicas.*batch_size=30\. Try 32"):
-        small_agent(strategy=cpus(4), batch_size=30)
+        small_agent(strategy=replicas(4), batch_size=30)

@@ -1,4 +1,4 @@
-"""The NumPy policy, prediction, saving, loading and the best models."""
+"""Prediction, saving, loading and the best models."""
 
 import json
 import shutil
@@ -15,34 +15,12 @@ from helpers import QUIET, run_python, small_agent, weights_of, write
 from keras import layers
 
 import keras_rl_parallel as krp
-from keras_rl_parallel.actors.policy import ACTIVATIONS, Policy
 from keras_rl_parallel.callbacks import BestModels
-from keras_rl_parallel.envs.spaces import ObservationSpec
-from keras_rl_parallel.learner.translate import translate
-from keras_rl_parallel.learner.weights import Snapshot, read_weights
+from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.storage.ranking import Candidate, Ranking
 from keras_rl_parallel.storage.run_folder import RunFolder
 
 CUES = np.eye(2, dtype=np.float32)
-
-
-def test_numpy_policy_equals_keras_on_every_supported_layer():
-    rng = np.random.default_rng(0)
-    observation = keras.Input((2, 3))
-    x = layers.Flatten()(layers.Reshape((3, 2))(layers.Rescaling(0.5, 1.0)(observation)))
-    shared = layers.Dense(6, use_bias=False)
-    x = layers.Add()([shared(x), shared(layers.LeakyReLU(0.1)(x)), layers.ReLU()(x)])
-    inner = keras.Input((6,))
-    x = keras.Model(inner, layers.LayerNormalization()(layers.Dropout(0.5)(inner)))(x)
-    x = keras.Sequential([layers.Dense(4), layers.Activation("tanh")])(x)
-    model = keras.Model(
-        observation, layers.Concatenate()([layers.Dense(3, a)(x) for a in ACTIVATIONS])
-    )
-    model.set_weights([rng.normal(size=weights.shape) for weights in model.get_weights()])
-    program = translate(model, ObservationSpec((2, 3), "float32"))
-    inputs = rng.normal(size=(20, 2, 3))
-    forward = Policy(program, read_weights(model.weights)).compile()
-    np.testing.assert_allclose(forward(inputs), model(inputs), atol=1e-4)
 
 
 def network(*middle, inputs=2, outputs=2):
@@ -54,8 +32,6 @@ def network(*middle, inputs=2, outputs=2):
     [
         (lambda: network(inputs=3), r"\(None, 2\).*Received: \(None, 3\)"),
         (lambda: network(outputs=5), r"\(None, 2\).*Received: \(None, 5\)"),
-        (lambda: network(layers.BatchNormalization()), "BatchNormalization.*Use a Sequential"),
-        (lambda: network(layers.Dense(2, "mish")), "activation 'mish'"),
     ],
 )
 def test_unsuitable_model_is_refused(build, message):

@@ -2,15 +2,15 @@ import itertools
 
 import numpy as np
 import pytest
+from helpers import spaces_of
 
-from keras_rl_parallel.envs.spaces import ObservationSpec
 from keras_rl_parallel.replay.buffers import PrioritizedReplay, UniformReplay
 from keras_rl_parallel.replay.chunk import CUT, OPEN, TERMINATED, Chunk
 from keras_rl_parallel.replay.limiter import Limiter
 from keras_rl_parallel.replay.storage import Storage
 from keras_rl_parallel.replay.sum_tree import SumTree
 
-NUMBER = ObservationSpec((), "int64")
+NUMBER = spaces_of((), "int64")
 
 
 def chunk_of(*segments):
@@ -32,7 +32,9 @@ def chunk_of(*segments):
 def contents(storage):
     """From each stored observation to its (action, return, discount, next observation)."""
     steps = storage.gather(np.flatnonzero(storage.has_step))
-    found = {step[0]: step[1:] for step in zip(*(field.tolist() for field in steps), strict=True)}
+    found = {
+        step[0]: step[1:] for step in zip(*(field.tolist() for field in steps[:5]), strict=True)
+    }
     assert len(found) == len(steps.action), "a step is stored twice"
     return found
 
@@ -127,7 +129,7 @@ def test_slow_stream_goes_on_after_the_ring_has_overwritten_it():
 
 
 def test_observations_keep_their_dtype():
-    storage = Storage(ObservationSpec((), "uint8"), 8, n_step=1, gamma=1)
+    storage = Storage(spaces_of((), "uint8"), 8, n_step=1, gamma=1)
     storage.add(chunk_of((0, False, [200, 255], [1], CUT)))
     assert storage.gather(np.array([0])).next_observation.dtype == np.uint8
 

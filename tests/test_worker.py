@@ -9,14 +9,14 @@ from gymnasium import spaces
 
 from keras_rl_parallel.actors.exploration import EpsilonGreedy
 from keras_rl_parallel.actors.messages import EvaluationJob, Order, Setup, Staffing
-from keras_rl_parallel.actors.policy import Policy, Program
+from keras_rl_parallel.actors.policy import NumpyProgram, Policy
 from keras_rl_parallel.actors.worker import Worker
 from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.envs.source import EnvSource
 from keras_rl_parallel.replay.chunk import CUT, OPEN, TERMINATED
 
 # Q-values equal to the observation: the best policy for Match.
-IDENTITY = Policy(Program((), 0, 0), np.zeros(0))
+IDENTITY = Policy(NumpyProgram((), 0, 0), np.zeros(0))
 
 
 def start(env, training=(0,), evaluation=(), **setup):
@@ -98,7 +98,7 @@ def test_discrete_start_shifts_what_the_env_gets():
 
 def test_epsilon_is_the_chance_of_a_uniform_action():
     q_values = np.tile([0.0, 0, 0, 1], (20_000, 1))
-    actions = EpsilonGreedy(0.4).choose(q_values, np.random.default_rng(0))
+    actions = EpsilonGreedy(0.4).choose(q_values, np.random.default_rng(0), None, None)
     np.testing.assert_allclose(np.bincount(actions) / 20_000, [0.1, 0.1, 0.1, 0.7], atol=0.01)
 
 

@@ -161,3 +161,35 @@ class OldStyle:
         self.t += 1
         done = self.t == 3
         return [self.t, 1.0], action, done, {"TimeLimit.truncated": True} if done else {}
+
+
+class Aim(Toy):
+    """Pays for an action near a mark that the cue picks. The bounds differ by element."""
+
+    action_space = spaces.Box(np.float32([0, -100]), np.float32([1, 300]))
+    marks = np.array([[0.8, -20], [0.2, 220]])
+
+    def observe(self):
+        self.cue = int(self.np_random.integers(2))
+        return np.eye(2, dtype=np.float32)[self.cue]
+
+    def reward(self, action):
+        self.action = action
+        return -float(np.square((action - self.marks[self.cue]) / [0.5, 200]).sum())
+
+    def info(self):
+        return {"action": self.action}
+
+
+class Sampled(Toy):
+    """Shows samples of any space, and takes any action."""
+
+    def __init__(self, observation_space, action_space=Toy.action_space):
+        super().__init__()
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def observe(self):
+        return self.observation_space.sample()
+
+    def reward(self, action):
+        return self.np_random.random()

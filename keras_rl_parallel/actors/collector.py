@@ -3,18 +3,18 @@
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_rl_parallel.actors.exploration import EpsilonGreedy
+from keras_rl_parallel.actors.exploration import Exploration
 from keras_rl_parallel.actors.info import pack_info
 from keras_rl_parallel.actors.messages import Episode
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.common.randomness import draw_seed
-from keras_rl_parallel.envs.checked import CheckedEnv
-from keras_rl_parallel.envs.spaces import ObservationSpec
+from keras_rl_parallel.envs.checked import CheckedEnv, blocked_of
+from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.replay.chunk import CUT, OPEN, TERMINATED, Chunk
 
 
@@ -40,14 +40,17 @@ class _SegmentEnd(NamedTuple):
     turn: int
     ending: int
     observation: Array
+    blocked: Array | None
 
 
 class Collector:
     def __init__(
-        self, spec: ObservationSpec, rng: np.random.Generator, *, seed_every_episode: bool
+        self, spaces: Spaces, rng: np.random.Generator, *, seed_every_episode: bool
     ) -> None:
         self.slots: list[Slot] = []
-        self._spec = spec
+        self._spec = spaces.observation
+        self._actions = spaces.action
+        self._noise = np.zeros((0, *spaces.action.stored_shape))
         self._rng = rng
         self._seed_every_episode = seed_every_episode
 
@@ -55,7 +58,7 @@ class Collector:
         self,
         steps: int,
         forward: Callable[[Array], Array],
-        exploration: EpsilonGreedy,
+        exploration: Exploration,
         should_send: Callable[[bool], bool],
     ) -> Collected:
         """Take between 1 and `steps` steps, in turns of one step for each env.
@@ -72,7 +75,8 @@ class Collector:
                 observations[0, column] = slot.observation
 
         envs = [slot.env for slot in slots]
-        actions: list[int] = []
+        noise, masks = self._noise_of(width), {}
+        actions: list[Any] = []
         rewards: list[float] = []
         ends: list[_SegmentEnd] = []
         episodes: list[Episode] = []
@@ -82,10 +86,12 @@ class Collector:
             for turn in range(steps // width):
                 current, following = observations[turn], observations[turn + 1]
                 for column in idle:
-                    current[column] = self._reset(slots[column])
+                    current[column], noise[column] = self._reset(slots[column]), 0
                 idle = []
-                chosen = exploration.choose(forward(current), self._rng)
-                actions += chosen
+                if (blocked := blocked_of(envs)) is not None:
+                    masks[turn] = blocked
+                chosen = exploration.choose(forward(current), self._rng, blocked, noise)
+                actions.extend(chosen)
                 started = time.perf_counter()
                 for column, env in enumerate(envs):
                     following[column], reward, terminated, truncated, info = env.step(
@@ -95,7 +101,8 @@ class Collector:
                     if terminated or truncated:
                         idle.append(column)
                         ending = TERMINATED if terminated else CUT
-                        ends.append(_SegmentEnd(column, turn, ending, following[column].copy()))
+                        last = following[column].copy()
+                        ends.append(_SegmentEnd(column, turn, ending, last, env.blocked))
                         episodes.append(
                             Episode(
                                 env.episode_return,
@@ -121,9 +128,20 @@ class Collector:
         for column, slot in enumerate(slots):
             slot.observation = None if column in idle else observations[turns, column].copy()
             if slot.observation is not None:
-                ends.append(_SegmentEnd(column, turns - 1, OPEN, slot.observation))
-        chunk = _pack(observations[:turns], actions, rewards, ends, slots, continues)
+                # After a fault, an env may be a step past its observation.
+                blocked = masks[turns][column] if turns in masks else slot.env.blocked
+                ends.append(_SegmentEnd(column, turns - 1, OPEN, slot.observation, blocked))
+        taken = np.array(actions, self._actions.stored_dtype)
+        chunk = _pack(observations[:turns], taken, rewards, ends, slots, continues)
+        if masks or any(end.blocked is not None for end in ends):
+            chunk = _with_masks(chunk, masks, ends, (turns, width, self._actions.mask_size))
         return Collected(chunk, tuple(episodes), step_seconds, error)
+
+    def _noise_of(self, width: int) -> Array:
+        if len(self._noise) < width:
+            more = np.zeros((width - len(self._noise), *self._noise.shape[1:]))
+            self._noise = np.concatenate([self._noise, more])
+        return self._noise[:width]
 
     def _reset(self, slot: Slot) -> Array:
         needs_seed = self._seed_every_episode or not slot.seeded
@@ -133,21 +151,21 @@ class Collector:
 
 def _pack(
     observations: Array,
-    actions: list[int],
+    actions: Array,
     rewards: list[float],
     ends: list[_SegmentEnd],
     slots: list[Slot],
     continues: list[bool],
 ) -> Chunk:
     """Reorder steps from turn by turn to env by env."""
-    turns, width, *shape = observations.shape
+    turns, width = observations.shape[:2]
     ends.sort(key=lambda end: (end.column, end.turn))
     columns = np.array([end.column for end in ends])
     stops = columns * turns + [end.turn + 1 for end in ends]
     lengths = np.diff(stops, prepend=0)
     return Chunk(
-        observations=observations.swapaxes(0, 1).reshape(turns * width, *shape),
-        actions=np.array(actions, np.int32).reshape(turns, width).T.ravel(),
+        observations=_env_by_env(observations),
+        actions=_env_by_env(actions.reshape(turns, width, *actions.shape[1:])),
         rewards=np.array(rewards, np.float32).reshape(turns, width).T.ravel(),
         lengths=lengths,
         endings=np.array([end.ending for end in ends]),
@@ -155,3 +173,16 @@ def _pack(
         streams=np.array([slot.index for slot in slots])[columns],
         continues=np.array(continues)[columns] & ((stops - lengths) % turns == 0),
     )
+
+
+def _with_masks(
+    chunk: Chunk, masks: dict[int, Array], ends: list[_SegmentEnd], shape: tuple[int, int, int]
+) -> Chunk:
+    free = np.zeros(shape[1:], bool)
+    blocked = np.array([masks.get(turn, free) for turn in range(shape[0])])
+    final = np.array([free[0] if end.blocked is None else end.blocked for end in ends])
+    return dataclasses.replace(chunk, blocked=_env_by_env(blocked), final_blocked=final)
+
+
+def _env_by_env(by_turn: Array) -> Array:
+    return by_turn.swapaxes(0, 1).reshape(len(by_turn) * by_turn.shape[1], *by_turn.shape[2:])

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_rl_parallel.actors.messages import EvaluatedEpisode, EvaluationJob
 from keras_rl_parallel.common.randomness import GlobalRandomStream, seed_globals
-from keras_rl_parallel.envs.checked import CheckedEnv
+from keras_rl_parallel.envs.checked import CheckedEnv, blocked_of
 
 _Turn = tuple[int, tuple[EvaluatedEpisode, ...]]  # Steps taken, and the episodes that they ended.
 
@@ -46,6 +46,7 @@ def _play(job: EvaluationJob, envs: Sequence[CheckedEnv]) -> Iterator[_Turn]:
     rng = np.random.default_rng(job.seeds)
     spec = envs[0].spaces.observation
     observations = np.zeros((len(envs), *spec.shape), spec.dtype)
+    noise = np.zeros((len(envs), *envs[0].spaces.action.stored_shape))
     waiting = collections.deque(job.seeds)
     playing: dict[int, int] = {}  # From an env's column to its episode's seed.
     while waiting or playing:
@@ -53,8 +54,8 @@ def _play(job: EvaluationJob, envs: Sequence[CheckedEnv]) -> Iterator[_Turn]:
             if waiting and column not in playing:
                 playing[column] = seed = waiting.popleft()
                 seed_globals(seed)
-                observations[column] = env.reset(seed)
-        actions = job.exploration.choose(forward(observations), rng)
+                observations[column], noise[column] = env.reset(seed), 0
+        actions = job.exploration.choose(forward(observations), rng, blocked_of(envs), noise)
         taken, ended = len(playing), []
         for column in list(playing):
             env = envs[column]

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from keras_rl_parallel.actors.exploration import EpsilonGreedy
+from keras_rl_parallel.actors.exploration import EpsilonGreedy, Exploration
 from keras_rl_parallel.actors.policy import Policy
 from keras_rl_parallel.envs.source import EnvSource
 from keras_rl_parallel.envs.spaces import Spaces
@@ -44,7 +44,7 @@ class Staffing:
 class EvaluationJob:
     evaluation: int
     policy: Policy
-    exploration: EpsilonGreedy
+    exploration: Exploration
     seeds: tuple[int, ...]
     cap: int
 
@@ -62,7 +62,7 @@ class Order:
     ticket: int
     steps: int = 0
     policy: Policy | None = None  # None: the same as before.
-    exploration: EpsilonGreedy = dataclasses.field(default_factory=EpsilonGreedy)
+    exploration: Exploration = dataclasses.field(default_factory=EpsilonGreedy)
     evaluations: tuple[EvaluationJob, ...] = ()
     finish_evaluations: bool = False
 

@@ -143,6 +143,7 @@ class ProcessActor:
 
     def _environment(self) -> dict[str, str]:
         return {
+            "TF_CPP_MIN_LOG_LEVEL": "3",
             "PYTHONHASHSEED": "0",  # An env that iterates over a set must repeat in sync mode.
             **os.environ,
             **dict.fromkeys(_THREAD_VARIABLES, "1"),

@@ -36,11 +36,10 @@ class Worker:
         self._place = place
         self._announce = announce
         self._turns = 0
+        self._has_runtime = False
         rng = np.random.default_rng([*setup.entropy, setup.actor, setup.life])
         self._globals = GlobalRandomStream(draw_seed(rng))
-        self._collector = Collector(
-            setup.spaces.observation, rng, seed_every_episode=setup.reproducible
-        )
+        self._collector = Collector(setup.spaces, rng, seed_every_episode=setup.reproducible)
         self._evaluator = Evaluator()
         self._forward: Callable[[Array], Array] | None = None
         self._evaluation_indices: tuple[int, ...] = ()
@@ -106,6 +105,7 @@ class Worker:
         return env
 
     def _fill(self, order: Order) -> Iterator[Report]:
+        self._load_runtime(order)
         if order.policy is not None:
             self._forward = order.policy.compile()
         self._evaluator.add(order.evaluations)
@@ -134,6 +134,15 @@ class Worker:
         if order.finish_evaluations and self._awaits_training_env():
             yield from self._evaluate_in_place_of_training(order)
         yield Report(self._setup.actor, order.ticket, done=True)
+
+    def _load_runtime(self, order: Order) -> None:
+        """Importing one takes seconds, which must not pass for a hung step."""
+        policy = order.policy or next((job.policy for job in order.evaluations), None)
+        if policy and not self._has_runtime:
+            self._announce("starting")
+            policy.compile()
+            self._announce("busy")
+            self._has_runtime = True
 
     def _send_rule(self) -> Callable[[bool], bool]:
         deadline = math.inf if self._setup.reproducible else time.monotonic() + SEND_SECONDS

@@ -12,25 +12,29 @@ from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
 import numpy as np
 
-from keras_rl_parallel.actors.exploration import EpsilonGreedy
+from keras_rl_parallel.actors.exploration import Exploration
 from keras_rl_parallel.actors.policy import Program
-from keras_rl_parallel.agents import networks
 from keras_rl_parallel.agents.config import AgentConfig, to_json
-from keras_rl_parallel.agents.experience import new_experience, replay_capacity
+from keras_rl_parallel.agents.experience import new_experience, normalizes, replay_capacity
 from keras_rl_parallel.agents.live_model import LiveModel
+from keras_rl_parallel.agents.portability import loading_advice
 from keras_rl_parallel.agents.predict import choose_actions
+from keras_rl_parallel.agents.saving import read_snapshot, save_agent
 from keras_rl_parallel.callbacks import Callback
+from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import DivergenceError, RunError
 from keras_rl_parallel.common.settings import PATH, refuse_unknown, whole
+from keras_rl_parallel.envs.actions import ActionSpec, BoxActions
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.learner.bound import BoundModel
 from keras_rl_parallel.learner.devices import resolve_strategy
 from keras_rl_parallel.learner.loop import Learner, Update
+from keras_rl_parallel.learner.network import Network
 from keras_rl_parallel.learner.runtime import keras
-from keras_rl_parallel.learner.weights import Snapshot, read_weights
+from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.replay.buffers import UniformReplay
 from keras_rl_parallel.replay.limiter import Limiter
-from keras_rl_parallel.storage.model_file import read_model, read_note, write_model
 from keras_rl_parallel.storage.ranking import Candidate
 from keras_rl_parallel.storage.run_folder import RunFolder
 from keras_rl_parallel.training import checkpoint
@@ -44,6 +48,8 @@ from keras_rl_parallel.training.state import RunState, Trainee
 Config = TypeVar("Config", bound=AgentConfig)
 Auto = Literal["auto"]
 
+# For weights that the user loads, whose statistics a first chunk should not replace.
+_STEPS_BEHIND_GIVEN_STATISTICS = 10_000
 _SETTING_HINTS = {
     "lr": "Did you mean `learning_rate`?",
     **dict.fromkeys(FitOptions.names(), "Pass it to `fit` instead."),
@@ -58,7 +64,8 @@ class Agent(abc.ABC, Generic[Config]):
 
     _algorithm: ClassVar[str]
     _config_type: type[Config]
-    _network_settings: ClassVar[tuple[str, ...]]
+    _network_role: ClassVar[str]  # The argument that takes the policy's network.
+    _action_type: ClassVar[type[ActionSpec]]
 
     def __init__(
         self, env: Any, model: Any, strategy: Any, seed: int | None, settings: Mapping[str, Any]
@@ -78,8 +85,17 @@ class Agent(abc.ABC, Generic[Config]):
         env = env if isinstance(env, InspectedEnv | Spaces) else EnvSource.of(env).inspect()
         self._env = env if isinstance(env, InspectedEnv) else None
         self._spaces: Spaces = self._env.spaces if self._env else env
+        if not isinstance(actions := self._spaces.action, self._action_type):
+            others = (
+                "`krp.SAC`, `krp.TD3` or `krp.DDPG`"
+                if isinstance(actions, BoxActions)
+                else "`krp.D3QN`"
+            )
+            raise ValueError(f"{self._algorithm} cannot take the actions {actions}. Use {others}.")
+        self.config = self._config_type(**self._defaults_for(self._spaces) | dict(settings))
+        self._normalizes = normalizes(self.config, self._spaces)
         if self._env:
-            replay_capacity(self.config, self._spaces.observation)
+            replay_capacity(self.config, self._spaces)
         self._batch_size_is_users = "batch_size" in settings
         self._strategy = None if strategy is None else self._fit_batch_to(strategy)
         self._learner: Learner | None = None
@@ -87,18 +103,40 @@ class Agent(abc.ABC, Generic[Config]):
         self._is_training = False
         self._built_model: LiveModel | None = None
         if model is not None:
-            spec, outputs = self._spaces.observation, self._spaces.action.count
-            self._built_model = LiveModel(networks.adopt(model, spec, outputs, self.seed), spec)
+            self._built_model = self._new_live_model(self._adopt_network(model))
+
+    @staticmethod
+    @abc.abstractmethod
+    def _defaults_for(spaces: Spaces) -> dict[str, Any]:
+        """Settings that suit these spaces better than the config's own defaults."""
 
     @abc.abstractmethod
-    def _default_model(self) -> keras.Model: ...
+    def _default_network(self) -> keras.Model: ...
 
     @abc.abstractmethod
-    def _new_update(self) -> Update:
+    def _adopt_network(self, given: Any) -> BoundModel: ...
+
+    @abc.abstractmethod
+    def _new_update(self, network: BoundModel) -> Update:
         """Called in the strategy's scope."""
 
     @abc.abstractmethod
-    def _exploration(self, step: int) -> EpsilonGreedy: ...
+    def _exploration(self, step: int) -> Exploration: ...
+
+    def _training_exploration(self, step: int) -> Exploration:
+        return self._exploration(step)
+
+    def _new_live_model(self, network: BoundModel) -> LiveModel:
+        return LiveModel(network, self._spaces.observation, normalizes=self._normalizes)
+
+    def _models_by_role(self) -> dict[str, keras.Model]:
+        return {self._network_role: self._live_model.network.model}
+
+    def _build_other_models(self) -> None:
+        """Build any models beside the policy, which must happen outside the strategy's scope."""
+
+    def _show_latest(self) -> None:
+        self._live_model.show(self._state.latest)
 
     @property
     def seed(self) -> int:
@@ -113,7 +151,8 @@ class Agent(abc.ABC, Generic[Config]):
     @property
     def model(self) -> keras.Model:
         """The Keras model with the latest weights. A `fit` starts from whatever it holds."""
-        return self._live_model.showing(self._state.latest)
+        self._show_latest()
+        return self._live_model.model
 
     def fit(
         self,
@@ -174,7 +213,7 @@ class Agent(abc.ABC, Generic[Config]):
         finally:
             self._is_training = False
             if self._built_model:
-                self._built_model.showing(self._state.latest)
+                self._show_latest()
         return self.history
 
     def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
@@ -185,7 +224,6 @@ class Agent(abc.ABC, Generic[Config]):
             deterministic: Whether to act greedily. If not, it explores as training now would.
             action_mask: True or 1 for each action that is allowed.
         """
-        self._live_model.showing(self._state.latest)
         return choose_actions(
             self._live_model.forward,
             self._spaces,
@@ -231,41 +269,50 @@ class Agent(abc.ABC, Generic[Config]):
                     "`eval_every` and `on_evaluation_end`, or pass `actors=1` to allow a second."
                 )
             options = dataclasses.replace(options, actors=self._state.single_env_actors)
-        self._live_model.showing(self._state.latest)
-        return evaluate(env, self._live_model.policy(), self._acting(deterministic), options)
+        exploration = self._acting(deterministic)
+        return evaluate(env, self._live_model.policy(), exploration, options)
 
     def restore_best(self) -> Self:
-        """Go back to the run's best weights, target networks included."""
+        """Go back to the run's best weights, with their critics, targets and statistics."""
         if not self._state.ranking.candidates:
             raise RunError(
                 "There is no best model to restore. Call `fit` with `keep_best` above 0."
             )
-        weights = self._state.ranking.candidates[0].snapshot.weights
+        best = self._state.ranking.candidates[0]
+        weights = best.snapshot.weights
         if self._learner:
             self._learner.load_weights(weights)
+        self._adopt_statistics(weights, best.step)
         self._state.latest = Snapshot(weights, self.history.updates)
-        self._live_model.showing(self._state.latest)
+        self._show_latest()
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the latest model as .keras or .h5, or only its weights as .weights.h5."""
         file = Path(PATH.check("path", path)).expanduser()
-        self._live_model.showing(self._state.latest)
-        note = self._note(self.history.steps, self.history.updates)
-        write_model(self._live_model.copy_with(self._live_model.policy().weights), file, note)
+        self._show_latest()
+        latest = Snapshot(self._shown_weights(), self.history.updates)
+        self._save_candidate(Candidate(latest, self.history.steps, "last"), file)
 
     @property
     def _live_model(self) -> LiveModel:
         if self._built_model is None:
-            with networks.seeded(self.seed):
-                self._built_model = LiveModel(self._default_model(), self._spaces.observation)
+            self._built_model = self._new_live_model(self._adopt_network(self._default_network))
         return self._built_model
+
+    def _shown_weights(self) -> Array:
+        """The latest weights, with whatever the user has set in `model` since."""
+        live, latest = self._live_model, self._state.latest
+        return (
+            np.hstack([live.weights(), latest.weights[live.size :]]) if latest else live.weights()
+        )
 
     def _trainee(self, budget: Budget) -> Trainee:
         env = self._require_env("fit")
         if self._experience is None or not self._experience[1].steps:
-            spec = env.spaces.observation
-            self._experience = new_experience(self.config, spec, self.seed, budget)
+            self._experience = new_experience(self.config, env.spaces, self.seed, budget)
+            if self._state.latest:
+                self._adopt_statistics(self._state.latest.weights, self.history.steps)
         return Trainee(
             self,
             self._algorithm,
@@ -273,10 +320,11 @@ class Agent(abc.ABC, Generic[Config]):
             self._state,
             *self._experience,
             prepare=self._prepare,
-            exploration=self._exploration,
+            exploration=self._training_exploration,
             settings=lambda: to_json(self.config),
             save=self._save_candidate,
-            read_snapshot=_read_snapshot,
+            loading_advice=lambda: loading_advice(self._models_by_role()),
+            read_snapshot=read_snapshot,
         )
 
     def _restore(self, folder: RunFolder) -> None:
@@ -285,16 +333,20 @@ class Agent(abc.ABC, Generic[Config]):
         checkpoint.restore(trainee, folder)
 
     def _resume(
-        self, steps: int, updates: int, horizon: float | None, batch_size: int | None
+        self, weights: Snapshot, steps: int, horizon: float | None, batch_size: int | None
     ) -> None:
         """Take a saved model's place in its run."""
-        self.history.steps, self.history.updates, self._state.horizon = steps, updates, horizon
+        self.history.steps, self.history.updates = steps, weights.updates
+        self._state.latest, self._state.horizon = weights, horizon
+        self._show_latest()
         if batch_size:
             self.config = dataclasses.replace(self.config, batch_size=batch_size)
             self._strategy = self._strategy and self._fit_batch_to(self._strategy)
 
-    def _acting(self, deterministic: bool) -> EpsilonGreedy:
-        return EpsilonGreedy() if deterministic else self._exploration(self.history.steps)
+    def _acting(self, deterministic: bool) -> Exploration:
+        self._show_latest()
+        exploration = self._exploration(self.history.steps)
+        return exploration.greedy() if deterministic else exploration
 
     def _require_env(self, method: str) -> InspectedEnv:
         if self._env is None:
@@ -316,36 +368,57 @@ class Agent(abc.ABC, Generic[Config]):
 
     def _prepare(self) -> tuple[Learner, Program]:
         """Build the learner, and give it any weights that the user has set since the last call."""
-        latest = self._state.latest
-        self._live_model.showing(latest)
-        policy = self._live_model.policy()
-        if self._learner is None:
-            self._strategy = self._strategy or self._fit_batch_to(None)
-            with self._strategy.scope():
-                update = self._new_update()
-            spec = self._spaces.observation
-            self._learner = Learner(update, self._strategy, spec, self.config.batch_size)
-            self._learner.start_at(self.history.updates)
-        elif latest is None or (latest.weights[: len(policy.weights)] != policy.weights).any():
-            self._learner.load_weights(policy.weights)
+        self._show_latest()
+        live, latest, weights = self._live_model, self._state.latest, self._shown_weights()
+        program, is_edited = live.program, latest is None or (latest.weights != weights).any()
+        if is_edited:
+            self._adopt_statistics(weights, max(self.history.steps, _STEPS_BEHIND_GIVEN_STATISTICS))
+        if self._learner is None or is_edited:
+            self._learner = self._learner or self._new_learner()
+            # Without the targets if the user has set weights, so that the targets copy those.
+            self._learner.load_weights(weights[: self._learner.trained_size if is_edited else None])
         self._state.latest = Snapshot(self._learner.weights(), self.history.updates)
-        return self._learner, policy.program
+        return self._learner, program
+
+    def _new_learner(self) -> Learner:
+        live = self._live_model
+        self._strategy = strategy = self._strategy or self._fit_batch_to(None)
+        self._build_other_models()
+        with strategy.scope():
+            update = self._new_update(live.network)
+            normalizer = Network(live.normalizer) if live.normalizer else None
+        learner = Learner(
+            update,
+            strategy,
+            self._spaces,
+            self.config.batch_size,
+            normalizer=normalizer,
+            mixed_precision=self.config.mixed_precision,
+        )
+        learner.start_at(self.history.updates)
+        return learner
+
+    def _adopt_statistics(self, weights: Array, steps: int) -> None:
+        """Make the running statistics go on from those that these weights were trained with."""
+        if self._experience and (moments := self._experience[0].moments):
+            moments.adopt(weights[: moments.size], steps)
 
     def _save_candidate(self, candidate: Candidate, path: Path) -> None:
         note = self._note(candidate.step, candidate.snapshot.updates)
-        write_model(self._live_model.copy_with(candidate.snapshot.weights), path, note)
+        weights = candidate.snapshot.weights[: self._learner and self._learner.trained_size]
+        save_agent(self._live_model, self._models_by_role(), weights, note, path)
+
+    def _weight_shapes(self) -> dict[str, list[list[int]]]:
+        models = self._models_by_role().items()
+        return {role: [list(weight.shape) for weight in model.weights] for role, model in models}
 
     def _note(self, steps: int, updates: int) -> dict[str, Any]:
         return {
             "algorithm": self._algorithm,
             "spaces": dataclasses.asdict(self._spaces),
             "settings": to_json(self.config),
+            "weight_shapes": self._weight_shapes(),
             "steps": steps,
             "updates": updates,
             "horizon": self._state.stored_horizon,
         }
-
-
-def _read_snapshot(path: Path) -> Snapshot:
-    updates = (read_note(path) or {}).get("updates", 0)
-    return Snapshot(read_weights(read_model(path, None).weights), updates)

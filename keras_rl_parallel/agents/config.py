@@ -23,7 +23,7 @@ from keras_rl_parallel.learner.runtime import keras
 _OPTIMIZER_NAMES = one_of(
     "adam", "adamw", "adamax", "nadam", "rmsprop", "sgd", "adagrad", "adadelta", "lion", "lamb"
 )
-_KERAS_OBJECTS = ("learning_rate", "optimizer")
+_KERAS_OBJECTS = ("learning_rate", "critic_learning_rate", "optimizer")
 
 
 def _learning_rate(value: Any) -> Any:
@@ -39,6 +39,14 @@ def _optimizer(value: Any) -> Any:
     raise TypeError
 
 
+def _precision(value: Any) -> Any:
+    return value if value in ("float16", "bfloat16") else FLAG.convert(value)
+
+
+LEARNING_RATE = Rule("a number above 0 or a Keras schedule", _learning_rate)
+PRECISION = Rule("True, False, 'float16' or 'bfloat16'", _precision)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AgentConfig(Settings):
     hidden: tuple[int, ...] = setting(
@@ -46,7 +54,7 @@ class AgentConfig(Settings):
     )
     learning_rate: Any = setting(
         1e-3,
-        Rule("a number above 0 or a Keras schedule", _learning_rate),
+        LEARNING_RATE,
         "The optimizer's step size, or a Keras schedule over updates.",
     )
     gamma: float = setting(0.99, FRACTION, "Discount for each step.")
@@ -86,6 +94,21 @@ class AgentConfig(Settings):
     reward_scale: float = setting(
         1.0, POSITIVE, "Multiplies rewards for learning. Reported returns stay the env's own."
     )
+    normalize_observations: bool = setting(
+        False, FLAG, "Standardize observations by running statistics, inside the model."
+    )
+    mixed_precision: bool | str = setting(
+        False,
+        PRECISION,
+        "Train the wide layers in float16 or bfloat16. True picks the one that the GPU has.",
+    )
+
+
+def with_default(name: str, default: Any) -> Any:
+    """A field of `AgentConfig`, for an algorithm that starts from another value."""
+    return dataclasses.field(
+        default=default, metadata=AgentConfig.__dataclass_fields__[name].metadata
+    )
 
 
 class AgentSettings(TypedDict, total=False):
@@ -106,18 +129,22 @@ class AgentSettings(TypedDict, total=False):
     tau: float
     optimizer: Any
     reward_scale: float
+    normalize_observations: bool
+    mixed_precision: bool | str
 
 
-def new_optimizer(config: AgentConfig) -> Any:
+def new_optimizer(config: AgentConfig, learning_rate: Any = None) -> Any:
     """A fresh optimizer. Call it in the strategy's scope, which an optimizer captures."""
     if isinstance(config.optimizer, str):
-        options = {"learning_rate": config.learning_rate}
+        options = {"learning_rate": learning_rate or config.learning_rate}
         return keras.optimizers.get({"class_name": config.optimizer, "config": options})
-    optimizer = config.optimizer
-    rate = getattr(optimizer, "_learning_rate", None)
-    # A schedule of the user's own class cannot be rebuilt from its name.
-    with keras.saving.custom_object_scope({type(rate).__name__: type(rate)}):
-        return type(optimizer).from_config(optimizer.get_config())
+    given = getattr(config.optimizer, "inner_optimizer", config.optimizer)  # We scale losses.
+    # The rate is passed as it is: a schedule of the user's own class may have no config.
+    rate = given._learning_rate
+    rateless = object.__new__(type(given))
+    vars(rateless).update(vars(given), _learning_rate=keras.Variable(0.0))
+    rate = learning_rate or (float(rate.numpy()) if isinstance(rate, keras.Variable) else rate)
+    return type(given)(**rateless.get_config() | {"learning_rate": rate})
 
 
 def to_json(config: AgentConfig) -> dict[str, Any]:
@@ -125,10 +152,10 @@ def to_json(config: AgentConfig) -> dict[str, Any]:
     if not isinstance(config.optimizer, str):
         del stored["learning_rate"]
     for name in _KERAS_OBJECTS:
-        if not isinstance(stored.get(name, ""), str | float):
+        if not isinstance(stored.get(name), str | float | None):
             try:
                 stored[name] = keras.saving.serialize_keras_object(stored[name])
-            except NotImplementedError:
+            except (NotImplementedError, TypeError):
                 stored[name] = {"class_name": type(stored[name]).__name__}
     return stored
 

@@ -10,16 +10,23 @@ import numpy as np
 
 from keras_rl_parallel.actors.exploration import EpsilonGreedy
 from keras_rl_parallel.agents import networks
+from keras_rl_parallel.agents.adoption import adopt
 from keras_rl_parallel.agents.base import Agent
 from keras_rl_parallel.agents.config import AgentConfig, AgentSettings, new_optimizer
 from keras_rl_parallel.common.settings import FLAG, FRACTION, setting, whole
-from keras_rl_parallel.learner.descent import Batch, Descent
+from keras_rl_parallel.envs.actions import DiscreteActions
+from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.learner.bound import BoundModel
+from keras_rl_parallel.learner.descent import Batch, Descent, TrainingPasses
+from keras_rl_parallel.learner.loop import Update
+from keras_rl_parallel.learner.network import Network
 from keras_rl_parallel.learner.runtime import keras, tf
-from keras_rl_parallel.replay.storage import Transitions
 from keras_rl_parallel.training.options import given_or
 
 _AUTO_DECAY_SHARE = 0.2
 _AUTO_COPY_INTERVAL = 250
+# One frozen matrix is the quickest dueling head, but it grows with the square of the actions.
+_MOST_ACTIONS_FOR_ONE_MATRIX = 32
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,11 +62,13 @@ class D3QNSettings(AgentSettings, total=False):
     epsilon_decay_steps: int | str
 
 
-def td_target(reward: Any, discount: Any, next_q: Any, next_q_for_choice: Any = None) -> Any:
-    """reward, discount: [B]; next_q, next_q_for_choice: [B, actions]. Returns [B]."""
+def td_target(
+    reward: Any, discount: Any, next_q: Any, next_q_for_choice: Any = None, blocked: Any = False
+) -> Any:
+    """reward, discount: [B]; the others: [B, actions]. Returns [B]."""
     if next_q_for_choice is None:
-        return reward + discount * tf.reduce_max(next_q, axis=1)
-    choice = tf.argmax(next_q_for_choice, axis=1, output_type=tf.int32)
+        return reward + discount * tf.reduce_max(tf.where(blocked, -np.inf, next_q), axis=1)
+    choice = tf.argmax(tf.where(blocked, -np.inf, next_q_for_choice), 1, output_type=tf.int32)
     return reward + discount * value_of(next_q, choice)
 
 
@@ -75,58 +84,63 @@ def huber_loss(error: Any) -> Any:
 
 
 def dueling_head(features: Any, actions: int) -> Any:
-    """Q = V + A - mean(A), as a frozen Dense layer: `keras.ops.mean` would not load from .h5."""
-    value_and_advantages = keras.layers.Dense(1 + actions, name="value_and_advantages")(features)
-    combine = keras.layers.Dense(actions, use_bias=False, trainable=False, name="q")
+    """Q = V + A - mean(A), from stock layers: `keras.ops.mean` would not load from .h5."""
+    layers, exact = keras.layers, {"dtype": "float32"}
+    if actions > _MOST_ACTIONS_FOR_ONE_MATRIX:
+        advantages = layers.Dense(actions, **exact)(features)
+        mean = layers.GlobalAveragePooling1D("channels_last", **exact)(
+            layers.Reshape((actions, 1), **exact)(advantages)
+        )
+        baseline = layers.Subtract(**exact)([layers.Dense(1, **exact)(features), mean])
+        return layers.Add(name="q_values", **exact)([advantages, baseline])
+    value_and_advantages = layers.Dense(1 + actions, name="value_and_advantages", **exact)(features)
+    combine = layers.Dense(actions, use_bias=False, trainable=False, name="q_values", **exact)
     q = combine(value_and_advantages)
     combine.set_weights([np.vstack([np.ones(actions), np.eye(actions) - 1 / actions])])
     return q
 
 
-class D3QNUpdate:
-    def __init__(self, model: keras.Model, config: D3QNConfig, seed: int) -> None:
+class D3QNUpdate(Update):
+    metrics = ("loss", "q")
+
+    def __init__(self, model: BoundModel, config: D3QNConfig, seed: int) -> None:
         self._config = config
-        self._online, self._target = networks.clone(model, seed), networks.clone(model, seed)
-        self._descent = Descent(self._online, new_optimizer(config), config.max_grad_norm)
+        self._online, self._target = Network(model), Network(model)
+        self._descent = Descent([self._online], new_optimizer(config), config.max_grad_norm, seed)
         self._interval = given_or(
             config.target_update_interval, _AUTO_COPY_INTERVAL if config.tau == 1 else 1
         )
-        self.networks = [self._online, self._target]
+        self.trained = [self._online]
+        self.targets = [(self._target, self._online)]
         self.descents = [self._descent]
-        self.metrics = ["loss", "q"]
 
     def __call__(self, batch: Batch, number: Any) -> dict[str, Any]:
-        values = self._descent.step(self._loss, batch)
+        values = self._descent.step(self._loss, batch, number)
         if self._interval == 1:
-            self._move_target(self._config.tau)
+            self._move_target()
         else:
-            is_due = tf.equal(number % self._interval, 0)
-            tf.cond(is_due, lambda: self._move_target(self._config.tau), lambda: None)
+            tf.cond(tf.equal(number % self._interval, 0), self._move_target, lambda: None)
         return values
 
-    def reset_targets(self) -> None:
-        self._move_target(1.0)
-
-    def _loss(self, step: Transitions) -> tuple[Any, dict[str, Any]]:
-        next_observation = tf.cast(step.next_observation, tf.float32)
+    def _loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
+        step = batch.transitions
         target = td_target(
             step.reward * self._config.reward_scale,
             step.discount,
-            self._target(next_observation, training=False),
-            self._online(next_observation, training=False) if self._config.double else None,
+            self._target(*step.next_observation),
+            self._online(*step.next_observation) if self._config.double else None,
+            step.next_blocked,
         )
-        all_q = self._online(tf.cast(step.observation, tf.float32), training=True)
-        q = value_of(all_q, step.action)
+        q = value_of(train(self._online, *step.observation), step.action)
         error = tf.stop_gradient(target) - q
         return huber_loss(error), {"td_error": error, "q": q}
 
-    def _move_target(self, tau: float) -> None:
-        for target, online in zip(self._target.weights, self._online.weights, strict=True):
-            target.assign(online if tau == 1 else target + tau * (online - target))
+    def _move_target(self) -> None:
+        self._target.follow(self._online, self._config.tau)
 
 
 class D3QN(Agent[D3QNConfig]):
-    """Double, dueling DQN, for envs with a Discrete action space.
+    """Double, dueling DQN, for envs with Discrete, MultiDiscrete or MultiBinary actions.
 
     Args:
         env: A Gymnasium id, "module:Id-v0", "file.py:ClassOrFunction", a callable that makes an
@@ -140,7 +154,8 @@ class D3QN(Agent[D3QNConfig]):
 
     _algorithm = "D3QN"
     _config_type = D3QNConfig
-    _network_settings = ("hidden", "dueling")
+    _network_role = "model"
+    _action_type = DiscreteActions
 
     def __init__(
         self,
@@ -153,17 +168,34 @@ class D3QN(Agent[D3QNConfig]):
     ) -> None:
         super().__init__(env, model, strategy, seed, settings)
 
-    def _default_model(self) -> keras.Model:
-        observation, features = networks.trunk(self._spaces.observation, self.config.hidden)
-        actions = self._spaces.action.count
+    @staticmethod
+    def _defaults_for(spaces: Spaces) -> dict[str, Any]:
+        side = networks.image_side(spaces.observation)
+        if side >= networks.LARGE_IMAGE_SIDE:
+            return {
+                "hidden": (512,),
+                "batch_size": 32,
+                "learning_rate": 1e-4,
+                "updates_per_step": 0.25,
+            }
+        return {"hidden": (128,), "batch_size": 64, "updates_per_step": 0.25} if side else {}
+
+    def _default_network(self) -> keras.Model:
+        spec, actions = self._spaces.observation, self._spaces.action.size
+        inputs = networks.inputs_for(spec)
+        features = networks.trunk(spec, inputs, self.config.hidden)
         if self.config.dueling:
             q = dueling_head(features, actions)
         else:
-            q = keras.layers.Dense(actions, name="q")(features)
-        return keras.Model(observation, q, name="q_network")
+            q = keras.layers.Dense(actions, name="q_values", dtype="float32")(features)
+        return keras.Model(spec.nest(iter(inputs)), q, name="q_network")
 
-    def _new_update(self) -> D3QNUpdate:
-        return D3QNUpdate(self.model, self.config, self.seed)
+    def _adopt_network(self, given: Any) -> BoundModel:
+        outputs = {(self._spaces.action.size,): "a Q-value for each action"}
+        return adopt(given, "model", self._spaces.observation, outputs, self.seed)
+
+    def _new_update(self, network: BoundModel) -> D3QNUpdate:
+        return D3QNUpdate(network, self.config, self.seed)
 
     def _exploration(self, step: int) -> EpsilonGreedy:
         start, end = self.config.epsilon_start, self.config.epsilon_end

@@ -4,9 +4,10 @@ import numpy as np
 
 from keras_rl_parallel.agents.config import AgentConfig
 from keras_rl_parallel.common.machine import total_memory
-from keras_rl_parallel.envs.spaces import ObservationSpec
+from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.replay.buffers import PrioritizedReplay, UniformReplay
 from keras_rl_parallel.replay.limiter import Limiter
+from keras_rl_parallel.replay.moments import Moments, is_normalized
 from keras_rl_parallel.replay.storage import Storage
 from keras_rl_parallel.training.budget import AUTO_WARMUP_SHARE, Budget
 from keras_rl_parallel.training.options import given_or
@@ -17,9 +18,9 @@ _PRIORITY_BYTES = 16
 _MAX_ROWS = 2**31 - 1  # Rows link to each other by int32.
 
 
-def replay_capacity(config: AgentConfig, spec: ObservationSpec) -> int:
+def replay_capacity(config: AgentConfig, spaces: Spaces) -> int:
     """Rows to allocate. Raises ValueError now, not when the replay has filled the memory."""
-    row_bytes = Storage.row_bytes(spec) + _PRIORITY_BYTES * config.prioritized
+    row_bytes = Storage.row_bytes(spaces) + _PRIORITY_BYTES * config.prioritized
     memory = total_memory()
     capacity = given_or(config.buffer_size, min(_AUTO_BUFFER_SIZE, memory // 4 // row_bytes))
     if capacity * row_bytes > 0.8 * memory or capacity > _MAX_ROWS:
@@ -30,17 +31,24 @@ def replay_capacity(config: AgentConfig, spec: ObservationSpec) -> int:
     return capacity
 
 
+def normalizes(config: AgentConfig, spaces: Spaces) -> bool:
+    return config.normalize_observations and any(map(is_normalized, spaces.observation.leaves))
+
+
 def new_experience(
-    config: AgentConfig, spec: ObservationSpec, seed: int, budget: Budget
+    config: AgentConfig, spaces: Spaces, seed: int, budget: Budget
 ) -> tuple[UniformReplay, Limiter]:
-    storage = Storage(spec, replay_capacity(config, spec), n_step=config.n_step, gamma=config.gamma)
+    storage = Storage(
+        spaces, replay_capacity(config, spaces), n_step=config.n_step, gamma=config.gamma
+    )
     rng = np.random.default_rng(seed)
+    moments = Moments(spaces.observation) if normalizes(config, spaces) else None
     replay = (
         PrioritizedReplay(
-            storage, rng, alpha=config.priority_exponent, beta=config.importance_exponent
+            storage, rng, moments, alpha=config.priority_exponent, beta=config.importance_exponent
         )
         if config.prioritized
-        else UniformReplay(storage, rng)
+        else UniformReplay(storage, rng, moments)
     )
     automatic = int(min(_AUTO_WARMUP_STEPS, AUTO_WARMUP_SHARE * budget.steps_left))
     # A share of the episodes is not known in steps until the run gets there.

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
+from keras_rl_parallel.agents.algorithms import ALGORITHMS, default_algorithm
 from keras_rl_parallel.agents.base import Agent
 from keras_rl_parallel.agents.config import from_json
-from keras_rl_parallel.agents.d3qn import D3QN
+from keras_rl_parallel.agents.saving import read_snapshot
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.settings import PATH
+from keras_rl_parallel.envs.actions import DiscreteActions
+from keras_rl_parallel.envs.observations import ArraySpec
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
-from keras_rl_parallel.envs.spaces import ActionSpec, ObservationSpec, Spaces
+from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.runtime import keras
+from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.storage.checkpoints import CheckpointFiles
-from keras_rl_parallel.storage.model_file import read_model, read_note
+from keras_rl_parallel.storage.model_file import REBUILD_ADVICE, read_model, read_note
 from keras_rl_parallel.storage.run_folder import RunFolder
 from keras_rl_parallel.training.checkpoint import newest_description
 
-ALGORITHMS: dict[str, type[D3QN]] = {"d3qn": D3QN}
+_NETWORK_SETTINGS = ("hidden", "dueling", "normalize_observations")
 
 
 def load(
@@ -31,65 +36,124 @@ def load(
 ) -> Agent[Any]:
     """Make an agent from a saved model or a run folder. No code stored in them is run.
 
-    From a model, the agent keeps the settings and its place in the schedules, and starts with an
-    empty replay and a fresh optimizer. From a folder, it is the run at its last checkpoint, and
-    trains on in that folder; `restore_best` gives its best weights.
+    From a model, the agent keeps the settings, the critics and its place in the schedules, and
+    starts with an empty replay and a fresh optimizer. From a folder, it is the run at its last
+    checkpoint, and trains on in that folder; `restore_best` gives its best weights.
 
     Args:
         path: A .keras or .h5 file, or a run folder.
         env: The env, in any form that an agent takes. `predict` works without one.
         custom_objects: Classes that the file names, as for `keras.models.load_model`.
-        **settings: Override the stored settings. `seed` and `strategy` are taken too.
+        **settings: Override the stored settings. `seed` and `strategy` are taken too, and so
+            are `model`, `actor` and `critic`, which stand in for layers that cannot be loaded.
     """
     file = Path(PATH.check("path", path)).expanduser()
     folder = RunFolder.at(file) if file.is_dir() else None
     saved = folder and newest_description(folder)
     if folder:
         file = CheckpointFiles(folder.checkpoints).model if saved else folder.find_best()
-    note = read_note(file) or {"algorithm": "D3QN", "settings": {}, "steps": 0, "updates": 0}
-    if saved:
-        note["settings"] = saved["settings"]
+    note = read_note(file)
+    inspected = None if env is None else EnvSource.of(env).inspect()
+    if note is None:
+        return _from_foreign_model(file, inspected, custom_objects, settings)
     try:
         algorithm = ALGORITHMS[note["algorithm"].lower()]
-        spaces = Spaces.from_dict(note["spaces"]) if "spaces" in note else None
-        stored = {k: v for k, v in note["settings"].items() if k not in settings}
-        steps, updates = int(note["steps"]), int(note["updates"])
+        spaces = Spaces.from_dict(note["spaces"])
+        stored = {k: v for k, v in (saved or note)["settings"].items() if k not in settings}
+        steps = int(note["steps"])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise RunError(f"The settings stored in {file} are damaged: {error!r}.") from None
-
-    for name in algorithm._network_settings:
-        if name in settings:
-            raise ValueError(f"`{name}` shapes a new network, so it cannot change a saved one.")
-
-    inspected = None if env is None else EnvSource.of(env).inspect()
-    if inspected and spaces and not inspected.spaces.fits(spaces):
+    _refuse_reshaping(settings, note["settings"])
+    if inspected and not inspected.spaces.fits(spaces):
         raise RunError(
             f"{file} was trained for {spaces}, but {inspected.source.name} has "
             f"{inspected.spaces}. Pass the env that it was trained on."
         )
-    model = read_model(file, custom_objects)
+
+    models, weights = _read_models(file, note, algorithm._network_role, custom_objects, settings)
     if not isinstance(settings.get("optimizer", ""), str):
         stored.pop("learning_rate", None)
     # Set apart, because a stored batch size may be rounded to fit this machine's replicas.
     batch_size = stored.pop("batch_size", None)
-    if saved and spaces and not inspected:
-        # Restoring needs only the env's spaces.
-        inspected = InspectedEnv(EnvSource(None, ""), spaces, None)
-    agent = algorithm(
-        inspected or spaces or _spaces_of(model, file),
-        model=model,
-        **{**from_json(stored, custom_objects), **settings},
+    # Restoring a checkpoint needs only the env's spaces.
+    stand_in = InspectedEnv(EnvSource(None, ""), spaces, None) if saved else spaces
+    agent: Agent[Any] = algorithm(
+        inspected or stand_in, **from_json(stored, custom_objects) | models | settings
     )
-    agent._resume(steps, updates, note.get("horizon"), batch_size)
+    agent._resume(_fitted(weights, agent, note, file), steps, note.get("horizon"), batch_size)
     if folder and saved:
         agent._restore(folder)
-        agent._env = None if env is None else inspected
+        agent._env = inspected
+    return agent
+
+
+def _refuse_reshaping(settings: dict[str, Any], stored: dict[str, Any]) -> None:
+    for name in _NETWORK_SETTINGS:
+        if name in settings and settings[name] is not stored.get(name):
+            raise ValueError(f"`{name}` shapes a new network, so it cannot change a saved one.")
+
+
+def _read_models(
+    file: Path,
+    note: dict[str, Any],
+    role: str,
+    custom_objects: dict[str, Any] | None,
+    given: dict[str, Any],
+) -> tuple[dict[str, keras.Model], Snapshot]:
+    """The networks that were not given, by their argument's name, and all the weights."""
+    models, model = {}, None
+    if role not in given:
+        if not note["has_model"]:
+            raise RunError(f"{file} has layers that cannot describe themselves. {REBUILD_ADVICE}")
+        models[role] = model = read_model(file, custom_objects)
+        if note["wraps_network"]:
+            models[role] = next(part for part in model.layers if isinstance(part, keras.Model))
+    if "critic" in note and "critic" not in given:
+        try:
+            critic = keras.saving.deserialize_keras_object(note["critic"], custom_objects, True)
+        except (TypeError, ValueError, NotImplementedError):
+            critic = None
+        if isinstance(critic, keras.Model):
+            models["critic"] = critic
+        else:
+            warnings.warn(
+                f"The critic in {file} has code of its own, so further training starts with new, "
+                "default critics. To keep the old ones, pass `critic=` or `custom_objects`.",
+                stacklevel=1,
+            )
+    return models, read_snapshot(file, model)
+
+
+def _fitted(stored: Snapshot, agent: Agent[Any], note: dict[str, Any], file: Path) -> Snapshot:
+    """The weights that the agent's networks take, once their shapes are known to be the file's."""
+    shapes = agent._weight_shapes()
+    for role in shapes.keys() & note["weight_shapes"].keys():
+        if shapes[role] != note["weight_shapes"][role]:
+            raise RunError(
+                f"The {role} in {file} has weights of shapes {note['weight_shapes'][role]}, but "
+                f"the one given has {shapes[role]}. Build it as it was built for training."
+            )
+    end = None if "critic" in shapes else agent._live_model.size
+    return Snapshot(stored.weights[:end], stored.updates)
+
+
+def _from_foreign_model(
+    file: Path,
+    env: InspectedEnv | None,
+    custom_objects: dict[str, Any] | None,
+    settings: dict[str, Any],
+) -> Agent[Any]:
+    """A Q-network or an actor that other code saved."""
+    _refuse_reshaping(settings, {})
+    model = read_model(file, custom_objects)
+    spaces = env.spaces if env else _spaces_of(model, file)
+    algorithm = ALGORITHMS[default_algorithm(spaces)]
+    agent: Agent[Any] = algorithm(env or spaces, **{algorithm._network_role: model} | settings)
     return agent
 
 
 def _spaces_of(model: keras.Model, file: Path) -> Spaces:
-    """For a Q-network that other code saved."""
     inputs, outputs = getattr(model, "input_shape", None), getattr(model, "output_shape", None)
     if not (isinstance(inputs, tuple) and isinstance(outputs, tuple) and len(outputs) == 2):
         raise RunError(f"{file} is not a Q-network, with one input and a value for each action.")
-    return Spaces(ObservationSpec(inputs[1:], "float32"), ActionSpec(outputs[1]))
+    return Spaces(ArraySpec(inputs[1:], "float32"), DiscreteActions((outputs[1],), (0,)))

@@ -1,29 +1,26 @@
-"""Default networks, of stock layers so that files load anywhere, and checks of users' own."""
+"""Default networks, of stock layers so that files load anywhere."""
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from keras_rl_parallel.common.randomness import GlobalRandomStream
-from keras_rl_parallel.envs.spaces import ObservationSpec
+from keras_rl_parallel.envs.observations import ArraySpec, ObservationSpec
 from keras_rl_parallel.learner.runtime import keras, load
 
-
-def trunk(spec: ObservationSpec, hidden: Sequence[int]) -> tuple[Any, Any]:
-    """The input for raw observations, and the features after the hidden layers."""
-    layers = keras.layers
-    x = observation = keras.Input(spec.shape, name="observation")
-    if spec.categories is not None:
-        x = layers.Rescaling(1.0, offset=-spec.start, name="from_zero")(x)
-        x = layers.CategoryEncoding(spec.categories, "one_hot", name="one_hot")(x)
-    elif spec.is_image:
-        x = layers.Rescaling(1 / 255, name="pixels")(x)
-    if len(x.shape) != 2:
-        x = layers.Flatten(name="flat")(x)
-    for number, units in enumerate(hidden, 1):
-        x = layers.Dense(units, activation="relu", name=f"hidden_{number}")(x)
-    return observation, x
+# The least side of an image for each stack of (filters, size, stride). The first is from Mnih et
+# al. (2015), and the last from Young and Tian (2019).
+LARGE_IMAGE_SIDE = 36
+_CONVOLUTIONS = (
+    (LARGE_IMAGE_SIDE, ((32, 8, 4), (64, 4, 2), (64, 3, 1))),
+    (16, ((16, 4, 2), (32, 3, 1))),
+    (5, ((16, 3, 1),)),
+)
 
 
 def seeded(seed: int) -> GlobalRandomStream:
@@ -32,41 +29,60 @@ def seeded(seed: int) -> GlobalRandomStream:
     return GlobalRandomStream(seed)
 
 
-def adopt(given: Any, spec: ObservationSpec, outputs: int, seed: int) -> keras.Model:
-    """The user's model, or the one that their function builds, built and of the right shapes."""
-    with seeded(seed):
-        model = given() if callable(given) and not isinstance(given, keras.Layer) else given
-        if not isinstance(model, keras.Model):
-            raise TypeError(
-                "Expected `model` to be a Keras model, or a function that takes no arguments and "
-                f"returns one. Received: {model!r:.200}"
-            )
-        expected = (None, *spec.shape)
-        if not model.built and isinstance(model, keras.Sequential):
-            model.build(expected)
-    if isinstance(model, keras.Sequential | keras.Function):
-        if _unbatched(model.input_shape) != expected:
-            raise ValueError(
-                f"Expected the model's input shape to be {expected}, for the env's observations. "
-                f"Received: {model.input_shape}"
-            )
-        if _unbatched(model.output_shape) != (None, outputs):
-            raise ValueError(
-                f"Expected the model's output shape to be {(None, outputs)}, a Q-value for each "
-                f"action. Received: {model.output_shape}"
-            )
-    return model
+def inputs_for(spec: ObservationSpec) -> list[Any]:
+    """An input for each leaf, named after its keys."""
+    names = [re.sub(r"[^\w.-]", "_", "_".join(path), flags=re.ASCII) for path in spec.paths]
+    if len(set(names)) < len(names) or not all(name[:1].isalpha() for name in names):
+        names = [f"observation_{i}" for i in range(len(names))] if names[1:] else ["observation"]
+    return [keras.Input(leaf.shape, name=n) for leaf, n in zip(spec.leaves, names, strict=True)]
 
 
-def clone(model: keras.Model, seed: int) -> keras.Model:
-    """A copy with the same weights, in the current strategy's scope and with no optimizer."""
-    with seeded(seed):
-        copy = type(model).from_config(model.get_config())
-        if not copy.built:
-            copy.build(model.input_shape)
-    copy.set_weights(model.get_weights())
-    return copy
+def trunk(spec: ObservationSpec, inputs: Sequence[Any], hidden: Sequence[int]) -> Any:
+    """The features after the hidden layers. Inputs beyond the leaves join those as they are."""
+    features = [_encode(leaf, x) for leaf, x in zip(spec.leaves, inputs, strict=False)]
+    features += inputs[len(features) :]
+    x = keras.layers.Concatenate()(features) if len(features) > 1 else features[0]
+    for number, units in enumerate(hidden, 1):
+        x = keras.layers.Dense(units, activation="relu", name=f"hidden_layer_{number}")(x)
+    return x
 
 
-def _unbatched(shape: Any) -> tuple[Any, ...]:
-    return (None, *shape[1:]) if isinstance(shape, tuple) else ()
+def image_side(spec: ObservationSpec) -> int:
+    """The shorter side of its largest image, or 0 if it has none."""
+    return max(_image_layout(leaf)[0] for leaf in spec.leaves)
+
+
+def _encode(leaf: ArraySpec, x: Any) -> Any:
+    layers = keras.layers
+    if leaf.counts:
+        # Each element gets a range of its own in one vector.
+        offsets = np.cumsum([0, *leaf.counts[:-1]]) - leaf.starts
+        x = layers.Rescaling(1.0, offsets.tolist())(layers.Reshape((len(offsets),))(x))
+        return layers.CategoryEncoding(sum(leaf.counts), "multi_hot")(x)
+    if leaf.is_pixels:
+        x = layers.Rescaling(1 / 255)(x)
+    side, axes = _image_layout(leaf)
+    if side:
+        if axes != tuple(sorted(axes)):
+            x = layers.Permute([axis + 1 for axis in axes])(x)
+        if len(axes) != 3:
+            x = layers.Reshape((*x.shape[1:3], math.prod(x.shape[3:])))(x)
+        for filters, size, stride in next(stack for least, stack in _CONVOLUTIONS if side >= least):
+            x = layers.Conv2D(
+                filters, size, stride, activation="relu", data_format="channels_last"
+            )(x)
+    return x if len(x.shape) == 2 else layers.Reshape((math.prod(x.shape[1:]),))(x)
+
+
+def _image_layout(leaf: ArraySpec) -> tuple[int, tuple[int, ...]]:
+    """An image's shorter side, or 0; and its axes as height, width, and frames or channels."""
+    shape = leaf.shape
+    if leaf.counts or not (len(shape) in (3, 4) or (len(shape) == 2 and leaf.is_pixels)):
+        return 0, ()
+    is_square_first = len(shape) == 3 and shape[0] == shape[1] != shape[2]
+    has_planes_first = len(shape) == 4 or (len(shape) == 3 and shape[0] < shape[2])
+    axes = tuple(range(len(shape)))
+    if has_planes_first and not is_square_first:
+        axes = (1, 2, 0, *axes[3:])
+    side = min(shape[axes[0]], shape[axes[1]])
+    return side if side >= _CONVOLUTIONS[-1][0] else 0, axes

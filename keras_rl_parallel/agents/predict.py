@@ -1,63 +1,58 @@
 """From a user's observation, single or batched, to actions that their env takes."""
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from keras_rl_parallel.actors.exploration import EpsilonGreedy
+from keras_rl_parallel.actors.exploration import Exploration
+from keras_rl_parallel.actors.policy import Forward
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.envs.spaces import ObservationSpec, Spaces
+from keras_rl_parallel.envs.actions import ActionSpec, DiscreteActions
+from keras_rl_parallel.envs.observations import ObservationSpec
+from keras_rl_parallel.envs.spaces import Spaces
 
 
 def choose_actions(
-    forward: Callable[[Array], Array],
+    forward: Forward,
     spaces: Spaces,
     observation: Any,
     action_mask: Any,
-    exploration: EpsilonGreedy,
+    exploration: Exploration,
     rng: np.random.Generator,
-) -> int | Array:
+) -> Any:
     batch, is_single = _as_batch(observation, spaces.observation)
-    q_values = forward(batch)
-    if action_mask is None:
-        chosen = exploration.choose(q_values, rng)
-    else:
-        allowed = map(np.flatnonzero, _as_mask(action_mask, q_values.shape))
-        chosen = [
-            int(actions[exploration.choose(q[None, actions], rng)[0]])
-            for q, actions in zip(q_values, allowed, strict=True)
-        ]
-    start = spaces.action.start
-    return chosen[0] + start if is_single else np.array(chosen, np.int64) + start
+    actions = spaces.action
+    blocked = None if action_mask is None else _blocked(action_mask, actions, len(batch))
+    noise = np.zeros((len(batch), *actions.stored_shape))
+    chosen = [*map(actions.to_env, exploration.choose(forward(batch), rng, blocked, noise))]
+    return chosen[0] if is_single else np.array(chosen, actions.dtype).reshape(-1, *actions.shape)
 
 
 def _as_batch(observation: Any, spec: ObservationSpec) -> tuple[Array, bool]:
-    expected = f"Expected an observation of shape {spec.shape}, or a batch of them."
-    try:
-        array = np.asarray(observation, np.float32)
-    except (TypeError, ValueError):
-        is_pair = isinstance(observation, tuple) and isinstance(observation[-1], dict)
-        hint = " `reset` returns (observation, info); pass the first." if is_pair else ""
-        raise ValueError(f"{expected} Received: {observation!r:.200}.{hint}") from None
-    is_batch = array.ndim > 0 and array.shape[1:] == spec.shape
     # The model casts anyway, so an env's integers may come as any numbers.
-    reading = spec if spec.categories else dataclasses.replace(spec, dtype="float32")
+    reading, rows = spec.as_float(), spec.unbatch(observation)
     try:
-        rows = [reading.convert(row) for row in (array if is_batch else [array])]
+        converted = [reading.convert(row) for row in ([observation] if rows is None else rows)]
     except ValueError as error:
-        raise ValueError(f"{expected} The one given {error}.") from None
-    return np.array(rows, np.float32).reshape(len(rows), *spec.shape), not is_batch
-
-
-def _as_mask(action_mask: Any, shape: tuple[int, ...]) -> Array:
-    mask = np.asarray(action_mask, bool)
-    if mask.shape not in (shape, shape[1:]):
+        is_pair = isinstance(observation, tuple) and [*map(type, observation[1:])] == [dict]
+        hint = " `reset` returns (observation, info); pass the first." if is_pair else ""
         raise ValueError(
-            f"Expected `action_mask` to have an entry for each of the {shape[1]} actions. "
-            f"Received: shape {mask.shape}"
-        )
-    if not mask.any(axis=-1).all():
+            f"Expected an observation of {spec}, or a batch of them. The one given {error}.{hint}"
+        ) from None
+    return np.array(converted, reading.dtype).reshape(len(converted), *spec.shape), rows is None
+
+
+def _blocked(action_mask: Any, actions: ActionSpec, count: int) -> Array:
+    """One mask for all observations, or else one for each."""
+    if not isinstance(actions, DiscreteActions):
+        raise ValueError(f"`action_mask` is for discrete actions, but these are {actions}.")
+    try:
+        blocked = np.tile(actions.blocked_by(action_mask), (count, 1))
+    except ValueError as error:
+        try:
+            blocked = np.array([*map(actions.blocked_by, action_mask)]).reshape(count, actions.size)
+        except (TypeError, ValueError):
+            raise ValueError(f"`action_mask` {error}.") from None
+    if blocked.all(axis=1).any():
         raise ValueError("`action_mask` allows no action.")
-    return np.broadcast_to(mask, shape)
+    return blocked

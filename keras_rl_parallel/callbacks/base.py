@@ -49,6 +49,7 @@ class RunView:
     save: Callable[[Candidate, Path], None]
     # The latest weights, or during a hook those that played its episode or evaluation.
     weights: Snapshot
+    notices: list[str]
     stop_reason: str = "stop_training"
 
 

@@ -25,6 +25,8 @@ class Display(BuiltIn):
         self._line = ProgressLine(bar=self._verbose == 1 and sys.stdout.isatty())
         self._line.say(f"Training {self._run.title}")
         self._line.say(f"  learner: {logs['devices']}")
+        for notice in self._run.notices:
+            self._line.say(f"  note: {notice}")
         if logs["step"]:
             self._line.say(f"  going on from step {logs['step']:,}")
         if self._run.folder:

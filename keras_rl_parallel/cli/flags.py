@@ -4,9 +4,10 @@ import argparse
 import contextlib
 import dataclasses
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
+from keras_rl_parallel.agents.config import PRECISION
 from keras_rl_parallel.common.settings import FLAG, SIZES, Settings
 
 
@@ -27,18 +28,28 @@ class Parser(argparse.ArgumentParser):
         self.error(f"unknown argument {word}." + (f" Did you mean {close[0]}?" if close else ""))
 
 
-def add_flags(parser: argparse.ArgumentParser, title: str, settings: type[Settings]) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, title: str, fields: Iterable[dataclasses.Field[Any]]
+) -> None:
     group = parser.add_argument_group(title)
-    for field in dataclasses.fields(settings):
+    for field in fields:
         rule = field.metadata["rule"]
         default: Any = field.default
-        default = " ".join(map(str, default)) if rule is SIZES else default
+        default = " ".join(map(str, default)) if isinstance(default, tuple) else default
         help = field.metadata["help"] + ("" if default is None else f" Default: {default}.")
         options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": help.replace("%", "%%")}
         if rule is FLAG:
             options["action"] = argparse.BooleanOptionalAction
+        elif rule is PRECISION:
+            options |= {"nargs": "?", "const": True, "metavar": "DTYPE"}
+            off: Any = {
+                "action": "store_false",
+                "default": argparse.SUPPRESS,
+                "help": argparse.SUPPRESS,
+            }
+            group.add_argument(flag_of(f"no_{field.name}"), dest=field.name, **off)
         elif rule is SIZES:
-            options |= {"nargs": "+", "action": _Sizes, "metavar": "N"}
+            options |= {"nargs": "+", "action": Listing, "metavar": "N"}
         elif field.name.endswith("_dir"):
             options |= {"type": _text_or_none, "metavar": "DIR"}
         else:
@@ -66,7 +77,7 @@ def _text_or_none(text: str) -> str | None:
     return None if text.lower() == "none" else text
 
 
-class _Sizes(argparse.Action):
+class Listing(argparse.Action):
     """Takes `64 64` and `64,64` alike."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:

@@ -103,6 +103,7 @@ PATH = Rule("a path", _path)
 SIZES = Rule("a list of layer sizes, such as (128, 128)", _sizes)
 NUMBER = number("a number", lambda value: True)
 POSITIVE = number("a number above 0", lambda value: value > 0)
+NOT_NEGATIVE = number("a number of at least 0", lambda value: value >= 0)
 FRACTION = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
 
 

@@ -1,14 +1,17 @@
 """The only place that calls a user's env: it adapts the old Gym API and checks every result."""
 
+import contextlib
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import EnvError, users_traceback
+from keras_rl_parallel.envs.actions import DiscreteActions
+from keras_rl_parallel.envs.observations import NestedSpec
 from keras_rl_parallel.envs.spaces import Spaces
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -16,14 +19,15 @@ _SHORT_VECTOR = 64
 
 
 class CheckedEnv:
-    """Steps an env by action index, and keeps the running episode's return and length.
+    """Steps an env by actions as the replay holds them, and keeps the episode's totals.
 
     An observation may be the env's own array, which it may change: copy it before the next call.
     """
 
     def __init__(self, env: Any, *, limit: int | None, owned: bool, place: str) -> None:
         self.raw = env
-        self.spaces = Spaces.of(env)
+        self.spaces = Spaces.of(env, stacks_frames=_stacks_frames(env))
+        self.blocked: Array | None = None  # What the latest `info["action_mask"]` rules out.
         self.limit = limit or _own_limit(env)
         self.episode_return = 0.0
         self.episode_length = 0
@@ -31,10 +35,16 @@ class CheckedEnv:
         self._place = place
         self._earlier_steps = 0
         self._resets = 0
-        self._first_action = self.spaces.action.start
-        shape = self.spaces.observation.shape
-        self._short_shape = shape if len(shape) == 1 and shape[0] <= _SHORT_VECTOR else None
-        self._dtype = np.dtype(self.spaces.observation.dtype)
+        actions = self.spaces.action
+        is_index = isinstance(actions, DiscreteActions) and (actions.shape, actions.starts) == (
+            (),
+            (0,),
+        )
+        self._to_env = None if is_index else actions.to_env
+        spec = self.spaces.observation
+        is_short = len(spec.shape) == 1 and spec.shape[0] <= _SHORT_VECTOR
+        self._short_shape = spec.shape if is_short and not spec.leaves[0].counts else None
+        self._dtype = np.dtype(spec.dtype)
         self._reset_takes_seed = _takes_seed(env)
         self._replaced_limits = [(w, w._max_episode_steps) for w in _time_limits(env) if limit]
         for wrapper, _ in self._replaced_limits:
@@ -58,16 +68,18 @@ class CheckedEnv:
                 result = self.raw.reset()
         except (Exception, SystemExit) as error:
             raise self._fault(f"`reset` raised:\n\n{users_traceback(error)}") from None
-        if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None):
-            result = result[0]
+        has_info = isinstance(result, tuple) and len(result) == 2
+        has_info = has_info and isinstance(result[1], dict | None) and not self._is_valid(result)
+        result, info = result if has_info else (result, None)
+        self._read_mask(info, is_last=False)
         return self._checked(result, "reset")
 
-    def step(self, action: int) -> tuple[Array, float, bool, bool, Any]:
+    def step(self, action: Any) -> tuple[Array, float, bool, bool, Any]:
         """Return the observation, the reward, terminated, truncated and the info."""
         # A fast env takes microseconds, so the usual result passes with no further call.
         self.episode_length = length = self.episode_length + 1
         try:
-            result = self.raw.step(action + self._first_action)
+            result = self.raw.step(self._to_env(action) if self._to_env else action)
         except (Exception, SystemExit) as error:
             raise self._fault(f"`step` raised:\n\n{users_traceback(error)}") from None
         try:
@@ -83,7 +95,10 @@ class CheckedEnv:
         if not is_usual:
             observation, reward, terminated, truncated, info = self._checked_result(result)
         self.episode_return += reward
-        return observation, reward, terminated, truncated or length == self.limit, info
+        truncated = truncated or length == self.limit
+        if self.blocked is not None or (isinstance(info, dict) and "action_mask" in info):
+            self._read_mask(info, is_last=terminated or truncated)
+        return observation, reward, terminated, truncated, info
 
     def close(self) -> None:
         """Close an env that we made. The user's own instance stays open and as it was."""
@@ -94,6 +109,28 @@ class CheckedEnv:
                 self.raw.close()
             except Exception as error:
                 raise self._fault(f"`close` raised:\n\n{users_traceback(error)}") from None
+
+    def _is_valid(self, observation: Any) -> bool:
+        """An old-style `reset` may return a Tuple observation whose second part is a Dict."""
+        spec = self.spaces.observation
+        if isinstance(spec, NestedSpec) and spec.kind != "Dict":
+            with contextlib.suppress(ValueError):
+                return spec.convert(observation) is not None
+        return False
+
+    def _read_mask(self, info: Any, *, is_last: bool) -> None:
+        mask = info.get("action_mask") if isinstance(info, dict) else None
+        self.blocked, actions = None, self.spaces.action
+        if mask is None or not isinstance(actions, DiscreteActions):
+            return
+        try:
+            blocked = actions.blocked_by(mask)
+        except ValueError as error:
+            raise self._fault(f'`info["action_mask"]` {error}.') from None
+        if not blocked.all():
+            self.blocked = blocked
+        elif not is_last:
+            raise self._fault('`info["action_mask"]` allows no action, but the episode goes on.')
 
     def _checked_result(self, result: Any) -> tuple[Array, float, bool, bool, Any]:
         try:
@@ -141,6 +178,15 @@ class CheckedEnv:
         )
 
 
+def blocked_of(envs: Sequence[CheckedEnv]) -> Array | None:
+    """A row of ruled-out actions for each env, or None if none has a mask."""
+    for env in envs:
+        if env.blocked is not None:
+            free = np.zeros_like(env.blocked)
+            return np.array([free if each.blocked is None else each.blocked for each in envs])
+    return None
+
+
 def _from_old_api(observation: Any, reward: Any, done: Any, info: Any) -> tuple[Any, ...]:
     cut = isinstance(info, dict) and bool(info.get("TimeLimit.truncated"))
     return observation, reward, done and not cut, done and cut, info
@@ -154,6 +200,10 @@ def layers_of(env: Any) -> list[Any]:
             break
         layers.append(inner)
     return layers
+
+
+def _stacks_frames(env: Any) -> bool:
+    return any(type(layer).__name__.startswith("FrameStack") for layer in layers_of(env))
 
 
 def _time_limits(env: Any) -> list[Any]:

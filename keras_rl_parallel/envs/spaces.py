@@ -1,68 +1,26 @@
-"""Gymnasium spaces as plain array descriptions, which files and actors can hold."""
+"""Reads an env's Gymnasium spaces into plain descriptions."""
 
 import dataclasses
-import math
 from typing import Any
 
 import numpy as np
 
-from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.envs.actions import (
+    MAX_COMBINATIONS,
+    ActionSpec,
+    BoxActions,
+    DiscreteActions,
+    actions_from_dict,
+)
+from keras_rl_parallel.envs.observations import (
+    ArraySpec,
+    NestedSpec,
+    ObservationSpec,
+    observation_from_dict,
+)
 
-
-@dataclasses.dataclass(frozen=True)
-class ObservationSpec:
-    """One observation as it is stored. `categories` and `start` are those of a Discrete space."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    categories: int | None = None
-    start: int = 0
-    is_image: bool = False
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
-
-    def __str__(self) -> str:
-        if self.categories is not None:
-            return _discrete_text(self.categories, self.start)
-        return f"shape {self.shape}"
-
-    def fits(self, other: "ObservationSpec") -> bool:
-        """Whether one model can read both. It casts, so the dtype does not matter."""
-        return dataclasses.replace(other, dtype=self.dtype, is_image=self.is_image) == self
-
-    def convert(self, observation: Any) -> Array:
-        """Return it in this shape and dtype. A ValueError says what is wrong with it."""
-        try:
-            given = np.asarray(observation)
-        except ValueError:
-            given = np.asarray(None)
-        if given.dtype.kind not in "biuf":
-            raise ValueError(f"is not an array of numbers: {observation!r:.200}")
-        if _without_ones(given.shape) != _without_ones(self.shape):
-            raise ValueError(f"has shape {given.shape}, but its space has shape {self.shape}")
-        given = given.reshape(self.shape)
-        with np.errstate(all="ignore"):
-            stored = given.astype(self.dtype, copy=False)
-        if stored.dtype.kind == "f":
-            _require(np.isfinite(stored), given, "not a finite float32")
-        elif stored is not given:
-            _require(stored == given, given, f"not a value of its space's dtype, {self.dtype}")
-        if self.categories is not None and not 0 <= int(stored) - self.start < self.categories:
-            raise ValueError(f"is {stored}, which is outside {self}")
-        return stored
-
-
-@dataclasses.dataclass(frozen=True)
-class ActionSpec:
-    """A Discrete space. Models and the replay count actions from 0; the env, from `start`."""
-
-    count: int
-    start: int = 0
-
-    def __str__(self) -> str:
-        return _discrete_text(self.count, self.start)
+# A bound beyond this stands for infinity, as `np.finfo(np.float32).max` often does.
+_LARGEST_BOUND = 1e30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,22 +32,25 @@ class Spaces:
         return f"observations of {self.observation} and actions {self.action}"
 
     def fits(self, other: "Spaces") -> bool:
-        return self.observation.fits(other.observation) and self.action == other.action
+        same_actions = dataclasses.replace(other.action, dtype=self.action.dtype) == self.action
+        return self.observation.fits(other.observation) and same_actions
 
     @classmethod
-    def of(cls, env: Any) -> "Spaces":
+    def of(cls, env: Any, *, stacks_frames: bool = False) -> "Spaces":
         for name in ("observation_space", "action_space"):
             if getattr(env, name, None) is None:
                 raise ValueError(
                     f"The env ({type(env).__name__}) has no `{name}`. "
                     "Set it in `__init__` to a space from `gymnasium.spaces`."
                 )
-        return cls(_observation_spec(env.observation_space), _action_spec(env.action_space))
+        observation = _observation_spec(env.observation_space, stacks_frames)
+        return cls(observation, _action_spec(env.action_space))
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Spaces":
-        observation = {**stored["observation"], "shape": tuple(stored["observation"]["shape"])}
-        return cls(ObservationSpec(**observation), ActionSpec(**stored["action"]))
+        return cls(
+            observation_from_dict(stored["observation"]), actions_from_dict(stored["action"])
+        )
 
 
 def _is(space: Any, *kinds: str) -> bool:
@@ -97,46 +58,58 @@ def _is(space: Any, *kinds: str) -> bool:
     return any(base.__name__ in kinds for base in type(space).__mro__)
 
 
-def _observation_spec(space: Any) -> ObservationSpec:
-    if _is(space, "Discrete"):
-        return ObservationSpec((), "int64", int(space.n), int(getattr(space, "start", 0)))
+def _choices(space: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The counts and the starts of a space's elements."""
+    if _is(space, "MultiBinary"):
+        counts = np.full(space.shape, 2)
+    else:
+        counts = space.nvec if _is(space, "MultiDiscrete") else space.n
+    starts = np.broadcast_to(getattr(space, "start", 0), np.shape(counts))
+    return tuple(np.ravel(counts).tolist()), tuple(starts.ravel().tolist())
+
+
+def _observation_spec(space: Any, stacks_frames: bool) -> ObservationSpec:
+    if _is(space, "Discrete", "MultiDiscrete"):
+        return ArraySpec(tuple(map(int, space.shape)), "int64", *_choices(space))
     if _is(space, "Box", "MultiBinary"):
-        dtype = np.dtype(space.dtype)
-        shape = tuple(map(int, space.shape))
-        is_image = dtype == np.uint8 and len(shape) > 1 and bool(np.all(space.high == 255))
+        dtype, shape = np.dtype(space.dtype), tuple(map(int, space.shape))
+        is_pixels = dtype == np.uint8 and bool(np.all(space.high == 255))
         # Networks compute in float32, so wider floats would only cost memory.
         stored = "float32" if dtype.kind == "f" else dtype.name
-        return ObservationSpec(shape, stored, is_image=is_image)
-    fix = (
-        "Wrap the env in `gymnasium.wrappers.FlattenObservation`."
-        if _is(space, "Dict", "Tuple", "MultiDiscrete")
-        else "Encode each observation as a fixed-size array, and declare a Box."
-    )
+        return ArraySpec(shape, stored, is_pixels=is_pixels, is_stack=stacks_frames)
+    for kind in ("Dict", "Tuple", "OneOf"):
+        if _is(space, kind) and len(space.spaces):
+            spaces = dict(space.spaces if kind == "Dict" else enumerate(space.spaces))
+            parts = {key: _observation_spec(part, stacks_frames) for key, part in spaces.items()}
+            if kind == "OneOf":
+                parts = {"index": ArraySpec((), "int64", (len(parts),), (0,)), **parts}
+            return NestedSpec(kind, tuple(parts), tuple(parts.values()))
     raise ValueError(
-        "Expected a Box, Discrete or MultiBinary observation space. "
-        f"Received: {space!r:.200}. {fix}"
+        "Expected observations of a fixed size: Box, Discrete, MultiDiscrete, MultiBinary, or a "
+        f"Dict, Tuple or OneOf of those. Received: {space!r:.200}. Encode text, sequences and "
+        "graphs as a padded array, for example in a `gymnasium.wrappers.TransformObservation`."
     )
 
 
 def _action_spec(space: Any) -> ActionSpec:
-    if _is(space, "Discrete"):
-        return ActionSpec(int(space.n), int(getattr(space, "start", 0)))
-    raise ValueError(
-        f"Expected a Discrete action space. Received: {space!r:.200}. Offer a list of choices "
-        "instead, for example with `gymnasium.wrappers.DiscretizeAction` or `TransformAction`."
-    )
-
-
-def _discrete_text(count: int, start: int) -> str:
-    return f"Discrete({count}, start={start})" if start else f"Discrete({count})"
-
-
-def _without_ones(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]
-
-
-def _require(good: Array, values: Array, fault: str) -> None:
-    if not good.all():
-        place = np.unravel_index(int(np.argmin(good)), values.shape)
-        where = f" at element {list(map(int, place))}" if place else ""
-        raise ValueError(f"holds {values[place]}{where}, which is {fault}")
+    if not _is(space, "Discrete", "MultiDiscrete", "MultiBinary", "Box"):
+        raise ValueError(
+            "Expected a Discrete, MultiDiscrete, MultiBinary or Box action space. Received: "
+            f"{space!r:.200}. Offer one of those, with `gymnasium.wrappers.TransformAction`."
+        )
+    shape, dtype = tuple(map(int, space.shape)), np.dtype(space.dtype).name
+    if _is(space, "Box"):
+        low, high = (np.ravel(bound).astype(float) for bound in (space.low, space.high))
+        if not np.abs([low, high]).max() < _LARGEST_BOUND:
+            raise ValueError(
+                f"Expected an action space with finite bounds. Received: {space!r:.200}. Give it "
+                "the range that is worth trying."
+            )
+        return BoxActions(tuple(low.tolist()), tuple(high.tolist()), shape, dtype)
+    actions = DiscreteActions(*_choices(space), shape, dtype)
+    if shape and actions.size > MAX_COMBINATIONS:
+        raise ValueError(
+            f"{actions} has {actions.size:,} combinations, and each needs a Q-value; the limit is "
+            f"{MAX_COMBINATIONS:,}. Offer fewer choices, or a Box that the env rounds, with SAC."
+        )
+    return actions

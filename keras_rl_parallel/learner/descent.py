@@ -2,59 +2,105 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from keras_rl_parallel.learner.network import Network, Weights
 from keras_rl_parallel.learner.runtime import keras, tf
 from keras_rl_parallel.learner.weights import flatten, unflatten
 from keras_rl_parallel.replay.storage import Transitions
 
-# From a replica's transitions to its loss for each, and other values for each.
-Loss = Callable[[Transitions], tuple[Any, dict[str, Any]]]
-
 _ELEMENTWISE_OPTIMIZERS = ("Adam", "Adamax", "Nadam", "RMSprop", "SGD")
+_LARGEST_LOSS_SCALE = 2.0**15
+_UPDATES_TO_DOUBLE_LOSS_SCALE = 2000
 
 
 class Batch(NamedTuple):
+    """In an update, each observation is a list of float32 leaves, normalized if that is on."""
+
     transitions: Transitions
     weights: Any
+    noise: Any
+
+
+class TrainingPasses:
+    """Runs networks in training mode, and gathers their penalties and moving statistics."""
+
+    def __init__(self, seed: Any) -> None:
+        self.penalty: Any = 0.0
+        self.changes: list[tuple[keras.Variable, Any]] = []
+        self._seed = seed
+
+    def __call__(self, network: Network, *inputs: Any) -> Any:
+        self._seed = self._seed + tf.constant([1, 0], tf.int64)
+        result = network.run(inputs, self._seed, training=True)
+        self.penalty += result.penalty
+        self.changes += [(network.variables[i], value) for i, value in result.new_weights.items()]
+        return result.output
+
+
+# From a replica's batch to its loss for each sample, and other values for each.
+Loss = Callable[[Batch, TrainingPasses], tuple[Any, dict[str, Any]]]
 
 
 class Descent:
-    """Minimises a loss over one network. Build it inside the strategy's scope."""
+    """Minimises a loss over some weights. Build it inside the strategy's scope."""
 
     def __init__(
-        self, network: keras.Model, optimizer: keras.Optimizer, max_grad_norm: float | None
+        self,
+        trained: Sequence[Weights],
+        optimizer: keras.Optimizer,
+        max_grad_norm: float | None,
+        seed: int,
+        updates_apart: int = 1,
     ) -> None:
         self.optimizer = optimizer
+        self.compiles_gradients = False
+        self.scales_loss = False
         self._strategy = tf.distribute.get_strategy()
-        self._network = network
-        self._variables = network.trainable_variables
+        self._variables = [variable for weights in trained for variable in weights.trainable]
         self._max_grad_norm = max_grad_norm
-        self._schedule_offset = _shift_schedule(optimizer)
+        self._seed = seed % 2**20
+        self._loss_scale = keras.Variable(_LARGEST_LOSS_SCALE, trainable=False, name="loss_scale")
+        self._schedule_offset = _shift_schedule(optimizer, updates_apart)
+        self._updates_apart = updates_apart
         # Optimizing one vector takes a fraction of the kernels, which is much of a small update.
         self._flat = None
         if _is_elementwise(optimizer, self._variables):
             self._flat = keras.Variable(flatten(self._variables).numpy(), name="flat")
         optimizer.build(self._variables if self._flat is None else [self._flat])
 
-    def step(self, loss: Loss, batch: Batch) -> dict[str, Any]:
-        """Take a step on a per-replica batch, from the cross-replica context.
+    def step(self, loss: Loss, batch: Batch, number: Any) -> dict[str, Any]:
+        """Take update `number`'s step on a per-replica batch, from the cross-replica context.
 
         Returns the loss's other values over the whole batch, with the weighted loss as "loss".
         """
+        changed: list[keras.Variable] = []
 
-        def gradients(batch: Batch) -> tuple[Any, dict[str, Any]]:
-            return self._gradients(loss, batch)
+        def gradients(batch: Batch, seed: Any) -> tuple[Any, dict[str, Any], list[Any]]:
+            passes = TrainingPasses(seed)
+            gradient, values = self._gradients(loss, batch, passes)
+            changed[:] = [variable for variable, _ in passes.changes]
+            return gradient, values, [value for _, value in passes.changes]
 
-        if self._strategy.num_replicas_in_sync > 1:
-            # XLA cannot compile across devices, so it gets each replica's own share of the work.
+        if self.compiles_gradients:
             gradients = tf.function(gradients, jit_compile=True, autograph=False)
 
-        gradient, values = self._on_replicas(gradients, batch)
+        def with_own_seed(batch: Batch) -> Any:
+            replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+            stream = self._seed * 1024 + 16 * tf.cast(replica, tf.int64)
+            return gradients(batch, tf.stack([stream, number * 16 % 2**30]))
+
+        gradient, values, new_values = self._on_replicas(with_own_seed, batch)
+        local = self._strategy.experimental_local_results
+        if self.scales_loss:
+            gradient = self._unscaled(gradient)
         with self._strategy.scope():
             # True for one GPU inside XLA, where a replica would sum through a needless collective.
-            if tf.__internal__.distribute.strategy_supports_no_merge_call():
+            if (
+                tf.__internal__.distribute.strategy_supports_no_merge_call()
+                and len(local(gradient)) == 1
+            ):
                 self._apply(self._clipped(gradient))
             else:
                 self._on_replicas(self._sum_and_apply, gradient)
@@ -62,10 +108,9 @@ class Descent:
             parts = unflatten(self._flat.value, self._variables)
             for variable, part in zip(self._variables, parts, strict=True):
                 variable.assign(part)
-        return {
-            name: tf.concat(self._strategy.experimental_local_results(value), axis=0)
-            for name, value in values.items()
-        }
+        for variable, value in zip(changed, new_values, strict=True):
+            variable.assign(local(value)[0])
+        return {name: tf.concat(local(value), axis=0) for name, value in values.items()}
 
     @property
     def slots(self) -> list[keras.Variable]:
@@ -77,20 +122,35 @@ class Descent:
         # Adam's bias correction reads the same counter, and is wrong for fresh moments unless it
         # starts at 0. So only a schedule is shifted.
         if self._schedule_offset is not None:
-            self._schedule_offset.assign(updates - int(self.optimizer.iterations.numpy()))
+            counted = int(self.optimizer.iterations.numpy()) * self._updates_apart
+            self._schedule_offset.assign(updates - counted)
 
     def reload(self) -> None:
         """Call after assigning to the network's weights from outside."""
         if self._flat is not None:
             self._flat.assign(flatten(self._variables))
 
-    def _gradients(self, loss: Loss, batch: Batch) -> tuple[Any, dict[str, Any]]:
+    def _gradients(
+        self, loss: Loss, batch: Batch, passes: TrainingPasses
+    ) -> tuple[Any, dict[str, Any]]:
         with tf.GradientTape() as tape:
-            losses, values = loss(batch.transitions)
-            losses = losses * batch.weights + sum(self._network.losses)
+            losses, values = loss(batch, passes)
+            losses = losses * batch.weights + passes.penalty
             share = tf.reduce_mean(losses) / self._strategy.num_replicas_in_sync
+            if self.scales_loss:
+                share *= self._loss_scale.value
         gradients = tape.gradient(share, self._variables, unconnected_gradients="zero")
         return flatten(gradients), {**values, "loss": losses}
+
+    def _unscaled(self, gradient: Any) -> Any:
+        """Small gradients vanish in float16 unless scaled up. One that overflows is dropped."""
+        parts = self._strategy.experimental_local_results(gradient)
+        is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(part)) for part in parts])
+        scale = tf.convert_to_tensor(self._loss_scale.value)
+        gradient = self._on_replicas(lambda part: tf.where(is_finite, part / scale, 0.0), gradient)
+        factor = tf.where(is_finite, 2 ** (1 / _UPDATES_TO_DOUBLE_LOSS_SCALE), 0.5)
+        self._loss_scale.assign(tf.clip_by_value(scale * factor, 1.0, _LARGEST_LOSS_SCALE))
+        return gradient
 
     def _on_replicas(self, function: Callable[[Any], Any], argument: Any) -> Any:
         # Wrapped, or `run` would send the function through AutoGraph, which is slow and noisy.
@@ -109,7 +169,9 @@ class Descent:
 
     def _clipped(self, gradient: Any) -> Any:
         limit = self._max_grad_norm
-        return gradient * (1 if limit is None else limit / tf.maximum(tf.norm(gradient), limit))
+        return (
+            gradient if limit is None else gradient * (limit / tf.maximum(tf.norm(gradient), limit))
+        )
 
     def _apply(self, gradient: Any) -> None:
         parts = unflatten(gradient, self._variables) if self._flat is None else [gradient]
@@ -125,7 +187,7 @@ def _is_elementwise(optimizer: keras.Optimizer, variables: list[keras.Variable])
     )
 
 
-def _shift_schedule(optimizer: keras.Optimizer) -> keras.Variable | None:
+def _shift_schedule(optimizer: keras.Optimizer, updates_apart: int) -> keras.Variable | None:
     """Put a variable offset into the optimizer's learning-rate schedule, if it has one."""
     base = keras.optimizers.schedules.LearningRateSchedule
     schedule: Any = getattr(optimizer, "_learning_rate", None)
@@ -134,7 +196,7 @@ def _shift_schedule(optimizer: keras.Optimizer) -> keras.Variable | None:
     offset = keras.Variable(0, dtype="int64", trainable=False, name="schedule_offset")
 
     def shifted(_: Any, step: Any) -> Any:
-        return schedule(tf.cast(step, tf.int64) + offset.value)
+        return schedule(tf.cast(step, tf.int64) * updates_apart + offset.value)
 
     optimizer.learning_rate = type("Shifted", (base,), {"__call__": shifted})()
     return offset

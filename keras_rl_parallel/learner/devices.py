@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from keras_rl_parallel.learner.runtime import hushed, tf
@@ -31,6 +32,22 @@ def resolve_strategy(strategy: Any) -> tf.distribute.Strategy:
         "Expected `strategy` to be a `tf.distribute.MirroredStrategy` or `OneDeviceStrategy`. "
         f"Received: {strategy!r}"
     )
+
+
+def strategy_on(names: Sequence[object]) -> tf.distribute.Strategy:
+    """A strategy over devices named as on a command line: "cpu", 0 or "gpu:0"."""
+    with hushed():
+        found = {d.name.rpartition("device:")[2]: d.name for d in tf.config.list_logical_devices()}
+    words = [str(name).upper().lstrip("/") for name in names]
+    wanted = [f"GPU:{w}" if w.isdecimal() else w if ":" in w else f"{w}:0" for w in words]
+    kinds = {name.partition(":")[0] for name in wanted}
+    if not set(wanted) <= found.keys() or len(set(wanted)) < len(wanted) or len(kinds) != 1:
+        raise ValueError(
+            f"Expected `--devices` to be 'cpu', or GPUs' numbers, each once. Received: "
+            f"{' '.join(map(str, names))}. TensorFlow sees {', '.join(found)}; "
+            "`krp doctor` explains a GPU that is missing."
+        )
+    return _mirrored(tuple(found[name] for name in wanted))
 
 
 def describe(strategy: tf.distribute.Strategy) -> str:

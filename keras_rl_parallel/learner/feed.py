@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.envs.spaces import ObservationSpec
+from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.descent import Batch
 from keras_rl_parallel.learner.runtime import tf
 from keras_rl_parallel.replay.buffers import Sample
@@ -23,21 +23,27 @@ class Block(NamedTuple):
     """Batches for `count` updates, padded to a fixed length so that XLA compiles only once."""
 
     count: Any
+    statistics: Any
     batches: Batch
 
 
 class Feed:
     """Each `put` becomes one element of `iterator`."""
 
-    def __init__(self, spec: ObservationSpec, capacity: int, batch_size: int) -> None:
-        observations = np.zeros((capacity, batch_size, *spec.shape), spec.dtype)
-        numbers = np.zeros((capacity, batch_size), np.float32)
-        transitions = Transitions(
-            observations, numbers.astype(np.int32), numbers, numbers, observations
-        )
-        self._padding = [*transitions, numbers]
+    def __init__(
+        self, spaces: Spaces, capacity: int, batch_size: int, noise_size: int, statistics_size: int
+    ) -> None:
+        def zeros(shape: tuple[int, ...] = (), dtype: str = "float32") -> Array:
+            return np.zeros((capacity, batch_size, *shape), dtype)
+
+        leaves = tuple(zeros(leaf.shape, leaf.dtype) for leaf in spaces.observation.leaves)
+        actions = zeros(spaces.action.stored_shape, spaces.action.stored_dtype)
+        blocked = zeros((spaces.action.mask_size,), "bool")
+        transitions = Transitions(leaves, actions, zeros(), zeros(), leaves, blocked)
+        batches = Batch(transitions, zeros(), zeros((noise_size,)))
+        template = Block(np.zeros((), np.int32), np.zeros(statistics_size, np.float32), batches)
+        self._empty = empty = tf.nest.flatten(template)
         self._waiting: queue.SimpleQueue[list[Array] | None] = queue.SimpleQueue()
-        empty = [np.zeros((), np.int32), *self._padding]
         waiting = self._waiting
 
         def take() -> list[Array]:
@@ -51,8 +57,7 @@ class Feed:
             tensors = tf.numpy_function(take, [], [array.dtype for array in empty])
             for tensor, array in zip(tensors, empty, strict=True):
                 tensor.set_shape(array.shape)
-            count, *fields, weights = tensors
-            return Block(count, Batch(Transitions(*fields), weights))
+            return tf.nest.pack_sequence_as(template, tensors)
 
         options = tf.data.Options()
         # `take` blocks, which must not cost the update one of TensorFlow's few shared threads.
@@ -65,15 +70,24 @@ class Feed:
 
     def put(self, sample: Sample | None) -> None:
         """Queue a sample; None queues a block of no updates."""
-        count, arrays = 0, self._padding
-        if sample is not None:
-            count, arrays = len(sample.rows), [*sample.transitions, sample.weights]
-            if count < len(self._padding[0]):
-                padded = [np.empty_like(array) for array in self._padding]  # The rest is not read.
-                for whole, array in zip(padded, arrays, strict=True):
-                    whole[:count] = array
-                arrays = padded
-        self._waiting.put([np.array(count, np.int32), *arrays])
+        if sample is None:
+            self._waiting.put(self._empty)
+            return
+        count = np.array(len(sample.rows), np.int32)
+        statistics = self._empty[1] if sample.statistics is None else sample.statistics
+        given = tf.nest.flatten(Batch(sample.transitions, sample.weights, sample.noise))
+        arrays = [_padded(*pair) for pair in zip(given, self._empty[2:], strict=True)]
+        self._waiting.put([count, statistics, *arrays])
 
     def close(self) -> None:
         self._waiting.put(None)
+
+
+def _padded(array: Array | None, empty: Array) -> Array:
+    if array is None:
+        return empty
+    if len(array) == len(empty):
+        return array
+    whole = np.empty_like(empty)  # The rest is not read.
+    whole[: len(array)] = array
+    return whole

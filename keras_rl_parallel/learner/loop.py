@@ -2,42 +2,41 @@
 
 from __future__ import annotations
 
+import abc
+import contextlib
+import itertools
 import threading
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.envs.spaces import ObservationSpec
-from keras_rl_parallel.learner import devices
+from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.descent import Batch, Descent
+from keras_rl_parallel.learner.engine import choose_engine
 from keras_rl_parallel.learner.feed import Block, Feed
+from keras_rl_parallel.learner.network import Network, Weights
 from keras_rl_parallel.learner.runtime import keras, tf
-from keras_rl_parallel.learner.weights import flatten, read_weights, write_weights
+from keras_rl_parallel.learner.weights import flatten, read_weights, unflatten, write_weights
 
 _MAX_BLOCK_UPDATES = 256
 _MAX_BLOCK_BYTES = 8 << 20
 _MAX_BLOCK_SECONDS = 0.1
-# Rough costs, used only to size blocks and pools. They must not come from a clock: sync mode
-# depends on them.
-_SECONDS_PER_UPDATE = 40e-6
-_FLOPS_PER_WEIGHT_AND_SAMPLE = 8
-_CPU_FLOPS = 60e9
-_GPU_FLOPS = 3e12
 
 
-class Update(Protocol):
-    """An algorithm's learning rule."""
+class Update(abc.ABC):
+    """An algorithm's learning rule. Make it inside the strategy's scope."""
 
-    networks: list[keras.Model]  # The policy first.
-    descents: list[Descent]
-    metrics: list[str]
+    trained: Sequence[Weights]  # The policy first.
+    targets: Sequence[tuple[Network, Network]]  # Each target network, and the one that it follows.
+    descents: Sequence[Descent]
+    metrics: Sequence[str]
+    noise_size = 0  # Standard normal draws that it needs for each sample.
 
+    @abc.abstractmethod
     def __call__(self, batch: Batch, number: Any) -> dict[str, Any]:
         """Run update `number` (from 1). Return "td_error" and each metric, for each sample."""
-
-    def reset_targets(self) -> None:
-        """Make the target networks equal to the trained ones."""
 
 
 class BlockOutput(NamedTuple):
@@ -49,35 +48,49 @@ class BlockOutput(NamedTuple):
 
 
 class Learner:
+    """Its weights, as one vector, are the normalizer's, then the trained ones, then the targets."""
+
     def __init__(
         self,
         update: Update,
         strategy: tf.distribute.Strategy,
-        spec: ObservationSpec,
+        spaces: Spaces,
         batch_size: int,
+        *,
+        normalizer: Network | None = None,
+        mixed_precision: bool | str = False,
     ) -> None:
         self.update = update
         self.strategy = strategy
         self.batch_size = batch_size
-        self._spec = spec
-        self._variables = [v for network in update.networks for v in network.weights]
+        self._spaces = spaces
+        self._normalizer = normalizer
+        self._statistics = normalizer or Weights([])
+        self._groups = [self._statistics, *update.trained, *(pair[0] for pair in update.targets)]
+        self._variables = [variable for group in self._groups for variable in group.variables]
+        self._networks = [group for group in self._groups[1:] if isinstance(group, Network)]
+        self.statistics_size = self._statistics.size
+        self.trained_size = self.statistics_size + sum(group.size for group in update.trained)
         self._lock = threading.Lock()  # A callback may set weights while a block is running.
         with tf.device(strategy.extended.worker_devices[0]):
             self._updates = tf.Variable(0, dtype=tf.int64, trainable=False)
 
-        flops = _FLOPS_PER_WEIGHT_AND_SAMPLE * update.networks[0].count_params() * batch_size
-        rate = _GPU_FLOPS if devices.uses_gpu(strategy) else _CPU_FLOPS
-        self.estimated_update_seconds: float = _SECONDS_PER_UPDATE + flops / rate
+        self.engine = engine = choose_engine(self._networks, strategy, batch_size, mixed_precision)
+        sample_bytes = 2 * spaces.observation.nbytes + spaces.action.size
         self.block_capacity = max(
             1,
             min(
                 _MAX_BLOCK_UPDATES,
-                _MAX_BLOCK_BYTES // (2 * batch_size * max(1, spec.nbytes)),
-                int(_MAX_BLOCK_SECONDS / self.estimated_update_seconds),
+                _MAX_BLOCK_BYTES // (batch_size * sample_bytes),
+                int(_MAX_BLOCK_SECONDS / engine.update_seconds),
             ),
         )
-        self.is_fused = strategy.num_replicas_in_sync == 1
-        self._compiled_block = tf.function(self._block, jit_compile=self.is_fused, autograph=False)
+        # XLA cannot compile across devices, so with several it gets each one's own share of work.
+        is_fused = engine.uses_xla and strategy.num_replicas_in_sync == 1
+        for descent in update.descents:
+            descent.compiles_gradients = engine.uses_xla and not is_fused
+            descent.scales_loss = engine.scales_loss
+        self._compiled_block = tf.function(self._block, jit_compile=is_fused, autograph=False)
         self._next_block: Any = None
 
     def start_at(self, updates: int) -> None:
@@ -87,15 +100,19 @@ class Learner:
             descent.start_at(updates)
 
     def new_feed(self) -> Feed:
-        return Feed(self._spec, self.block_capacity, self.batch_size)
+        """The first call also traces the update, so call it from the thread that has the models."""
+        sizes = self.update.noise_size, self.statistics_size
+        feed = Feed(self._spaces, self.block_capacity, self.batch_size, *sizes)
+        try:
+            self._next_block = self._next_block or self._trace(feed)
+        except BaseException:
+            feed.close()
+            raise
+        return feed
 
     def run_block(self, feed: Feed) -> BlockOutput:
         """Take the feed's next block, waiting for it if need be, and run its updates."""
         with self._lock:
-            if self._next_block is None:
-                # Reading inside the graph means that a block takes Python's lock only once.
-                function = tf.function(self._read_and_run, autograph=False)
-                self._next_block = function.get_concrete_function(feed.iterator)
             return self._next_block(feed.iterator)
 
     def weights(self) -> Array:
@@ -113,6 +130,10 @@ class Learner:
             slot.assign(arrays[name])
         self.start_at(updates)
 
+    def describe_networks(self) -> str:
+        bounds = {id(n.bound): n.bound for n in [self._normalizer, *self._networks] if n}
+        return "; ".join(bound.describe() for bound in bounds.values())
+
     def describe_optimizers(self) -> str:
         return ", ".join(
             f"{type(descent.optimizer).__name__} with {len(descent.slots)} variables"
@@ -124,19 +145,25 @@ class Learner:
         return {f"optimizer_{number}": slot for number, slot in enumerate(slots)}
 
     def load_weights(self, weights: Array) -> None:
-        """Set the weights of all networks, or those of the first few, which the targets copy."""
+        """Set all weights, or the first few networks'. The targets of those then copy them."""
         with self._lock:
-            sizes = [network.count_params() for network in self.update.networks]
-            given = [
-                network
-                for count, network in enumerate(self.update.networks, 1)
-                if sum(sizes[:count]) <= len(weights)
-            ]
-            write_weights([v for network in given for v in network.weights], weights)
-            if len(given) < len(sizes):
-                self.update.reset_targets()
+            ends = itertools.accumulate(group.size for group in self._groups)
+            given = [g for g, end in zip(self._groups, ends, strict=True) if end <= len(weights)]
+            write_weights([variable for group in given for variable in group.variables], weights)
+            for target, source in self.update.targets:
+                if source in given and target not in given:
+                    target.follow(source, 1.0)
             for descent in self.update.descents:
                 descent.reload()
+
+    def _trace(self, feed: Feed) -> Any:
+        replicas, policy = self.strategy.num_replicas_in_sync, self.engine.dtype_policy
+        with contextlib.ExitStack() as changes:
+            for network in self._networks:
+                changes.enter_context(network.as_trained(replicas=replicas, policy=policy))
+            # Reading inside the graph means that a block takes Python's lock only once.
+            function = tf.function(self._read_and_run, autograph=False)
+            return function.get_concrete_function(feed.iterator)
 
     def _read_and_run(self, iterator: Any) -> BlockOutput:
         block = iterator.get_next()
@@ -146,6 +173,11 @@ class Learner:
     def _block(self, block: Block) -> BlockOutput:
         shares = self._split(block.batches)
         done = self._updates.read_value()
+        if variables := self._statistics.variables:
+            # A block of no updates brings no statistics.
+            statistics = tf.where(block.count > 0, block.statistics, flatten(variables))
+            for variable, part in zip(variables, unflatten(statistics, variables), strict=True):
+                variable.assign(part)
 
         def one_update(index: Any, td_errors: Any, sums: Any) -> tuple[Any, Any, Any]:
             batch = self._batch(shares, index)
@@ -181,6 +213,15 @@ class Learner:
         def on_replica(context: Any) -> Batch:
             replica = context.replica_id_in_sync_group
             with tf.device(self.strategy.extended.worker_devices[replica]):
-                return tf.nest.map_structure(lambda x: tf.gather(x, index), shares[replica])
+                batch = tf.nest.map_structure(lambda x: tf.gather(x, index), shares[replica])
+                steps = batch.transitions._replace(
+                    observation=self._prepared(batch.transitions.observation),
+                    next_observation=self._prepared(batch.transitions.next_observation),
+                )
+                return batch._replace(transitions=steps)
 
         return self.strategy.experimental_distribute_values_from_function(on_replica)
+
+    def _prepared(self, leaves: Sequence[Any]) -> list[Any]:
+        leaves = [tf.cast(leaf, tf.float32) for leaf in leaves]
+        return tf.nest.flatten(self._normalizer(*leaves)) if self._normalizer else leaves

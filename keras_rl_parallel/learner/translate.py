@@ -3,124 +3,178 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_rl_parallel.actors.policy import ACTIVATIONS, Operation, Policy, Program
-from keras_rl_parallel.envs.spaces import ObservationSpec
+from keras_rl_parallel.actors.operations import ACTIVATIONS
+from keras_rl_parallel.actors.policy import NumpyProgram, Operation
+from keras_rl_parallel.learner.bound import BoundModel
 from keras_rl_parallel.learner.runtime import keras
-from keras_rl_parallel.learner.weights import read_weights
 
-_SUPPORTED = (
-    "Dense, Activation, ReLU, LeakyReLU, LayerNormalization, Dropout, Flatten, Reshape, "
-    "Rescaling, CategoryEncoding, Concatenate and Add"
+_NO_EFFECT = (
+    *("Identity", "ActivityRegularization", "GaussianNoise", "GaussianDropout"),
+    *("Dropout", "AlphaDropout", "SpatialDropout1D", "SpatialDropout2D"),
 )
+_ARITHMETIC = {
+    **{kind: kind.lower() for kind in ("Add", "Subtract", "Multiply", "Maximum", "Minimum")},
+    **{"Average": "average", "Divide": "divide", "TrueDivide": "divide"},
+}
 
 
-def translate(model: keras.Model, spec: ObservationSpec) -> Program:
-    """Translate `model`, and check the result against Keras. Raises ValueError if it cannot."""
-    translator = _Translator(model)
-    output = translator.add_model(model, 0)
-    program = Program(tuple(translator.operations), output, translator.weight_count)
-    rng = np.random.default_rng(0)
-    observations = (
-        rng.normal(size=(8, *spec.shape))
-        if spec.categories is None
-        else spec.start + rng.integers(spec.categories, size=8)
-    ).astype(np.float32)
-    expected = np.asarray(model(observations, training=False))
-    actual = Policy(program, read_weights(model.weights)).compile()(observations)
-    # Loose, because a GPU may multiply in TensorFloat-32.
-    tolerance = 1e-2 * np.abs(expected).max() + 1e-6
-    if actual.shape != expected.shape or not np.allclose(actual, expected, atol=tolerance):
-        raise _unsupported("its outputs in NumPy differ from those in Keras, or are not finite")
-    return program
+class NoNumpyForm(Exception):
+    """The message says which part of the model has none."""
 
 
-def _unsupported(reason: str) -> ValueError:
-    return ValueError(
-        f"Actors cannot run this model: {reason}. Use a Sequential or functional float32 model "
-        f"with one input, built from {_SUPPORTED}, with the activations {', '.join(ACTIVATIONS)}."
-    )
+def translate(bound: BoundModel, variables: Sequence[keras.Variable]) -> NumpyProgram:
+    """A program whose flat weights are `variables`, in that order."""
+    translator = _Translator(variables, len(bound.shapes))
+    inputs = keras.tree.flatten(bound.arrange(range(len(bound.shapes))))
+    (output,) = translator.add_model(bound.model, inputs)
+    return NumpyProgram(tuple(translator.operations), output, translator.weight_count)
 
 
 class _Translator:
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, variables: Sequence[keras.Variable], inputs: int) -> None:
         self.operations: list[Operation] = []
         self.weight_count = 0
+        self._inputs = inputs
         self._places = {}
-        for variable in model.weights:
+        for variable in variables:
             self._places[id(variable)] = (self.weight_count, tuple(variable.shape))
             self.weight_count += math.prod(variable.shape)
 
-    def add_model(self, model: keras.Model, value: int) -> int:
-        if isinstance(model, keras.Sequential):
-            for layer in model.layers:
-                value = self._add_layer(layer, [value])
-            return value
-        if not isinstance(model, keras.Function):
-            raise _unsupported(f"{type(model).__name__} is a subclassed model")
-        if len(model.inputs) != 1 or len(model.outputs) != 1:
-            raise _unsupported(f"'{model.name}' has several inputs or outputs")
-        return self._add_tensor(model.outputs[0], {id(model.inputs[0]): value})
+    def add_model(self, model: keras.Model, values: list[int]) -> list[int]:
+        if not type(model).call.__module__.startswith("keras."):
+            raise NoNumpyForm(f"{type(model).__name__} is a subclassed model")
+        # Keras gives a scalar the axis that such an input expects.
+        known = {
+            id(tensor): self._add("reshape", [value], shape=(1,))
+            if tensor.shape[1:] == (1,)
+            else value
+            for tensor, value in zip(model.inputs, values, strict=True)
+        }
+        return [self._add_tensor(tensor, known) for tensor in model.outputs]
 
     def _add_tensor(self, tensor: Any, known: dict[int, int]) -> int:
         if id(tensor) not in known:
-            layer, node, _ = tensor._keras_history
-            sources = layer._inbound_nodes[node].input_tensors
-            inputs = [self._add_tensor(source, known) for source in sources]
-            known[id(tensor)] = self._add_layer(layer, inputs)
+            layer, index, _ = tensor._keras_history
+            node = layer._inbound_nodes[index]
+            if node.arguments.kwargs.get("training"):
+                raise NoNumpyForm(f"'{layer.name}' is always in training mode")
+            is_layer = isinstance(layer, keras.Layer)
+            inputs = [
+                self._add_tensor(source, known)
+                if isinstance(source, keras.KerasTensor)
+                else self._add("constant", [], value=np.asarray(source, np.float32))
+                for source in (node.input_tensors if is_layer else node.arguments.args)
+                if not isinstance(source, list | tuple)
+            ]
+            if isinstance(layer, keras.Model):
+                outputs = self.add_model(layer, inputs)
+            else:
+                add = self._add_layer if is_layer else self._add_op
+                outputs = [add(layer, inputs, node.input_tensors[0].shape)]
+            known.update(zip(map(id, node.outputs), outputs, strict=True))
         return known[id(tensor)]
 
-    def _add_layer(self, layer: Any, inputs: list[int]) -> int:
-        if isinstance(layer, keras.Model):
-            return self.add_model(layer, inputs[0])
+    def _add_op(self, op: Any, inputs: list[int], shape: tuple[int, ...]) -> int:
+        """Such as `value + advantage - keras.ops.mean(advantage, axis=1, keepdims=True)`."""
+        kind = type(op).__name__
+        if kind in _ARITHMETIC and len(inputs) == 2:
+            return self._add(_ARITHMETIC[kind], inputs)
+        if kind in ("Mean", "Max", "Sum") and op.axis is not None:
+            axes = tuple(np.ravel(op.axis).tolist())
+            return self._add(kind.lower(), inputs, axis=axes, keepdims=op.keepdims)
+        raise NoNumpyForm(f"the op {kind} has no NumPy form")
+
+    def _add_layer(self, layer: Any, inputs: list[int], shape: tuple[int, ...]) -> int:
         kind = type(layer).__name__
         if getattr(keras.layers, kind, None) is not type(layer):
-            raise _unsupported(f"'{layer.name}' is a {kind}, which is not a stock layer")
-        if layer.compute_dtype != "float32":
-            raise _unsupported(f"layer '{layer.name}' computes in {layer.compute_dtype}")
-        config = layer.get_config()
+            raise NoNumpyForm(f"{kind} is a custom layer")
+        if getattr(layer, "data_format", None) == "channels_first":
+            raise NoNumpyForm(f"'{layer.name}' has its channels first")
+        is_on_last_axis = np.ravel(getattr(layer, "axis", ())).tolist() in (
+            [-1],
+            [len(shape) - 1],
+        )
         match kind:
-            case "Dropout" | "Identity":
+            case _ if kind in _NO_EFFECT:
                 return inputs[0]
+            case _ if kind in _ARITHMETIC:
+                return self._add(_ARITHMETIC[kind], inputs)
             case "Dense":
-                bias = {"bias": layer.bias} if layer.use_bias else {}
-                value = self._add("dense", inputs, {"kernel": layer.kernel, **bias})
-                return self._add_activation(config["activation"], value)
+                value = self._add("dense", inputs, _weights(layer, "kernel", "bias"))
+                return self._add_activation(layer.activation, value)
+            case "Conv1D" | "Conv2D" if (
+                layer.groups == max(layer.dilation_rate) == 1 and layer.padding != "causal"
+            ):
+                options = {"strides": tuple(layer.strides), "padding": layer.padding}
+                value = self._add("convolve", inputs, _weights(layer, "kernel", "bias"), **options)
+                return self._add_activation(layer.activation, value)
+            case "MaxPooling1D" | "MaxPooling2D" | "AveragePooling1D" | "AveragePooling2D":
+                options = {"sizes": tuple(layer.pool_size), "strides": tuple(layer.strides)}
+                is_max = kind.startswith("Max")
+                return self._add("pool", inputs, is_max=is_max, padding=layer.padding, **options)
+            case _ if kind.startswith(("GlobalMaxPooling", "GlobalAveragePooling")):
+                function, axes = "max" if "Max" in kind else "mean", tuple(range(1, len(shape) - 1))
+                return self._add(function, inputs, axis=axes, keepdims=layer.keepdims)
             case "Activation":
-                return self._add_activation(config["activation"], inputs[0])
-            case "ReLU" if layer.max_value is None and not layer.threshold:
+                return self._add_activation(layer.activation, inputs[0])
+            case "ReLU" if layer.max_value is not None and not (
+                layer.threshold or layer.negative_slope
+            ):
+                return self._add("clip", inputs, top=float(layer.max_value))
+            case "ReLU" | "LeakyReLU" if not (
+                getattr(layer, "threshold", 0) or getattr(layer, "max_value", None) is not None
+            ):
                 return self._add("leaky_relu", inputs, negative_slope=float(layer.negative_slope))
-            case "LeakyReLU":
-                return self._add("leaky_relu", inputs, negative_slope=float(layer.negative_slope))
-            case "LayerNormalization" if len(np.ravel(layer.axis)) == 1:
-                weights = {name: getattr(layer, name) for name in ("gamma", "beta")}
-                weights = {name: v for name, v in weights.items() if v is not None}
-                axes = tuple(np.ravel(layer.axis).tolist())
-                return self._add("layer_norm", inputs, weights, axes=axes, epsilon=layer.epsilon)
+            case "PReLU":
+                return self._add("leaky_relu", inputs, {"negative_slope": layer.alpha})
+            case "ELU":
+                return self._add("elu", inputs, alpha=float(layer.alpha))
+            case "Softmax" if is_on_last_axis:
+                return self._add("softmax", inputs)
+            case "LayerNormalization" if is_on_last_axis and not getattr(layer, "rms_scaling", 0):
+                weights = _weights(layer, "gamma", "beta")
+                return self._add("layer_norm", inputs, weights, axes=(-1,), epsilon=layer.epsilon)
+            case "BatchNormalization" if is_on_last_axis:
+                weights = _weights(layer, "moving_mean", "moving_variance", "gamma", "beta")
+                return self._add("batch_norm", inputs, weights, epsilon=layer.epsilon)
+            case "Normalization" if not layer.invert:
+                scale = 1 / np.maximum(np.sqrt(layer.variance), np.float32(keras.config.epsilon()))
+                centred = self._add("rescale", inputs, scale=1, offset=-np.asarray(layer.mean))
+                return self._add("rescale", [centred], scale=scale, offset=0)
+            case "Rescaling":
+                scale, offset = np.float32(layer.scale), np.float32(layer.offset)
+                return self._add("rescale", inputs, scale=scale, offset=offset)
             case "Flatten":
                 return self._add("reshape", inputs, shape=(-1,))
             case "Reshape":
                 return self._add("reshape", inputs, shape=tuple(layer.target_shape))
-            case "Rescaling":
-                scale, offset = np.float32(layer.scale), np.float32(layer.offset)
-                return self._add("rescale", inputs, scale=scale, offset=offset)
-            case "CategoryEncoding" if layer.output_mode == "one_hot":
-                return self._add("one_hot", inputs, size=layer.num_tokens)
+            case "Permute":
+                return self._add("permute", inputs, axes=(0, *layer.dims))
+            case "Embedding" if not layer.mask_zero:
+                return self._add("embed", inputs, _weights(layer, "embeddings"))
+            case "CategoryEncoding" if layer.output_mode in ("one_hot", "multi_hot"):
+                is_per_element = layer.output_mode == "one_hot" and shape[1:] != (1,)
+                function = "one_hot" if is_per_element else "multi_hot"
+                return self._add(function, inputs, size=layer.num_tokens)
             case "Concatenate":
                 return self._add("concatenate", inputs, axis=layer.axis)
-            case "Add":
-                return self._add("add", inputs)
-        raise _unsupported(f"layer '{layer.name}' ({kind}) has no NumPy form")
+        raise NoNumpyForm(f"the {kind} layer '{layer.name}' has no NumPy form")
 
-    def _add_activation(self, name: Any, value: int) -> int:
-        if name == "linear":
+    def _add_activation(self, activation: Any, value: int) -> int:
+        if isinstance(activation, keras.Layer):
+            return self._add_layer(activation, [value], ())
+        if activation is keras.activations.linear:
             return value
-        if not isinstance(name, str) or name not in ACTIVATIONS:
-            raise _unsupported(f"the activation {name!r:.80} has no NumPy form")
-        return self._add(name, [value])
+        for name in ACTIVATIONS:
+            if activation is getattr(keras.activations, name):
+                return self._add(name, [value])
+        name = getattr(activation, "__name__", activation)
+        raise NoNumpyForm(f"the activation {name!r:.80} has no NumPy form")
 
     def _add(
         self,
@@ -130,7 +184,12 @@ class _Translator:
         **options: Any,
     ) -> int:
         if any(id(variable) not in self._places for variable in (weights or {}).values()):
-            raise _unsupported("a layer computes its weights, as with LoRA")
+            raise NoNumpyForm("a layer computes its weights, as with LoRA")
         places = {name: self._places[id(variable)] for name, variable in (weights or {}).items()}
         self.operations.append(Operation(function, tuple(inputs), options, places))
-        return len(self.operations)
+        return self._inputs + len(self.operations) - 1
+
+
+def _weights(layer: keras.Layer, *names: str) -> dict[str, Any]:
+    found = {name: getattr(layer, name, None) for name in names}
+    return {name: variable for name, variable in found.items() if variable is not None}

@@ -22,7 +22,7 @@ class Snapshot:
 
 
 def flatten(tensors: Sequence[Any]) -> tf.Tensor:
-    return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], axis=0)
+    return tf.concat([tf.cast(tf.reshape(tensor, [-1]), tf.float32) for tensor in tensors], axis=0)
 
 
 def unflatten(flat: tf.Tensor, like: Sequence[Any]) -> list[tf.Tensor]:
@@ -31,7 +31,7 @@ def unflatten(flat: tf.Tensor, like: Sequence[Any]) -> list[tf.Tensor]:
 
 
 def read_weights(variables: Sequence[keras.Variable]) -> Array:
-    return np.concatenate([variable.numpy().ravel() for variable in variables])
+    return np.hstack([np.zeros(0), *(np.ravel(v.numpy()) for v in variables)], dtype=np.float32)
 
 
 def write_weights(variables: Sequence[keras.Variable], flat: Array) -> None:
@@ -39,5 +39,5 @@ def write_weights(variables: Sequence[keras.Variable], flat: Array) -> None:
     offset = 0
     for variable in variables:
         size = math.prod(variable.shape)
-        variable.assign(flat[offset : offset + size].reshape(variable.shape))
+        variable.assign(flat[offset : offset + size].reshape(variable.shape).astype(variable.dtype))
         offset += size

@@ -15,13 +15,15 @@ class Chunk:
     """N steps, laid out as S segments. A segment is consecutive steps of one episode."""
 
     observations: Array  # [N, ...], each the one that the action was chosen on
-    actions: Array  # [N]
+    actions: Array  # [N, ...]
     rewards: Array  # [N]
     lengths: Array  # [S]
     endings: Array  # [S]
     final_observations: Array  # [S, ...], what each segment's last step led to
     streams: Array  # [S], which env copy
     continues: Array  # [S], whether it goes on from that copy's last OPEN segment
+    blocked: Array | None = None  # [N, actions], what a mask ruled out
+    final_blocked: Array | None = None  # [S, actions]
 
     def __len__(self) -> int:
         return len(self.actions)

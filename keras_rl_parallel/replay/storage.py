@@ -1,25 +1,32 @@
 """A ring of steps that holds each observation once and keeps n-step returns up to date."""
 
+import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.envs.spaces import ObservationSpec
+from keras_rl_parallel.envs.observations import split_leaves
+from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.replay.chunk import OPEN, TERMINATED, Chunk
+from keras_rl_parallel.replay.columns import column_bytes, new_column
 
-_BYTES_BESIDE_OBSERVATION = 34
+_BOOKKEEPING_BYTES = 30
 
 
 class Transitions(NamedTuple):
-    """The target of each is `reward + discount * value(next_observation)`."""
+    """The target of each is `reward + discount * value(next_observation)`.
 
-    observation: Array
+    An observation of several leaves is a list of arrays.
+    """
+
+    observation: Any
     action: Array
     reward: Array
     discount: Array
-    next_observation: Array
+    next_observation: Any
+    next_blocked: Any = None  # What a mask rules out there. None until the env has given one.
 
 
 class Storage:
@@ -32,15 +39,17 @@ class Storage:
     A row's serial is its count since the first write; `serial % capacity` is its place.
     """
 
-    def __init__(self, spec: ObservationSpec, capacity: int, *, n_step: int, gamma: float) -> None:
+    def __init__(self, spaces: Spaces, capacity: int, *, n_step: int, gamma: float) -> None:
         self.capacity = capacity
         self.written = 0
         self._first_serial = 0  # Above 0 after an import from a smaller ring.
         self.has_step = np.zeros(capacity, bool)
         self._n_step = n_step
         self._gamma = np.float32(gamma)
-        self._observation = np.zeros((capacity, *spec.shape), spec.dtype)
-        self._action = np.zeros(capacity, np.int32)
+        self._leaves = [new_column(leaf, capacity) for leaf in spaces.observation.leaves]
+        self._action = np.zeros((capacity, *spaces.action.stored_shape), spaces.action.stored_dtype)
+        self._mask_size = spaces.action.mask_size
+        self._blocked: Array | None = None  # Packed into bits.
         self._reward = np.zeros(capacity, np.float32)
         self._terminal = np.zeros(capacity, bool)
         self._following = np.zeros(capacity, np.int32)
@@ -52,8 +61,10 @@ class Storage:
         self._heads: dict[int, int] = {}
 
     @staticmethod
-    def row_bytes(spec: ObservationSpec) -> int:
-        return spec.nbytes + _BYTES_BESIDE_OBSERVATION
+    def row_bytes(spaces: Spaces) -> int:
+        observation = sum(map(column_bytes, spaces.observation.leaves))
+        action = 4 * math.prod(spaces.action.stored_shape) + spaces.action.mask_size // 8
+        return observation + action + _BOOKKEEPING_BYTES
 
     @property
     def rows(self) -> int:
@@ -87,8 +98,9 @@ class Storage:
         rows = serials % self.capacity
         final_rows = final_serials % self.capacity
         bare_rows = final_rows[~terminated]
-        self._observation[rows] = chunk.observations
-        self._observation[bare_rows] = chunk.final_observations[~terminated]
+        self._put(rows, chunk.observations, chunk.blocked)
+        final_blocked = None if chunk.final_blocked is None else chunk.final_blocked[~terminated]
+        self._put(bare_rows, chunk.final_observations[~terminated], final_blocked)
         self._action[rows] = chunk.actions
         self._reward[rows] = chunk.rewards
         self.has_step[rows] = True
@@ -111,12 +123,17 @@ class Storage:
         return rows, bare_rows
 
     def gather(self, rows: Array) -> Transitions:
+        reached, blocked = self._bootstrap.take(rows), None
+        if self._blocked is not None:
+            bits = self._blocked.take(reached, axis=0)
+            blocked = np.unpackbits(bits, axis=-1, count=self._mask_size).view(bool)
         return Transitions(
-            self._observation.take(rows, axis=0),
-            self._action.take(rows),
+            self._observations(rows),
+            self._action.take(rows, axis=0),
             self._return.take(rows),
             self._discount.take(rows),
-            self._observation.take(self._bootstrap.take(rows), axis=0),
+            self._observations(reached),
+            blocked,
         )
 
     def unchanged_since(self, rows: Array, written: int) -> Array:
@@ -130,11 +147,14 @@ class Storage:
     def export_rows(self, serials: Array) -> dict[str, Array]:
         """Rows in a form that depends on neither the capacity nor `n_step` and `gamma`."""
         rows = serials % self.capacity
-        return {
+        exported = {
             "serial": serials,
             "to_following": ((self._following[rows] - rows) % self.capacity).astype(np.int32),
             **{name: column[rows] for name, column in self._exported_columns().items()},
         }
+        for number, leaf in enumerate(self._leaves):
+            exported |= leaf.export(f"observation_{number}", rows)
+        return exported if self._blocked is None else exported | {"blocked": self._blocked[rows]}
 
     def import_rows(self, oldest: int, written: int, segments: Iterable[dict[str, Array]]) -> None:
         """Replace the contents. Open episodes stay cut where they are, and bootstrap."""
@@ -146,11 +166,28 @@ class Storage:
             self._following[rows] = (rows + segment["to_following"][kept]) % self.capacity
             for name, column in self._exported_columns().items():
                 column[rows] = segment[name][kept]
+            for number, leaf in enumerate(self._leaves):
+                leaf.load(f"observation_{number}", rows, segment, kept)
+            self._put_bits(rows, segment["blocked"][kept] if "blocked" in segment else None)
         self._sum_returns(np.flatnonzero(self.has_step))
+
+    def _put(self, rows: Array, observations: Array, blocked: Array | None) -> None:
+        for leaf, values in zip(self._leaves, split_leaves(observations), strict=True):
+            leaf.put(rows, values)
+        self._put_bits(rows, None if blocked is None else np.packbits(blocked, axis=-1))
+
+    def _put_bits(self, rows: Array, bits: Array | None) -> None:
+        if self._blocked is None and bits is not None:
+            self._blocked = np.zeros((self.capacity, bits.shape[1]), np.uint8)
+        if self._blocked is not None:
+            self._blocked[rows] = 0 if bits is None else bits
+
+    def _observations(self, rows: Array) -> Any:
+        leaves = [leaf.take(rows) for leaf in self._leaves]
+        return leaves if len(leaves) > 1 else leaves[0]
 
     def _exported_columns(self) -> dict[str, Array]:
         return {
-            "observation": self._observation,
             "has_step": self.has_step,
             "action": self._action,
             "reward": self._reward,

@@ -5,36 +5,70 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.learner.runtime import keras
 from keras_rl_parallel.storage.atomic import replacing
 
 FORMAT_VERSION = 1
+REBUILD_ADVICE = (
+    "Pass the function that builds the network to `krp.load`, as `model=` or `actor=`; the file "
+    "then gives it its weights."
+)
 _NOTE = "keras_rl_parallel.json"  # A member of the .keras archive, or an attribute of the .h5.
+_WEIGHTS = "keras_rl_parallel.float32"
 
 
-def write_model(model: keras.Model, path: Path, note: dict[str, Any]) -> None:
+def write_model(
+    model: keras.Model | None, path: Path, note: dict[str, Any], flat_weights: Array | None
+) -> None:
+    """With no `model`, as its layers cannot describe themselves, the weights are still kept."""
     import h5py
 
     if path.suffix not in (".keras", ".h5"):
         raise ValueError(f"Expected a path ending in .keras, .h5 or .weights.h5. Received: {path}")
-    text = json.dumps({"format_version": FORMAT_VERSION, **note})
+    text = json.dumps({"format_version": FORMAT_VERSION, "has_model": model is not None, **note})
     with replacing(path) as temporary, _without_advice():
-        if path.name.endswith(".weights.h5"):
-            model.save_weights(temporary)
-            return
-        model.save(temporary)
+        if model is not None:
+            model.save(temporary)
         if path.suffix == ".keras":
             with zipfile.ZipFile(temporary, "a") as archive:
                 archive.writestr(_NOTE, text)
+                if flat_weights is not None:
+                    archive.writestr(_WEIGHTS, flat_weights.astype("<f4").tobytes())
         else:
             with h5py.File(temporary, "a") as file:
                 file.attrs[_NOTE] = text
+                if flat_weights is not None:
+                    file[_WEIGHTS] = flat_weights
+
+
+def write_weights_only(model: keras.Model, path: Path) -> None:
+    with replacing(path) as temporary:
+        model.save_weights(temporary)
+
+
+def read_flat_weights(path: Path) -> Array | None:
+    """All the trained weights, critics included, unless the model's own are all there is."""
+    import h5py
+
+    try:
+        if path.suffix == ".keras":
+            with zipfile.ZipFile(path) as archive:
+                is_there = _WEIGHTS in archive.namelist()
+                return np.frombuffer(archive.read(_WEIGHTS), "<f4") if is_there else None
+        with h5py.File(path, "r") as file:
+            return file[_WEIGHTS][:] if _WEIGHTS in file else None
+    except (OSError, zipfile.BadZipFile, ValueError) as error:
+        raise _damaged(path, error) from None
 
 
 def read_note(path: Path) -> dict[str, Any] | None:
@@ -53,16 +87,13 @@ def read_note(path: Path) -> dict[str, Any] | None:
                 text = archive.read(_NOTE) if _NOTE in archive.namelist() else None
         else:
             with h5py.File(path, "r") as file:
-                if "model_config" not in file.attrs:
+                if "model_config" not in file.attrs and _NOTE not in file.attrs:
                     raise _weights_only(path)
                 text = file.attrs.get(_NOTE)
         note = None if text is None else json.loads(text)
         is_newer = note is not None and note["format_version"] > FORMAT_VERSION
     except (OSError, zipfile.BadZipFile, ValueError, KeyError, TypeError) as error:
-        raise RunError(
-            f"{path} is not a whole {path.suffix} model ({error}). Copy it again, or use one "
-            "from the run's best/ folder."
-        ) from None
+        raise _damaged(path, error) from None
     if is_newer:
         raise RunError(f"{path} was saved by a newer keras_rl_parallel. Upgrade to load it.")
     return note
@@ -76,9 +107,19 @@ def read_model(path: Path, custom_objects: dict[str, Any] | None) -> keras.Model
             return load_model(path, custom_objects, compile=False, safe_mode=True)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]
-        if "Lambda" in reason and "safe_mode" in str(error):
-            reason = "it holds a Lambda, whose stored code is never run. Use stock layers instead."
+        if unknown := re.findall(r"(?:Could not locate \w+|Unknown \w+:) '([\w>]+)'", str(error)):
+            name = unknown[-1].rpartition(">")[2]
+            reason = f'it needs `custom_objects={{"{name}": {name}}}`.'
+        elif "Lambda" in str(error) and "safe_mode" in str(error):
+            reason = f"it holds a Lambda, whose stored code is never run. {REBUILD_ADVICE}"
         raise RunError(f"Could not load {path}: {reason}") from None
+
+
+def _damaged(path: Path, error: Exception) -> RunError:
+    return RunError(
+        f"{path} is not a whole {path.suffix} model ({error}). Copy it again, or use one "
+        "from the run's best/ folder."
+    )
 
 
 def _weights_only(path: Path) -> RunError:

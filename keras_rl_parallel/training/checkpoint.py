@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from keras_rl_parallel.actors.policy import Program
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.envs.spaces import Spaces
@@ -26,9 +25,7 @@ _PLAIN_STATE = ("seed", "horizon_is_open", "evaluation_cap", "step_seconds", "fi
 _PLAIN_HISTORY = ("steps", "restarts", "broken_episodes", "seconds", "stop_reason", "evaluations")
 
 
-def save(
-    trainee: Trainee, learner: Learner, program: Program, folder: RunFolder, unbooked_updates: int
-) -> None:
+def save(trainee: Trainee, learner: Learner, folder: RunFolder, unbooked_updates: int) -> None:
     """Write a checkpoint while the learner is idle. It changes nothing that the run decides by.
 
     `unbooked_updates` have run, but the run has not taken in their results yet.
@@ -52,7 +49,7 @@ def save(
             trainee.limiter, updates=trainee.limiter.updates + unbooked_updates
         )
         description = {
-            **identity(trainee, learner, program),
+            **identity(trainee, learner),
             "settings": trainee.settings(),
             "state": {name: getattr(state, name) for name in _PLAIN_STATE},
             "horizon": state.stored_horizon,
@@ -79,7 +76,7 @@ def save(
 def _save_new_rows(trainee: Trainee, files: CheckpointFiles, number: int) -> list[dict[str, Any]]:
     """Old rows never change, except those that awaited their step at the last save."""
     storage, saved = trainee.replay.storage, trainee.state.saved
-    row_bytes = Storage.row_bytes(trainee.env.spaces.observation)
+    row_bytes = Storage.row_bytes(trainee.env.spaces)
     segments = [segment for segment in saved.segments if segment["end"] > storage.oldest]
     start, reopened = saved.written, set(saved.open_serials)
     if segments and (start - segments[-1]["start"]) * row_bytes < _SMALL_SEGMENT_BYTES:
@@ -97,16 +94,12 @@ def _save_new_rows(trainee: Trainee, files: CheckpointFiles, number: int) -> lis
     return segments
 
 
-def identity(trainee: Trainee, learner: Learner, program: Program) -> dict[str, Any]:
+def identity(trainee: Trainee, learner: Learner) -> dict[str, Any]:
     """What must be the same for a checkpoint to fit."""
-    layers = [
-        op.function + "".join(str(list(shape)) for _, shape in op.weights.values())
-        for op in program.operations
-    ]
     return {
         "algorithm": trainee.name,
         "spaces": dataclasses.asdict(trainee.env.spaces),
-        "network": " ".join(layers),
+        "network": learner.describe_networks(),
         "optimizer": learner.describe_optimizers(),
     }
 
@@ -133,13 +126,15 @@ def check_fits(trainee: Trainee, folder: RunFolder) -> None:
             f"has: {ours}. Make the agent as before, or choose another `run_dir`."
         )
 
+    if stored.get("algorithm", trainee.name) != trainee.name:
+        refuse("algorithm", stored["algorithm"], trainee.name)
     spaces = Spaces.from_dict(stored["spaces"])
     if spaces != trainee.env.spaces:
         # The stored replay is in the run's dtypes, which a space's short text leaves out.
         text = repr if spaces.fits(trainee.env.spaces) else str
         refuse("spaces", text(spaces), text(trainee.env.spaces))
-    ours = identity(trainee, *trainee.prepare())
-    for name in ("algorithm", "network", "optimizer"):
+    ours = identity(trainee, trainee.prepare()[0])
+    for name in ("network", "optimizer"):
         if stored.get(name, ours[name]) != ours[name]:
             refuse(name, stored[name], ours[name])
 

@@ -8,7 +8,7 @@ import secrets
 import sys
 from pathlib import Path
 
-from keras_rl_parallel.actors.exploration import EpsilonGreedy
+from keras_rl_parallel.actors.exploration import Exploration
 from keras_rl_parallel.actors.messages import (
     EvaluatedEpisode,
     EvaluationJob,
@@ -34,7 +34,7 @@ _FAULTS_BEFORE_ANY_EPISODE = 12
 
 
 def evaluate(
-    env: InspectedEnv, policy: Policy, exploration: EpsilonGreedy, options: EvaluateOptions
+    env: InspectedEnv, policy: Policy, exploration: Exploration, options: EvaluateOptions
 ) -> Evaluation:
     cap = options.max_episode_steps or env.limit or evaluations.LONGEST_EPISODE
     job = EvaluationJob(0, policy, exploration, (), cap)

@@ -130,9 +130,11 @@ class Fit:
 
     def _write_config(self) -> None:
         if self._folder:
+            if advice := self._trainee.loading_advice():
+                warnings.warn(advice, stacklevel=1)
             self._folder.write_config(
                 {
-                    **checkpoint.identity(self._trainee, self._learner, self._program),
+                    **checkpoint.identity(self._trainee, self._learner),
                     "env": self._trainee.env.source.name,
                     "seed": self._state.seed,
                     "settings": self._trainee.settings(),
@@ -150,6 +152,7 @@ class Fit:
             ranking=state.ranking,
             save=trainee.save,
             weights=state.latest,
+            notices=[*filter(None, [self._program.notice, *self._learner.engine.notices])],
         )
         self._recorder = Recorder(trainee, self._budget, self._observers, view, self._started)
         first_step, error = history.steps, None
@@ -224,9 +227,7 @@ class Fit:
         try:
             self._recorder.update_seconds()
             self._observers.flush()
-            checkpoint.save(
-                self._trainee, self._learner, self._program, self._folder, unbooked_updates
-            )
+            checkpoint.save(self._trainee, self._learner, self._folder, unbooked_updates)
         except RunError as error:
             warnings.warn(
                 f"A checkpoint could not be written, so the one before it stays. {error}",

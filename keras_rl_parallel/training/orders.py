@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 
-from keras_rl_parallel.actors.exploration import EpsilonGreedy
+from keras_rl_parallel.actors.exploration import Exploration
 from keras_rl_parallel.actors.messages import EvaluationJob, Halt, Order, Report
 from keras_rl_parallel.actors.policy import Policy, Program
 from keras_rl_parallel.actors.pool import ActorPool
@@ -21,11 +21,14 @@ class _OpenOrder:
 
 
 class Orders:
-    def __init__(self, pool: ActorPool, inbox: Inbox, program: Program) -> None:
+    def __init__(
+        self, pool: ActorPool, inbox: Inbox, program: Program, greedy: Exploration
+    ) -> None:
         self.steps_in_flight = 0
         self._pool = pool
         self._inbox = inbox
         self._program = program
+        self._greedy = greedy
         self._open: dict[int, _OpenOrder] = {}
         self._free: collections.deque[int] = collections.deque()
         self._known_actors = 0
@@ -44,7 +47,7 @@ class Orders:
             self._free.rotate(-1)
         return False
 
-    def collect(self, steps: int, weights: Snapshot, exploration: EpsilonGreedy) -> None:
+    def collect(self, steps: int, weights: Snapshot, exploration: Exploration) -> None:
         """Give an order to the actor that has been free the longest."""
         actor = self._free.popleft()
         is_new = self._weights_sent.get(actor) is not weights
@@ -58,9 +61,7 @@ class Orders:
 
     def evaluate(self, number: int, weights: Snapshot, seeds: range, cap: int) -> None:
         """Spread an evaluation's episodes over the actors. They leave with the next orders."""
-        self.assign(
-            EvaluationJob(number, self._policy(weights), EpsilonGreedy(), tuple(seeds), cap)
-        )
+        self.assign(EvaluationJob(number, self._policy(weights), self._greedy, tuple(seeds), cap))
 
     def assign(self, job: EvaluationJob) -> None:
         everyone = range(len(self._pool))

@@ -64,7 +64,7 @@ class Run:
         self._recorder = recorder
         self._controls = controls
         self._inbox = Inbox(pool, ordered=options.is_sync)
-        self._orders = Orders(pool, self._inbox, program)
+        self._orders = Orders(pool, self._inbox, program, trainee.exploration(0).greedy())
         self._updates = Updates(trainee, learner, LearnerThread(learner, pool.post), self._inbox)
         self._staffer = Staffer(
             trainee, options, budget, pool, learner, has_eval_env=eval_env is not None

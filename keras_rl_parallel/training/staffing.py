@@ -73,8 +73,7 @@ class Staffer:
             episode_limit=options.max_episode_steps or self._trainee.env.limit,
             step_seconds=None if options.is_sync else self._step_seconds,
             busy_share=self._busy_share(),
-            learner_seconds_per_step=self._learner.estimated_update_seconds
-            * limiter.updates_per_step,
+            learner_seconds_per_step=self._learner.engine.update_seconds * limiter.updates_per_step,
             steps_per_block=math.ceil(self._learner.block_capacity / limiter.updates_per_step),
             buffer_size=self._trainee.replay.storage.capacity,
             cores=machine.usable_cores(),

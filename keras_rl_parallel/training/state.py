@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from keras_rl_parallel.actors.exploration import EpsilonGreedy
+from keras_rl_parallel.actors.exploration import Exploration
 from keras_rl_parallel.actors.policy import Program
 from keras_rl_parallel.envs.source import InspectedEnv
 from keras_rl_parallel.learner.loop import Learner
@@ -64,7 +64,8 @@ class Trainee:
     limiter: Limiter
     # Loads TensorFlow, so the run calls it while its actors are starting.
     prepare: Callable[[], tuple[Learner, Program]]
-    exploration: Callable[[int], EpsilonGreedy]
+    exploration: Callable[[int], Exploration]
     settings: Callable[[], dict[str, Any]]
     save: Callable[[Candidate, Path], None]
+    loading_advice: Callable[[], str]  # What loading its files will need, if anything.
     read_snapshot: Callable[[Path], Snapshot]

@@ -34,7 +34,8 @@ class Updates:
             count = min(capacity, self._limiter.owed - sum(self._in_flight.values()))
             if count < (full if self._in_flight else 1):
                 return
-            sample = self._replay.sample(count, self._learner.batch_size)
+            learner = self._learner
+            sample = self._replay.sample(count, learner.batch_size, learner.update.noise_size)
             ticket = self._inbox.new_ticket()
             self._in_flight[ticket] = count
             self._thread.submit(ticket, sample)

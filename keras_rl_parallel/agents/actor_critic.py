@@ -1,0 +1,201 @@
+"""What DDPG, TD3 and SAC share: an actor in [-1, 1], critics, and their settings."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from keras_rl_parallel.actors.exploration import Exploration, UniformActions
+from keras_rl_parallel.actors.policy import float_leaves
+from keras_rl_parallel.agents import networks
+from keras_rl_parallel.agents.adoption import adopt
+from keras_rl_parallel.agents.base import Agent
+from keras_rl_parallel.agents.config import (
+    LEARNING_RATE,
+    AgentConfig,
+    AgentSettings,
+    new_optimizer,
+    with_default,
+)
+from keras_rl_parallel.agents.live_model import LiveModel
+from keras_rl_parallel.common.settings import setting
+from keras_rl_parallel.envs.actions import BoxActions
+from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.learner.bound import BoundModel
+from keras_rl_parallel.learner.descent import Descent, TrainingPasses
+from keras_rl_parallel.learner.network import Network
+from keras_rl_parallel.learner.programs import trial_observations
+from keras_rl_parallel.learner.runtime import keras, tf
+from keras_rl_parallel.learner.weights import Snapshot, write_weights
+from keras_rl_parallel.replay.storage import Transitions
+
+_MOST_NUMBERS_FOR_A_SMALL_NETWORK = 16
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ActorCriticConfig(AgentConfig):
+    updates_per_step: float = with_default("updates_per_step", 1.0)
+    prioritized: bool = with_default("prioritized", False)
+    max_grad_norm: float | None = with_default("max_grad_norm", None)
+    tau: float = with_default("tau", 0.005)
+    critic_learning_rate: Any = setting(
+        None, LEARNING_RATE.or_(None), "The critics' step size or schedule, if not the actor's."
+    )
+
+
+class ActorCriticSettings(AgentSettings, total=False):
+    critic_learning_rate: Any
+
+
+Config = TypeVar("Config", bound=ActorCriticConfig)
+
+
+class Critics:
+    """One Q-network or twins, with their targets and their optimizer."""
+
+    def __init__(self, model: BoundModel, count: int, config: ActorCriticConfig, seed: int) -> None:
+        self.online = [Network(model) for _ in range(count)]
+        for twin in self.online[1:]:
+            twin.shuffle(np.random.default_rng(seed))
+        self.targets = [(critic.copy(), critic) for critic in self.online]
+        optimizer = new_optimizer(config, config.critic_learning_rate)
+        self.descent = Descent(self.online, optimizer, config.max_grad_norm, seed + 1)
+        self._reward_scale = config.reward_scale
+
+    def first_value(self, observation: list[Any], action: Any) -> Any:
+        return _lowest(self.online[:1], observation, action)
+
+    def lowest_value(self, observation: list[Any], action: Any) -> Any:
+        return _lowest(self.online, observation, action)
+
+    def lowest_target(self, observation: list[Any], action: Any) -> Any:
+        return _lowest([target for target, _ in self.targets], observation, action)
+
+    def loss(
+        self, step: Transitions, next_value: Any, train: TrainingPasses
+    ) -> tuple[Any, dict[str, Any]]:
+        """The squared TD errors, summed over the critics. next_value: [B]. Returns [B]."""
+        target = tf.stop_gradient(step.reward * self._reward_scale + step.discount * next_value)
+        q = tf.stack(
+            [tf.reshape(train(c, *step.observation, step.action), [-1]) for c in self.online]
+        )
+        values = {"td_error": tf.reduce_mean(tf.abs(target - q), axis=0), "q": q[0]}
+        return tf.reduce_sum(tf.square(target - q), axis=0), values
+
+
+def _lowest(critics: list[Network], observation: list[Any], action: Any) -> Any:
+    """Returns [B]."""
+    return functools.reduce(
+        tf.minimum, [tf.reshape(q(*observation, action), [-1]) for q in critics]
+    )
+
+
+class ActorCritic(Agent[Config]):
+    _network_role = "actor"
+    _action_type = BoxActions
+
+    def __init__(
+        self,
+        env: Any,
+        actor: Any,
+        critic: Any,
+        strategy: Any,
+        seed: int | None,
+        settings: Mapping[str, Any],
+    ) -> None:
+        super().__init__(env, actor, strategy, seed, settings)
+        self._shown_in_critic: Snapshot | None = None
+        self._built_critic = None if critic is None else self._adopt_critic(critic)
+
+    @abc.abstractmethod
+    def _default_actor_head(self, features: Any) -> Any: ...
+
+    @property
+    def _actions(self) -> BoxActions:
+        assert isinstance(self._spaces.action, BoxActions)
+        return self._spaces.action
+
+    @property
+    def _critic(self) -> BoundModel:
+        assert self._built_critic is not None
+        return self._built_critic
+
+    def _build_other_models(self) -> None:
+        self._built_critic = self._built_critic or self._adopt_critic(self._default_critic)
+
+    @staticmethod
+    def _defaults_for(spaces: Spaces) -> dict[str, Any]:
+        numbers = sum(math.prod(leaf.shape) for leaf in spaces.observation.leaves)
+        if networks.image_side(spaces.observation):
+            return {"hidden": (256, 256), "batch_size": 64, "learning_rate": 3e-4}
+        if numbers + spaces.action.size > _MOST_NUMBERS_FOR_A_SMALL_NETWORK:
+            return {"hidden": (256, 256), "batch_size": 256, "learning_rate": 3e-4}
+        return {}
+
+    def _default_network(self) -> keras.Model:
+        spec = self._spaces.observation
+        inputs = networks.inputs_for(spec)
+        outputs = self._default_actor_head(networks.trunk(spec, inputs, self.config.hidden))
+        return keras.Model(spec.nest(iter(inputs)), outputs, name="actor_network")
+
+    def _default_critic(self) -> keras.Model:
+        spec, action = self._spaces.observation, keras.Input((self._actions.size,))
+        inputs = networks.inputs_for(spec)
+        q = keras.layers.Dense(1)(networks.trunk(spec, [*inputs, action], self.config.hidden))
+        return keras.Model([spec.nest(iter(inputs)), action], q, name="critic_network")
+
+    def _adopt_critic(self, critic: Any) -> BoundModel:
+        outputs = {(1,): "one Q-value", (): "the same"}
+        spec, size = self._spaces.observation, self._actions.size
+        return adopt(critic, "critic", spec, outputs, self.seed + 1, size)
+
+    def _adopt_network(self, given: Any) -> BoundModel:
+        outputs = {(self._actions.size,): "a value in [-1, 1] for each element of the action"}
+        return self._bounded(adopt(given, "actor", self._spaces.observation, outputs, self.seed))
+
+    def _bounded(self, actor: BoundModel) -> BoundModel:
+        """Refuse an actor that scales its own output, or has no bound at all."""
+        spec = self._spaces.observation
+        trials = zip(spec.leaves, float_leaves(trial_observations(spec, 32)), strict=True)
+        extreme = [x if leaf.counts else 1000 * x for leaf, x in trials]
+        if (largest := float(np.abs(actor(extreme)).max())) > 1.001:
+            raise ValueError(
+                f"Expected the actor's output to stay in [-1, 1], but it reaches {largest:.4g}. "
+                'End it with `activation="tanh"`; the agent scales that to the env\'s bounds.'
+            )
+        return actor
+
+    def _head(self, action: Any) -> Any:
+        """From [-1, 1] to the env's bounds and shape."""
+        actions, exact = self._actions, {"dtype": "float32"}
+        scale = keras.layers.Rescaling(actions.radius.tolist(), actions.centre.tolist(), **exact)
+        if len(actions.shape) == 1:
+            return scale(action)
+        return keras.layers.Reshape(actions.shape, **exact)(scale(action))
+
+    def _new_live_model(self, network: BoundModel) -> LiveModel:
+        spec = self._spaces.observation
+        return LiveModel(network, spec, normalizes=self._normalizes, head=self._head)
+
+    def _training_exploration(self, step: int) -> Exploration:
+        is_warming_up = self._experience is not None and step < self._experience[1].warmup_steps
+        exploration = self._exploration(step)
+        return UniformActions(exploration) if is_warming_up else exploration
+
+    def _models_by_role(self) -> dict[str, keras.Model]:
+        critic = {"critic": self._built_critic.model} if self._built_critic else {}
+        return super()._models_by_role() | critic
+
+    def _show_latest(self) -> None:
+        super()._show_latest()
+        latest, live = self._state.latest, self._live_model
+        if self._built_critic and latest and latest is not self._shown_in_critic:
+            if len(latest.weights) > live.size:
+                write_weights(self._built_critic.model.weights, latest.weights[live.size :])
+            self._shown_in_critic = latest

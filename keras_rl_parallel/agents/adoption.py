@@ -1,0 +1,117 @@
+"""Takes on a model: builds it, finds which of its inputs takes what, and checks its shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from keras_rl_parallel.agents.networks import seeded
+from keras_rl_parallel.common.errors import users_traceback
+from keras_rl_parallel.envs.observations import ObservationSpec
+from keras_rl_parallel.learner.bound import BoundModel
+from keras_rl_parallel.learner.runtime import keras, tf
+
+Shape = tuple[int, ...]
+
+
+def adopt(
+    given: Any,
+    role: str,
+    spec: ObservationSpec,
+    outputs: Mapping[Any, str],
+    seed: int,
+    action_size: int | None = None,
+) -> BoundModel:
+    """`given` is a model or builds one. `outputs` says what each allowed output shape means."""
+    with seeded(seed):
+        model = given() if callable(given) and not isinstance(given, keras.Layer) else given
+        if not isinstance(model, keras.Model):
+            raise TypeError(
+                f"Expected `{role}` to be a Keras model, or a function that takes no arguments and "
+                f"returns one. Received: {model!r:.200}"
+            )
+        bound = bind(model, spec, action_size, role)
+        try:
+            output = bound([tf.zeros((2, *shape)) for shape in bound.shapes])
+        except Exception as error:
+            expected = _natural(spec, action_size)([(None, *shape) for shape in bound.shapes])
+            raise ValueError(
+                f"The {role} cannot be called on inputs of shape {expected}:\n\n"
+                f"{users_traceback(error)}"
+            ) from None
+    shapes = [(None, *tensor.shape[1:]) for tensor in tf.nest.flatten(output)]
+    if tf.nest.is_nested(output) or shapes[0][1:] not in outputs:
+        expected = "; or ".join(f"{(None, *shape)}, {what}" for shape, what in outputs.items())
+        raise ValueError(
+            f"Expected the {role}'s output shape to be {expected}. "
+            f"Received: {shapes if tf.nest.is_nested(output) else shapes[0]}"
+        )
+    if not model.trainable_weights:
+        raise ValueError(f"The {role} has no trainable weights. Set `trainable = True` on it.")
+    return bound
+
+
+def bind(
+    model: keras.Model, spec: ObservationSpec, action_size: int | None = None, role: str = "model"
+) -> BoundModel:
+    shapes = (*(leaf.shape for leaf in spec.leaves), *([(action_size,)] if action_size else []))
+    natural = _natural(spec, action_size)
+    if isinstance(model, keras.Sequential) and not model.built and len(shapes) == 1:
+        try:
+            model.build((None, *shapes[0]))
+        except ValueError:
+            return BoundModel(model, shapes, natural)  # Calling it will say what is wrong.
+    graph = graph_of(model)
+    if graph is None:
+        return BoundModel(model, shapes, natural)
+
+    order = _input_order(graph, spec.paths, is_critic=bool(action_size))
+    if len(graph.inputs) != len(shapes) or not all(
+        _takes(tensor.shape[1:], shapes[i]) for tensor, i in zip(graph.inputs, order, strict=True)
+    ):
+        meaning = "[observation, action]" if action_size else "the env's observations"
+        raise ValueError(
+            f"Expected the {role}'s input shape to be {natural([(None, *s) for s in shapes])}, "
+            f"for {meaning}. Received: {graph.input_shape}"
+        )
+    structure = graph.input
+    return BoundModel(
+        model,
+        shapes,
+        lambda given: keras.tree.pack_sequence_as(structure, [given[i] for i in order]),
+    )
+
+
+def graph_of(model: keras.Model) -> keras.Model | None:
+    """The functional model that does its work, unless it is subclassed."""
+    graph = getattr(model, "_functional", None) or model
+    return graph if isinstance(graph, keras.Function) else None
+
+
+def _natural(spec: ObservationSpec, action_size: int | None) -> Callable[[Sequence[Any]], Any]:
+    if action_size:
+        return lambda values: [spec.nest(iter(values)), values[-1]]
+    return lambda values: spec.nest(iter(values))
+
+
+def _input_order(graph: keras.Model, paths: list[tuple[str, ...]], is_critic: bool) -> list[int]:
+    """For each input, its leaf: by place in the same nesting, by key, by name, or else in turn."""
+    places = [tuple(map(str, path)) for path, _ in keras.tree.flatten_with_path(graph.input)]
+    joined = ["_".join(path) for path in paths]
+    attempts: list[tuple[list[Any], list[Any]]] = [
+        ([("0", *path) for path in paths] if is_critic else paths, places),
+        (joined, ["".join(place[-1:]) for place in places]),
+        (joined, [tensor.name for tensor in graph.inputs]),
+    ]
+    for wanted, labels in attempts:
+        order = [wanted.index(label) if label in wanted else len(paths) for label in labels]
+        if sorted(order) == list(range(len(paths) + is_critic)):
+            return order
+    return list(range(len(places)))
+
+
+def _takes(declared: tuple[int | None, ...], shape: Shape) -> bool:
+    if declared == (1,) and not shape:
+        return True
+    sizes = zip(declared, shape, strict=False)
+    return len(declared) == len(shape) and all(own in (None, size) for own, size in sizes)

@@ -1,0 +1,1 @@
+"""Internal: what `krp doctor` checks."""

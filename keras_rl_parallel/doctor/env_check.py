@@ -1,0 +1,102 @@
+"""Plays an env at random for a moment, to check its contract and time it."""
+
+import contextlib
+import dataclasses
+import os
+import statistics
+import time
+from typing import Any
+
+import numpy as np
+
+from keras_rl_parallel.common import machine
+from keras_rl_parallel.envs.actions import BoxActions
+from keras_rl_parallel.envs.checked import CheckedEnv
+from keras_rl_parallel.envs.observations import split_leaves
+from keras_rl_parallel.envs.source import CannotCopy, InspectedEnv
+
+_MOST_STEPS = 5000
+_LEAST_STEPS = 3
+_SECONDS = 3.0
+_BARE_ACTOR_BYTES = 45 << 20
+_LARGE_REWARD = 100
+_LARGE_OBSERVATION = 50
+
+
+@dataclasses.dataclass
+class EnvReport:
+    steps: int = 0
+    episode_lengths: list[int] = dataclasses.field(default_factory=list)
+    step_seconds: float = 0.0
+    reset_seconds: float = 0.0
+    busy_share: float = 1.0
+    actor_bytes: int = 0
+    can_copy: bool = True
+    findings: list[str] = dataclasses.field(default_factory=list)
+
+
+def check_env(inspected: InspectedEnv) -> EnvReport:
+    """Raises EnvError for a broken contract. What would only hamper training is a finding."""
+    report, memory = EnvReport(), machine.tree_memory(os.getpid())
+    try:
+        inspected.source.portable()
+    except CannotCopy as error:
+        report.can_copy = False
+        report.findings.append(f"It cannot be sent to actors ({error}), so only one copy can run.")
+    env = inspected.source.make(0, limit=None, place="this process")
+    with contextlib.closing(env):
+        first = env.reset(0).copy()
+        started = time.perf_counter()
+        if env.reset(0).tobytes() != first.tobytes():
+            report.findings.append(
+                "The same seed gave two different first observations, so evaluations are noisier "
+                'and mode="sync" cannot repeat. Seed the env\'s randomness in `reset`.'
+            )
+        report.reset_seconds = time.perf_counter() - started
+        _play(env, report)
+        report.actor_bytes = _BARE_ACTOR_BYTES + max(0, machine.tree_memory(os.getpid()) - memory)
+    return report
+
+
+def _play(env: CheckedEnv, report: EnvReport) -> None:
+    rng, seconds, rewards, largest = np.random.default_rng(0), list[float](), set[float](), 0.0
+    leaves = env.spaces.observation.leaves
+    cpu, started = machine.tree_cpu_seconds(os.getpid()), time.perf_counter()
+    while len(seconds) < _LEAST_STEPS or (
+        len(seconds) < _MOST_STEPS and time.perf_counter() - started < _SECONDS
+    ):
+        action, before = _random_action(env, rng), time.perf_counter()
+        observation, reward, terminated, truncated, _ = env.step(action)
+        seconds.append(time.perf_counter() - before)
+        rewards.add(reward)
+        for leaf, values in zip(leaves, split_leaves(observation), strict=True):
+            if not (leaf.counts or leaf.is_pixels):
+                largest = max(largest, float(np.abs(values, dtype=float).max(initial=0)))
+        if terminated or truncated:
+            report.episode_lengths.append(env.episode_length)
+            env.reset()
+    share = (machine.tree_cpu_seconds(os.getpid()) - cpu) / (time.perf_counter() - started)
+    report.steps, report.step_seconds = len(seconds), statistics.median(seconds)
+    report.busy_share = min(1.0, share)
+
+    if not report.episode_lengths and env.limit is None:
+        report.findings.append(
+            f"No episode ended in {report.steps:,} steps, and there is no time limit. "
+            "If none ever does, set `max_episode_steps`."
+        )
+    if rewards == {0}:
+        report.findings.append("Every reward was 0. Learning needs random play to find some.")
+    if (top := max(map(abs, rewards))) > _LARGE_REWARD:
+        report.findings.append(f"Rewards reach {top:.4g}. Try `reward_scale={10 / top:.0e}`.")
+    if largest > _LARGE_OBSERVATION:
+        report.findings.append(
+            f"Observations reach {largest:.4g}. Try `normalize_observations=True`."
+        )
+
+
+def _random_action(env: CheckedEnv, rng: np.random.Generator) -> Any:
+    actions = env.spaces.action
+    if isinstance(actions, BoxActions):
+        return rng.uniform(-1, 1, actions.size)
+    allowed = np.arange(actions.size) if env.blocked is None else np.flatnonzero(~env.blocked)
+    return int(rng.choice(allowed))

@@ -1,0 +1,109 @@
+"""Action spaces, and the way from what models and the replay hold to what an env takes."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.envs.observations import choices_text
+
+MAX_COMBINATIONS = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class DiscreteActions:
+    """Models and the replay number the combinations from 0, the last element changing fastest."""
+
+    counts: tuple[int, ...]
+    starts: tuple[int, ...]
+    shape: tuple[int, ...] = ()
+    dtype: str = "int64"
+
+    stored_shape: ClassVar[tuple[int, ...]] = ()
+    stored_dtype: ClassVar[str] = "int32"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.counts)
+
+    @property
+    def mask_size(self) -> int:
+        return self.size
+
+    def __str__(self) -> str:
+        return choices_text(self.shape, self.counts, self.starts)
+
+    def to_env(self, index: Any) -> Any:
+        if not self.shape:
+            return int(index) + self.starts[0]
+        elements = np.add(np.unravel_index(index, self.counts), self.starts)
+        return elements.astype(self.dtype).reshape(self.shape)
+
+    def blocked_by(self, mask: Any) -> Array:
+        """The combinations that a mask rules out. A ValueError says what is wrong with it."""
+        try:
+            is_split = isinstance(mask, tuple | list) and len(mask) and np.ndim(mask[0])
+            flat = np.concatenate([np.ravel(m) for m in mask]) if is_split else np.ravel(mask)
+        except ValueError:
+            flat = np.array(None)
+        if flat.dtype.kind not in "biuf" or not ((flat == 0) | (flat == 1)).all():
+            raise ValueError(f"must hold 1 or True for allowed, else 0. Received: {mask!r:.200}")
+        if len(self.counts) > 1 and len(flat) == sum(self.counts):
+            elements = np.split(flat, np.cumsum(self.counts)[:-1])
+            flat = functools.reduce(np.multiply.outer, elements).ravel()
+        if len(flat) != self.size:
+            each = f", or for each element's choices ({sum(self.counts)})" if self.shape else ""
+            raise ValueError(
+                f"must have an entry for each of the {self.size} actions{each}. "
+                f"Received: {len(flat)} entries"
+            )
+        return flat == 0
+
+
+@dataclasses.dataclass(frozen=True)
+class BoxActions:
+    """Models and the replay hold a flat vector in [-1, 1]."""
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+
+    stored_dtype: ClassVar[str] = "float32"
+    mask_size: ClassVar[int] = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.low)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return (self.size,)
+
+    @functools.cached_property
+    def centre(self) -> Array:
+        return np.add(self.high, self.low) / 2
+
+    @functools.cached_property
+    def radius(self) -> Array:
+        return np.subtract(self.high, self.low) / 2
+
+    def __str__(self) -> str:
+        low, high = (np.reshape(bound, self.shape).tolist() for bound in (self.low, self.high))
+        return f"Box({low!s:.100}, {high!s:.100})"
+
+    def to_env(self, action: Any) -> Array:
+        scaled = np.minimum(np.maximum(self.centre + self.radius * action, self.low), self.high)
+        rounded = scaled if self.dtype.startswith("float") else np.rint(scaled)
+        return rounded.astype(self.dtype).reshape(self.shape)
+
+
+ActionSpec = DiscreteActions | BoxActions
+
+
+def actions_from_dict(stored: dict[str, Any]) -> ActionSpec:
+    fields: Any = {name: v if name == "dtype" else tuple(v) for name, v in stored.items()}
+    return DiscreteActions(**fields) if "counts" in stored else BoxActions(**fields)

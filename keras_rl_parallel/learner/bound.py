@@ -1,0 +1,66 @@
+"""Keras models as functions of a flat list of arrays, and of weights that they do not hold."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from keras_rl_parallel.learner.runtime import keras, tf
+
+
+class Pass(NamedTuple):
+    output: Any
+    penalty: Any  # From regularizers and `add_loss`.
+    new_weights: dict[int, Any]  # By position, those that the pass changed, such as moving means.
+
+
+@dataclasses.dataclass(frozen=True)
+class BoundModel:
+    """`arrange` turns a value for each of `shapes` into the argument that `model` takes."""
+
+    model: keras.Model
+    shapes: tuple[tuple[int, ...], ...]
+    arrange: Callable[[Sequence[Any]], Any]
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        return list(self.model._flatten_layers())
+
+    def __call__(self, inputs: Sequence[Any], **options: Any) -> Any:
+        return self.model(self.arrange(inputs), **options)
+
+    def run(self, weights: Sequence[Any], inputs: Sequence[Any], seed: Any, training: bool) -> Pass:
+        """Run with other weights, and leave the model as it is.
+
+        So no model is ever cloned, which would need every layer to rebuild from its config.
+        `seed` is two integers, from which layers such as Dropout draw.
+        """
+        own = self.model.weights
+        owned = set(map(id, own))
+        generators = [variable for variable in self.model.variables if id(variable) not in owned]
+        seeds = [
+            (state, tf.cast(tf.add(seed, [7919 * number, 0]), state.dtype))
+            for number, state in enumerate(generators)
+        ]
+        mapping = [*zip(own, weights, strict=True), *seeds]
+        with keras.StatelessScope(mapping, collect_losses=True) as scope:
+            before = [scope.get_current_value(variable) for variable in own]
+            output = self(inputs, training=training)
+            penalty = (
+                sum(tf.cast(loss, tf.float32) for loss in self.model.losses) if training else 0
+            )
+        after = enumerate(map(scope.get_current_value, own))
+        changed = {place: value for place, value in after if value is not before[place]}
+        output = tf.nest.map_structure(lambda value: tf.cast(value, tf.float32), output)
+        return Pass(output, penalty, changed)
+
+    def describe(self) -> str:
+        """What tells one architecture from another, apart from the layers' names."""
+        words = []
+        for layer in self.layers:
+            if not isinstance(layer, keras.Model | keras.layers.InputLayer):
+                shapes = "".join(str(list(weight.shape)) for weight in layer.weights)
+                activation = getattr(getattr(layer, "activation", None), "__name__", "linear")
+                words += [type(layer).__name__ + shapes, *{activation} - {"linear"}]
+        return " ".join(words) or str([list(weight.shape) for weight in self.model.weights])

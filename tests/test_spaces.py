@@ -1,0 +1,289 @@
+"""Structured observations, action masks, images and normalization."""
+
+import tracemalloc
+
+import gymnasium
+import keras
+import numpy as np
+import pytest
+import toy_envs
+from gymnasium import spaces
+from helpers import QUIET, small_agent, spaces_of
+from keras import layers
+
+import keras_rl_parallel as krp
+from keras_rl_parallel.actors.policy import NumpyProgram
+from keras_rl_parallel.envs.actions import DiscreteActions
+from keras_rl_parallel.envs.observations import split_leaves
+from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.learner.devices import uses_gpu
+from keras_rl_parallel.replay.chunk import Chunk
+from keras_rl_parallel.replay.moments import Moments
+from keras_rl_parallel.replay.storage import Storage
+
+EVERYTHING = spaces.Dict(
+    [
+        ("z/cue", spaces.Discrete(2, start=5)),
+        ("camera", spaces.Box(0, 255, (6, 6, 3), np.uint8)),
+        ("arm", spaces.Tuple([spaces.Box(-1, 1, (2, 2)), spaces.Dict(q=spaces.Box(0, 1, ()))])),
+        ("dials", spaces.MultiDiscrete([[2, 3]], start=[[-1, 4]])),
+        ("flags", spaces.MultiBinary(3)),
+        ("either", spaces.OneOf([spaces.Discrete(2, start=1), spaces.Box(0, 1, (2,))])),
+    ]
+)
+
+
+def hidden_cue():
+    class HiddenCue(toy_envs.Sampled):
+        def observe(self):
+            self.shown = super().observe()
+            return self.shown
+
+        def reward(self, action):
+            return float(action == self.shown["z/cue"] - 5)
+
+    return HiddenCue(EVERYTHING)
+
+
+def test_nested_observations_train_resume_predict_and_load_in_stock_keras():
+    agent = small_agent(hidden_cue(), normalize_observations=True, hidden=(32,), n_step=1)
+    history = agent.fit(1200, actors=1, run_dir="run", verbose=0)
+    assert history.evaluations[-1]["mean"] > 4.5
+    assert isinstance(agent._live_model.program, NumpyProgram)
+    EVERYTHING.seed(0)
+    shown = [EVERYTHING.sample() for _ in range(6)]
+    actions = [agent.predict(observation) for observation in shown]
+    assert krp.load("run").predict(shown).tolist() == actions
+
+    spec = agent._spaces.observation
+    batch = spec.nest(iter(split_leaves(np.array([spec.convert(o) for o in shown]))))
+    for file in ("model.keras", "model.h5"):
+        agent.save(file)
+        assert krp.load(file).predict(shown).tolist() == actions
+        np.testing.assert_allclose(keras.models.load_model(file)(batch), agent.model(batch), 1e-5)
+
+
+PAIR = spaces.Dict([("speed", spaces.Box(0, 1, (2,))), ("goal", spaces.Box(0, 1, (2,)))])
+
+
+@pytest.mark.parametrize("form", ["dict", "named", "in turn", "subclassed"])
+def test_each_part_reaches_its_own_input(form):
+    class Difference(keras.Model):
+        def call(self, x):
+            return same(x["speed"] - x["goal"])
+
+    same = layers.Dense(2, kernel_initializer="identity")
+    names = ("speed", "goal") if form != "in turn" else (None, None)
+    speed, goal = (keras.Input((2,), name=name) for name in names)
+    inputs = {"dict": {"goal": goal, "speed": speed}, "named": [goal, speed]}.get(
+        form, [speed, goal]
+    )
+    model = Difference() if form == "subclassed" else keras.Model(inputs, same(speed - goal))
+    model.same = same
+    agent = small_agent(toy_envs.Sampled(PAIR), model=model)
+    batch = {"goal": [[0, 1], [0, 0]], "speed": [[0, 0], [0, 1]]}
+    assert agent.predict(batch).tolist() == [0, 1]
+    stored = agent._spaces.observation.convert({"speed": [1, 0.5], "goal": [0, 1]})
+    np.testing.assert_allclose(agent._live_model.policy().compile()(stored[None]), [[1, -0.5]])
+
+
+def test_continuous_agent_takes_nested_observations():
+    env = toy_envs.Sampled(spaces.Tuple([spaces.Discrete(3), PAIR]), spaces.Box(0, 1, (1,)))
+    agent = krp.SAC(env, hidden=[4], batch_size=8, normalize_observations=True)
+    agent.fit(30, actors=0, **QUIET)
+    agent.save("model.h5")
+    observation = env.observe()
+    loaded = krp.load("model.h5", env)
+    assert loaded.predict(observation) == agent.predict(observation)
+    assert loaded._critic.describe() == agent._critic.describe()
+
+
+@pytest.mark.parametrize(
+    ("observation", "message"),
+    [
+        ({"speed": [0, 0]}, "does not have the parts of Dict"),
+        ({"speed": [0, 0], "goal": [0, np.nan]}, r"part 'goal' that holds nan at element \[1\]"),
+    ],
+)
+def test_fault_in_a_part_is_named(observation, message):
+    with pytest.raises(ValueError, match=message):
+        Spaces.of(toy_envs.Sampled(PAIR)).observation.convert(observation)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Text(5),
+        spaces.Dict(path=spaces.Sequence(spaces.Discrete(2))),
+        spaces.Graph(spaces.Discrete(2), None),
+    ],
+)
+def test_spaces_of_no_fixed_size_are_refused(space):
+    with pytest.raises(ValueError, match=r"fixed size.*padded array"):
+        krp.D3QN(toy_envs.Sampled(space))
+
+
+def test_multi_discrete_actions_are_learned_up_to_the_limit():
+    class Combination(toy_envs.Match):
+        action_space = spaces.MultiDiscrete([2, 3, 6], start=[0, -1, 0])
+
+        def reward(self, action):
+            return float(np.mean(action == [self.cue, -self.cue, 4]))
+
+    agent = small_agent(Combination, gamma=0, epsilon_end=0.5)
+    agent.fit(2000, actors=0, **QUIET)
+    assert agent.predict(np.eye(2)).tolist() == [[0, 0, 4], [1, -1, 4]]
+    assert agent.predict([1, 0], action_mask=([0, 1], [1, 1, 1], [1] * 6)).tolist()[0] == 1
+    with pytest.raises(ValueError, match=r"8,192 combinations.*limit is 4,096"):
+        krp.D3QN(toy_envs.Sampled(PAIR, spaces.MultiBinary(13)))
+
+
+def test_masks_of_multi_discrete_actions_in_each_form():
+    actions, joint = DiscreteActions((2, 3), (0, 0), (2,)), [[0, 0, 0], [1, 0, 1]]
+    for mask in (([0, 1], [1, 0, 1]), np.int8([0, 1, 1, 0, 1]), joint, np.array(joint, bool)):
+        assert np.flatnonzero(~actions.blocked_by(mask)).tolist() == [3, 5]
+
+
+class Masked(toy_envs.Match):
+    """Action 2 and the one that is not the cue are forbidden. Every step pays 1."""
+
+    action_space = spaces.Discrete(3)
+
+    def reset(self, **options):
+        return super().reset(**options)[0], self.info()
+
+    def reward(self, action):
+        assert action == self.cue
+        return 1.0
+
+    def info(self):
+        return {"action_mask": np.eye(3, dtype=np.int8)[self.cue] * (self.t < self.length)}
+
+
+def test_masks_hold_in_exploration_evaluation_targets_and_checkpoints():
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(3, use_bias=False)])
+    model.set_weights([np.array([[0, 50, 50], [50, 0, 50]])])
+    agent = small_agent(lambda: Masked(99), model=model, gamma=0.5, tau=0.2, learning_rate=0.03)
+    options = {"actors": 0, "envs_per_actor": 3, "max_episode_steps": 7, "run_dir": "run"}
+    assert agent.fit(1500, verbose=0, **options).restarts == 0
+    np.testing.assert_allclose(np.diag(model(np.eye(2))), 2, atol=0.1)
+    steps = krp.load("run")._experience[0].sample(1, 500).transitions
+    np.testing.assert_equal(~steps.next_blocked[..., :2], steps.next_observation == 1)
+    assert small_agent(Masked).evaluate(2, actors=0, verbose=0).mean == 5
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"), [([0, 0], "allows no action"), ([1], "each of the 2")]
+)
+def test_unusable_mask_is_an_env_fault(mask, message):
+    env = toy_envs.Toy()
+    env.info = lambda: {"action_mask": mask}
+    with pytest.raises(krp.EnvError, match=message):
+        small_agent(env).evaluate(1, actors=0, verbose=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [
+        ((4, 84, 84), (8, 8, 4)),
+        ((60, 80, 3), (8, 8, 3)),
+        ((2, 20, 20, 3), (4, 4, 6)),
+        ((9, 9), (3, 3, 1)),
+        ((10, 10, 12), (3, 3, 12)),
+    ],
+)
+def test_images_of_any_layout_get_convolutions_that_run_in_numpy(shape, kernel):
+    agent = krp.D3QN(toy_envs.Sampled(spaces.Box(0, 255, shape, np.uint8)))
+    assert agent.model.weights[0].shape[:3] == kernel and agent.config.updates_per_step == 0.25
+    assert isinstance(agent._live_model.program, NumpyProgram)
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_stacked_frames_are_stored_once_and_come_back_whole(axis):
+    frames = np.random.default_rng(0).integers(256, size=(603, 84, 84), dtype=np.uint8)
+    stacks = np.stack([frames[i : i + 600] for i in range(4)], axis=1 if axis == 0 else -1)
+    tracemalloc.start()
+    storage, copy = (
+        Storage(spaces_of(stacks.shape[1:], "uint8"), 300, n_step=2, gamma=1) for _ in "12"
+    )
+    for start in range(0, 590, 10):
+        steps, one = np.arange(start, start + 10), np.ones(1, int)
+        final, continues = stacks[None, start + 10], one * start > 0
+        storage.add(Chunk(stacks[steps], steps, steps, 10 * one, 0 * one, final, one, continues))
+    assert tracemalloc.get_traced_memory()[0] < 1.1 * frames.nbytes
+    tracemalloc.stop()
+    exported = storage.export_rows(np.arange(storage.oldest, storage.written))
+    assert sum(array.nbytes for array in exported.values()) < 1.05 * 300 * frames[0].nbytes
+    copy.import_rows(storage.oldest, storage.written, [exported])
+    for each in (storage, copy):
+        steps = each.gather(np.flatnonzero(each.has_step).reshape(13, 23))
+        np.testing.assert_array_equal(steps.observation, stacks[steps.action], strict=True)
+        np.testing.assert_array_equal(
+            steps.next_observation, stacks[np.minimum(steps.action + 2, 590)]
+        )
+
+
+def test_atari_game_runs_end_to_end():
+    pytest.importorskip("ale_py")
+
+    def pong():
+        game = gymnasium.make("ale_py:ALE/Pong-v5", obs_type="grayscale")
+        space = spaces.Box(0, 255, (42, 40), np.uint8)
+        game = gymnasium.wrappers.TransformObservation(game, lambda x: x[::5, ::4], space)
+        return gymnasium.wrappers.FrameStackObservation(game, 4)
+
+    agent = krp.D3QN(pong, buffer_size=2_000_000, hidden=[16], updates_per_step=0.05)
+    history = agent.fit(300, max_episode_steps=50, eval_episodes=1, run_dir="run", verbose=0)
+    assert (history.updates, history.restarts) == (13, 0)
+    assert agent._learner.engine.uses_xla == uses_gpu(agent._learner.strategy)
+    assert krp.load("run/best.keras").predict(pong().reset()[0]) in range(6)
+
+
+def test_moments_match_numpy_far_from_zero():
+    values = np.float32(1e4 + np.random.default_rng(0).normal(size=(1000, 2)) * [1, 0.01])
+    moments = Moments(spaces_of((2,)).observation)
+    for part in np.split(values, [1, 10, 400]):
+        moments.add(part)
+    exact = values.astype(float)
+    np.testing.assert_allclose(moments.statistics(), [*exact.mean(0), *exact.var(0)], rtol=1e-6)
+
+
+class Distant(toy_envs.Match):
+    """The cue is a small change in a large number, and the first element drifts."""
+
+    steps = 0
+
+    def observe(self):
+        self.steps += 1
+        return np.float32([self.steps / 1e4, 5000 + 0.1 * super().observe()[1]])
+
+
+def statistics_of(agent):
+    return np.hstack(agent.model.get_weights()[:2])
+
+
+def test_normalization_follows_all_actors_into_files_resume_and_restore_best():
+    def make():
+        return small_agent(lambda: Distant(), normalize_observations=True)
+
+    agent, options = make(), {"actors": 2, "run_dir": "run", "resume": True, "verbose": 0}
+    assert agent.fit(1000, **options).evaluations[-1]["mean"] == 5
+    storage = agent._experience[0].storage
+    seen = storage.gather(np.flatnonzero(storage.has_step)).observation.astype(float)
+    np.testing.assert_allclose(statistics_of(agent), [*seen.mean(0), *seen.var(0)], rtol=0.02)
+    cues = np.float32([[0.03, 5000], [0.03, 5000.1]])
+    agent.save("model.h5")
+    assert keras.models.load_model("model.h5")(cues).numpy().argmax(axis=1).tolist() == [0, 1]
+
+    resumed = make()
+    with pytest.warns(UserWarning, match="ranked by evaluation"):
+        resumed.fit(3000, **options | {"actors": 0, "eval_every": None})
+    assert resumed._experience[0].moments.get_state()[0] == 3000
+    best = statistics_of(krp.load("run/best.keras"))
+    assert statistics_of(resumed)[0] > 1.5 * best[0]
+    np.testing.assert_equal(statistics_of(resumed.restore_best()), best)
+    for each in (resumed, krp.load("run/best.keras", Distant)):
+        each.fit(
+            24, actors=0, **QUIET | {"keep_best": 0}
+        )  # Those statistics are the ones to go on.
+        np.testing.assert_allclose(statistics_of(each)[0], best[0], rtol=0.15)
