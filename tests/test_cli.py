@@ -52,7 +52,7 @@ def test_train_then_evaluate(capsys):
     ("command", "code", "message"),
     [
         ("train CartPol-v1", 2, "Did you mean: `CartPole`"),
-        ("train Pendulum-v1", 2, "Discrete action space"),
+        ("train Pendulum-v1 --algorithm d3qn", 2, "cannot take the actions"),
         ("train CartPole-v1 --gamma 2", 2, "from 0 to 1"),
         ("train CartPole-v1 --steps many", 2, "whole number"),
         ("train CartPole-v1 --batchsize 8", 2, "Did you mean --batch-size?"),

@@ -153,7 +153,7 @@ def test_time_limit_bootstraps(n_step):
     agent = krp.DDPG(env, seed=0, n_step=n_step, **SMALL | {"gamma": 0.5})
     agent.fit(1000, actors=0, max_episode_steps=5, **QUIET)
     value = agent._critic.model([np.ones((1, 2)), 2 * agent.predict([[1, 1]]) - 1])
-    assert value[0, 0] == pytest.approx(2, abs=0.1)
+    assert float(value[0, 0]) == pytest.approx(2, abs=0.1)
 
 
 @pytest.mark.parametrize(

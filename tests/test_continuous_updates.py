@@ -107,7 +107,7 @@ def test_density_of_squashed_actions_is_the_slope_of_their_distribution(is_squas
     below = [(1 + math.erf(x / math.sqrt(2))) / 2 for x in noise.ravel()]
     slope = np.gradient(below, np.ravel(actions))
     np.testing.assert_allclose(np.exp(log_density)[1:-1], slope[1:-1], rtol=2e-3)
-    assert actions[300, 0] == pytest.approx(math.tanh(0.4))
+    assert float(actions[300, 0]) == pytest.approx(math.tanh(0.4))
 
 
 def normed(inputs, outputs, activation=None):

@@ -10,7 +10,9 @@ from keras_rl_parallel.training.options import EvaluateOptions, FitOptions
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("settings", [krp.D3QNConfig, FitOptions, EvaluateOptions])
+@pytest.mark.parametrize(
+    "settings", [krp.D3QNConfig, krp.TD3Config, krp.SACConfig, FitOptions, EvaluateOptions]
+)
 def test_reference_has_every_setting_as_the_code_has_it(settings):
     reference = (ROOT / "docs/reference.md").read_text()
     for field in dataclasses.fields(settings):

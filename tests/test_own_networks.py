@@ -181,7 +181,7 @@ def test_any_optimizer_and_a_schedule_of_ones_own():
     agent.fit(4, actors=0, **QUIET | {"run_dir": "run"})
     rate = agent._learner.update.descents[0].optimizer.learning_rate
     assert agent.history.updates == 2 and rate == 0.125
-    for optimizer in (keras.optimizers.Adafactor(), keras.optimizers.Lamb(use_ema=True)):
+    for optimizer in (keras.optimizers.Ftrl(), keras.optimizers.Lamb(use_ema=True)):
         agent = krp.D3QN(toy_envs.Match, hidden=[4], optimizer=optimizer)
         before = weights_of(agent)
         agent.fit(10, actors=0, **QUIET)
@@ -203,3 +203,10 @@ def test_float16_overflow_drops_the_update_and_lowers_the_loss_scale():
     model = summing(wide, activity_regularizer=keras.regularizers.L2(100))
     _, weights, learner = one_update(model, mixed_precision="float16", learning_rate=1.0)
     assert (weights == 1).all() and learner.update.descents[0]._loss_scale.numpy() == 2**14
+
+
+def test_op_that_xla_lacks_only_inside_a_loop_falls_back_too():
+    model = keras.Sequential([layers.CategoryEncoding(2, "multi_hot"), layers.Dense(2)])
+    agent = small_agent(model=model)
+    assert agent.fit(30, actors=0, **QUIET).updates == 5
+    assert not agent._learner.engine.uses_xla

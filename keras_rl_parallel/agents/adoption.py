@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from keras_rl_parallel.agents.networks import seeded
+from keras_rl_parallel.agents.networks import input_names, seeded
 from keras_rl_parallel.common.errors import users_traceback
 from keras_rl_parallel.envs.observations import ObservationSpec
 from keras_rl_parallel.learner.bound import BoundModel
@@ -32,7 +32,7 @@ def adopt(
             )
         bound = bind(model, spec, action_size, role)
         try:
-            output = bound([tf.zeros((2, *shape)) for shape in bound.shapes])
+            output = bound(bound.blank_inputs())
         except Exception as error:
             expected = _natural(spec, action_size)([(None, *shape) for shape in bound.shapes])
             raise ValueError(
@@ -56,16 +56,17 @@ def bind(
 ) -> BoundModel:
     shapes = (*(leaf.shape for leaf in spec.leaves), *([(action_size,)] if action_size else []))
     natural = _natural(spec, action_size)
+    blanks = (*(leaf.blank() for leaf in spec.leaves), 0)[: len(shapes)]
     if isinstance(model, keras.Sequential) and not model.built and len(shapes) == 1:
         try:
             model.build((None, *shapes[0]))
         except ValueError:
-            return BoundModel(model, shapes, natural)  # Calling it will say what is wrong.
+            return BoundModel(model, shapes, natural, blanks)  # Calling it will say what is wrong.
     graph = graph_of(model)
     if graph is None:
-        return BoundModel(model, shapes, natural)
+        return BoundModel(model, shapes, natural, blanks)
 
-    order = _input_order(graph, spec.paths, is_critic=bool(action_size))
+    order = _input_order(graph, spec, natural(range(len(shapes))), len(shapes))
     if len(graph.inputs) != len(shapes) or not all(
         _takes(tensor.shape[1:], shapes[i]) for tensor, i in zip(graph.inputs, order, strict=True)
     ):
@@ -79,6 +80,7 @@ def bind(
         model,
         shapes,
         lambda given: keras.tree.pack_sequence_as(structure, [given[i] for i in order]),
+        blanks,
     )
 
 
@@ -94,18 +96,20 @@ def _natural(spec: ObservationSpec, action_size: int | None) -> Callable[[Sequen
     return lambda values: spec.nest(iter(values))
 
 
-def _input_order(graph: keras.Model, paths: list[tuple[str, ...]], is_critic: bool) -> list[int]:
+def _input_order(graph: keras.Model, spec: ObservationSpec, natural: Any, count: int) -> list[int]:
     """For each input, its leaf: by place in the same nesting, by key, by name, or else in turn."""
-    places = [tuple(map(str, path)) for path, _ in keras.tree.flatten_with_path(graph.input)]
-    joined = ["_".join(path) for path in paths]
+    places = [tuple(path) for path, _ in keras.tree.flatten_with_path(graph.input)]
+    natural_places = {leaf: tuple(path) for path, leaf in keras.tree.flatten_with_path(natural)}
+    names = [tensor.name for tensor in graph.inputs]
     attempts: list[tuple[list[Any], list[Any]]] = [
-        ([("0", *path) for path in paths] if is_critic else paths, places),
-        (joined, ["".join(place[-1:]) for place in places]),
-        (joined, [tensor.name for tensor in graph.inputs]),
+        ([natural_places[leaf] for leaf in range(count)], places),
+        (["_".join(path) for path in spec.paths], [place and place[-1] for place in places]),
+        (input_names(spec), names),
     ]
     for wanted, labels in attempts:
-        order = [wanted.index(label) if label in wanted else len(paths) for label in labels]
-        if sorted(order) == list(range(len(paths) + is_critic)):
+        # A critic's one input that is no leaf is its action.
+        order = [wanted.index(label) if label in wanted else len(spec.paths) for label in labels]
+        if sorted(order) == list(range(count)):
             return order
     return list(range(len(places)))
 

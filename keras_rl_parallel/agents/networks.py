@@ -7,8 +7,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from keras_rl_parallel.common.randomness import GlobalRandomStream
 from keras_rl_parallel.envs.observations import ArraySpec, ObservationSpec
 from keras_rl_parallel.learner.runtime import keras, load
@@ -29,12 +27,17 @@ def seeded(seed: int) -> GlobalRandomStream:
     return GlobalRandomStream(seed)
 
 
-def inputs_for(spec: ObservationSpec) -> list[Any]:
-    """An input for each leaf, named after its keys."""
+def input_names(spec: ObservationSpec) -> list[str]:
+    """A name for each leaf, after its keys."""
     names = [re.sub(r"[^\w.-]", "_", "_".join(path), flags=re.ASCII) for path in spec.paths]
     if len(set(names)) < len(names) or not all(name[:1].isalpha() for name in names):
-        names = [f"observation_{i}" for i in range(len(names))] if names[1:] else ["observation"]
-    return [keras.Input(leaf.shape, name=n) for leaf, n in zip(spec.leaves, names, strict=True)]
+        return [f"observation_{i}" for i in range(len(names))] if names[1:] else ["observation"]
+    return names
+
+
+def inputs_for(spec: ObservationSpec) -> list[Any]:
+    leaves = zip(spec.leaves, input_names(spec), strict=True)
+    return [keras.Input(leaf.shape, name=name) for leaf, name in leaves]
 
 
 def trunk(spec: ObservationSpec, inputs: Sequence[Any], hidden: Sequence[int]) -> Any:
@@ -55,10 +58,10 @@ def image_side(spec: ObservationSpec) -> int:
 def _encode(leaf: ArraySpec, x: Any) -> Any:
     layers = keras.layers
     if leaf.counts:
-        # Each element gets a range of its own in one vector.
-        offsets = np.cumsum([0, *leaf.counts[:-1]]) - leaf.starts
-        x = layers.Rescaling(1.0, offsets.tolist())(layers.Reshape((len(offsets),))(x))
-        return layers.CategoryEncoding(sum(leaf.counts), "multi_hot")(x)
+        # Not "multi_hot", whose op XLA cannot compile in a loop.
+        x = layers.Reshape((len(leaf.counts),))(x)
+        x = layers.Rescaling(1.0, [-start for start in leaf.starts])(x)
+        x = layers.CategoryEncoding(max(leaf.counts), "one_hot")(x)
     if leaf.is_pixels:
         x = layers.Rescaling(1 / 255)(x)
     side, axes = _image_layout(leaf)

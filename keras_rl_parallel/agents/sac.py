@@ -150,7 +150,7 @@ class SAC(ActorCritic[SACConfig]):
         spec, size = self._spaces.observation, self._actions.size
         outputs = {(size,): "an action in [-1, 1]", (2 * size,): "means and then log deviations"}
         actor = adopt(given, "actor", spec, outputs, self.seed)
-        if actor([tf.zeros((2, *shape)) for shape in actor.shapes]).shape[1] == size:
+        if actor(actor.blank_inputs()).shape[1] == size:
             actor = self._with_log_std(self._bounded(actor))
         self._means_are_squashed = actor.model.name == _JOINED
         return actor

@@ -81,9 +81,7 @@ def _show_devices() -> list[list[str]]:
         say(f"  GPU {number}: {details.get('device_name', gpu.name)}")
     hardware = find_gpus()
     if len(hardware.names) > len(physical):
-        say(
-            f"It can use {len(physical)} of this machine's GPUs: {'; '.join(hardware.names)}"
-        )
+        say(f"It can use {len(physical)} of this machine's GPUs: {'; '.join(hardware.names)}")
         for cause in why_unusable(hardware, is_cuda_build=tf.test.is_built_with_cuda()):
             say(f"  {cause}")
     elif not physical:

@@ -22,6 +22,11 @@ class BoundModel:
     model: keras.Model
     shapes: tuple[tuple[int, ...], ...]
     arrange: Callable[[Sequence[Any]], Any]
+    blanks: tuple[Any, ...] = ()  # A valid value of each input, where zero may not be one.
+
+    def blank_inputs(self) -> list[Any]:
+        values = zip(self.shapes, self.blanks or [0] * len(self.shapes), strict=True)
+        return [tf.zeros((2, *shape)) + tf.cast(blank, tf.float32) for shape, blank in values]
 
     @property
     def layers(self) -> list[keras.Layer]:

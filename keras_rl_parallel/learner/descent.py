@@ -139,7 +139,8 @@ class Descent:
             share = tf.reduce_mean(losses) / self._strategy.num_replicas_in_sync
             if self.scales_loss:
                 share *= self._loss_scale.value
-        gradients = tape.gradient(share, self._variables, unconnected_gradients="zero")
+        found = zip(tape.gradient(share, self._variables), self._variables, strict=True)
+        gradients = [tf.zeros(v.shape) if gradient is None else gradient for gradient, v in found]
         return flatten(gradients), {**values, "loss": losses}
 
     def _unscaled(self, gradient: Any) -> Any:

@@ -20,7 +20,7 @@ from keras_rl_parallel.actors.policy import Program, float_leaves
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.envs.observations import ObservationSpec, split_leaves
 from keras_rl_parallel.learner.bound import BoundModel
-from keras_rl_parallel.learner.runtime import hushed, tf
+from keras_rl_parallel.learner.runtime import hushed, tf, without_advice
 from keras_rl_parallel.learner.translate import NoNumpyForm, translate
 from keras_rl_parallel.learner.weights import read_weights
 
@@ -29,34 +29,48 @@ Variables = Sequence[Any]
 
 def program_for(bound: BoundModel, variables: Variables, spec: ObservationSpec) -> Program:
     """NumPy if it can be, else LiteRT, else TensorFlow."""
-    observations = trial_observations(spec)
-    expected = np.asarray(bound(float_leaves(observations), training=False), np.float32)
-    weights = read_weights(variables)
-    # Loose, because a GPU may multiply in TensorFloat-32, and a model in half precision.
-    is_half = any(layer.compute_dtype != "float32" for layer in bound.layers)
-    tolerance = (5e-2 if is_half else 1e-2) * np.abs(expected).max() + 1e-6
-
-    def agrees(program: Program) -> bool:
-        actual = program.bind(weights)(observations)
-        return actual.shape == expected.shape and np.allclose(actual, expected, 0, tolerance, True)
-
-    reason = "its outputs in NumPy differ from those in Keras"
     try:
-        if agrees(numpy_program := translate(bound, variables)):
-            return numpy_program
+        return numpy_program(bound, variables, spec)
     except NoNumpyForm as error:
         reason = str(error)
-    except (ValueError, IndexError, AttributeError, TypeError):
-        pass  # It is wired or broadcasts in a way that the NumPy forms do not follow.
-
     has_litert = importlib.util.find_spec(runtimes.LITERT_MODULE.partition(".")[0]) is not None
     if has_litert:
-        with contextlib.suppress(Exception):  # The converter's errors have no common class.
-            if agrees(lite := litert_program(bound, variables)):
+        with (
+            hushed(),
+            contextlib.suppress(Exception),
+        ):  # The converter's errors have no common class.
+            if _agrees(lite := litert_program(bound, variables), bound, variables, spec):
                 return dataclasses.replace(lite, notice=f"{reason}, so actors run it in LiteRT")
     advice = "" if has_litert else "; `pip install ai-edge-litert` may make them much lighter"
     notice = f"{reason}, so each actor loads TensorFlow to run it{advice}"
     return dataclasses.replace(graph_program(bound, variables), notice=notice)
+
+
+def numpy_program(bound: BoundModel, variables: Variables, spec: ObservationSpec) -> Program:
+    """Raises `NoNumpyForm`."""
+    # The model may be wired, or broadcast, in a way that the NumPy forms do not follow.
+    with contextlib.suppress(ValueError, IndexError, AttributeError, TypeError):
+        if _agrees(program := translate(bound, variables), bound, variables, spec):
+            return program
+    raise NoNumpyForm("its outputs in NumPy differ from those in Keras")
+
+
+def _agrees(
+    program: Program, bound: BoundModel, variables: Variables, spec: ObservationSpec
+) -> bool:
+    observations = trial_observations(spec)
+    try:
+        outputs = bound(float_leaves(observations), training=False)
+    except tf.errors.InvalidArgumentError:  # It takes its floats for indices.
+        for values, leaf in zip(split_leaves(observations), spec.leaves, strict=True):
+            values[...] = values if leaf.counts else values > 0
+        outputs = bound(float_leaves(observations), training=False)
+    expected = np.asarray(outputs, np.float32)
+    # Loose, because a GPU may multiply in TensorFloat-32, and a model in half precision.
+    is_half = any(layer.compute_dtype != "float32" for layer in bound.layers)
+    tolerance = (5e-2 if is_half else 1e-2) * np.abs(expected).max() + 1e-6
+    actual = program.bind(read_weights(variables))(observations)
+    return actual.shape == expected.shape and np.allclose(actual, expected, 0, tolerance, True)
 
 
 def trial_observations(spec: ObservationSpec, count: int = 8) -> Array:
@@ -75,7 +89,7 @@ def trial_observations(spec: ObservationSpec, count: int = 8) -> Array:
 
 def litert_program(bound: BoundModel, variables: Variables) -> runtimes.LiteRtProgram:
     function = _traced(bound, variables, batch=1)
-    with hushed(), contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+    with without_advice(), contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         content = tf.lite.TFLiteConverter.from_concrete_functions([function]).convert()
     return runtimes.LiteRtProgram(content, *_layout(variables), notice="")

@@ -6,6 +6,7 @@ Modules take `tf` and `keras` from here, so importing them costs nothing.
 import contextlib
 import functools
 import importlib
+import logging
 import os
 import signal
 import sys
@@ -34,6 +35,18 @@ def hushed() -> Iterator[None]:
             sys.stderr.flush()
             os.dup2(screen, 2)
             os.close(screen)
+
+
+@contextlib.contextmanager
+def without_advice() -> Iterator[None]:
+    """Keras logs that .h5 is a legacy format at every save, and TensorFlow is as talkative."""
+    logger = logging.getLogger("absl")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 @contextlib.contextmanager
@@ -105,4 +118,4 @@ else:
     tf = _LazyModule("tensorflow")
     keras = _LazyModule("keras")
 
-__all__ = ["hushed", "keras", "load", "tf"]
+__all__ = ["hushed", "keras", "load", "tf", "without_advice"]

@@ -25,7 +25,7 @@ class Survey(NamedTuple):
 
 
 def survey(bound: BoundModel) -> Survey:
-    inputs = [tf.zeros((2, *shape)) for shape in bound.shapes]
+    inputs = bound.blank_inputs()
     weights = [tf.convert_to_tensor(variable.value) for variable in bound.model.weights]
 
     def forward(weights: list[Any], inputs: list[Any]) -> Any:
@@ -35,7 +35,16 @@ def survey(bound: BoundModel) -> Survey:
         with tf.GradientTape() as tape:
             tape.watch([weight for weight in weights if weight.dtype.is_floating])
             output = forward(weights, inputs)
-        return output, tape.gradient(output, weights)
+        gradients = tape.gradient(output, weights)
+        return sum(tf.reduce_sum(x) for x in [output, *gradients] if x is not None)
+
+    def in_a_loop(weights: list[Any], inputs: list[Any], count: Any) -> Any:
+        """As in training: outside a loop, XLA gets by with treating inputs as constants."""
+
+        def body(index: Any, total: Any) -> tuple[Any, Any]:
+            return index + 1, backward(weights, [x + index * total for x in inputs])
+
+        return tf.while_loop(lambda index, _: index < count, body, (0.0, 0.0))
 
     graph = tf.function(forward, autograph=False).get_concrete_function(weights, inputs).graph
     kinds = {node.op for node in nodes_of(graph.as_graph_def())}
@@ -48,8 +57,9 @@ def survey(bound: BoundModel) -> Survey:
     if not kinds <= _SURE_TO_COMPILE:
         with hushed():
             try:
-                compiled = tf.function(backward, jit_compile=True, autograph=False)
-                compiled.get_concrete_function(weights, inputs)(weights, inputs)
+                compiled = tf.function(in_a_loop, jit_compile=True, autograph=False)
+                arguments = weights, inputs, tf.constant(1.0)
+                compiled.get_concrete_function(*arguments)(*arguments)
             except tf.errors.OpError:
                 can_compile = False
     multiplications = convolved + bound.model.count_params()

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import logging
 import re
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +12,7 @@ import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import RunError
-from keras_rl_parallel.learner.runtime import keras
+from keras_rl_parallel.learner.runtime import keras, without_advice
 from keras_rl_parallel.storage.atomic import replacing
 
 FORMAT_VERSION = 1
@@ -36,7 +33,7 @@ def write_model(
     if path.suffix not in (".keras", ".h5"):
         raise ValueError(f"Expected a path ending in .keras, .h5 or .weights.h5. Received: {path}")
     text = json.dumps({"format_version": FORMAT_VERSION, "has_model": model is not None, **note})
-    with replacing(path) as temporary, _without_advice():
+    with replacing(path) as temporary, without_advice():
         if model is not None:
             model.save(temporary)
         if path.suffix == ".keras":
@@ -103,13 +100,13 @@ def read_model(path: Path, custom_objects: dict[str, Any] | None) -> keras.Model
     """Load in safe mode, which refuses to run code stored in the file."""
     load_model = keras.models.load_model
     try:
-        with _without_advice():
+        with without_advice():
             return load_model(path, custom_objects, compile=False, safe_mode=True)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]
         if unknown := re.findall(r"(?:Could not locate \w+|Unknown \w+:) '([\w>]+)'", str(error)):
             name = unknown[-1].rpartition(">")[2]
-            reason = f'it needs `custom_objects={{"{name}": {name}}}`.'
+            reason = f'it needs `custom_objects={{"{name}": {name}}}`. Or: {REBUILD_ADVICE}'
         elif "Lambda" in str(error) and "safe_mode" in str(error):
             reason = f"it holds a Lambda, whose stored code is never run. {REBUILD_ADVICE}"
         raise RunError(f"Could not load {path}: {reason}") from None
@@ -127,15 +124,3 @@ def _weights_only(path: Path) -> RunError:
         f"{path} holds weights but no model. Make the agent, then call "
         "`agent.model.load_weights(path)`."
     )
-
-
-@contextlib.contextmanager
-def _without_advice() -> Iterator[None]:
-    """Keras logs that .h5 is a legacy format at every save."""
-    logger = logging.getLogger("absl")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
