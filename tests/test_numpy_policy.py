@@ -51,6 +51,8 @@ def spatial(dice, x):
 
 
 def flat(dice, x):
+    if len(x.shape) == 3 and x.shape[1] > 2:
+        x = layers.Cropping1D(dice.choice([(0, 1), (1, 0), (1, 1)]))(x)
     if len(x.shape) in (3, 4) and dice.random() < 0.4:
         return getattr(
             layers, f"Global{dice.choice(['Max', 'Average'])}Pooling{len(x.shape) - 2}D"

@@ -20,6 +20,7 @@ from keras_rl_parallel.actors.messages import (
     Setup,
     Staffing,
 )
+from keras_rl_parallel.actors.script import ScriptWorker, new_worker
 from keras_rl_parallel.actors.worker import Worker
 from keras_rl_parallel.common.errors import EnvError, users_traceback
 from keras_rl_parallel.common.machine import CLOSE_SECONDS
@@ -58,7 +59,7 @@ def main() -> None:
     setup: Setup = channel.receive(incoming)
     import_registrations(setup.registrations)
     sender = _Sender(outgoing)
-    worker = Worker(setup, f"actor {setup.actor}", sender.announce)
+    worker = new_worker(setup, f"actor {setup.actor}", sender.announce)
     commands: _Commands = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(incoming, commands, worker), daemon=True).start()
     threading.Thread(target=_beat, args=(sender, worker), daemon=True).start()
@@ -77,7 +78,7 @@ def main() -> None:
         _kill_children()
 
 
-def _beat(sender: _Sender, worker: Worker) -> None:
+def _beat(sender: _Sender, worker: Worker | ScriptWorker) -> None:
     with contextlib.suppress(OSError, ValueError):
         while not worker.dismissed:
             time.sleep(PULSE_SECONDS)
@@ -94,7 +95,7 @@ def _take_pipes() -> tuple[IO[bytes], IO[bytes]]:
     return incoming, outgoing
 
 
-def _listen(incoming: IO[bytes], commands: _Commands, worker: Worker) -> None:
+def _listen(incoming: IO[bytes], commands: _Commands, worker: Worker | ScriptWorker) -> None:
     try:
         while True:
             command = channel.receive(incoming)
@@ -110,7 +111,7 @@ def _listen(incoming: IO[bytes], commands: _Commands, worker: Worker) -> None:
         os._exit(1)
 
 
-def _serve(worker: Worker, commands: _Commands, sender: _Sender) -> None:
+def _serve(worker: Worker | ScriptWorker, commands: _Commands, sender: _Sender) -> None:
     while not worker.dismissed:
         if worker.has_idle_work and commands.empty():
             reports = worker.use_idle_time()

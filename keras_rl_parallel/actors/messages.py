@@ -26,6 +26,8 @@ class Setup:
     actor: int = 0
     life: int = 0  # How many actors had this number before.
     registrations: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    script: bytes | None = None  # A loop to run in place of stepping `env`.
+    episodes: int | None = None  # What is left of the script's share.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Order:
     exploration: Exploration = dataclasses.field(default_factory=EpsilonGreedy)
     evaluations: tuple[EvaluationJob, ...] = ()
     finish_evaluations: bool = False
+    first_step: int = 0  # The run's count when these steps begin, as far as it is known.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +80,13 @@ class Episode(NamedTuple):
     length: int
     end: int  # How many of its chunk's steps had been taken when it ended.
     pickled_info: dict[str, bytes]
+
+
+class Call(NamedTuple):
+    """Something that a script asks of the calling process."""
+
+    name: str
+    pickled_arguments: bytes
 
 
 class EvaluatedEpisode(NamedTuple):
@@ -98,6 +108,8 @@ class Report:
     episodes: tuple[Episode, ...] = ()
     evaluated: tuple[EvaluatedEpisode, ...] = ()
     step_seconds: float = 0.0  # What the chunk's steps took, without the policy or resets.
+    calls: tuple[Call, ...] = ()
+    has_returned: bool = False  # The actor's script is over.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -139,6 +139,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "batch_norm": _batch_norm,
     "clip": lambda x, top: np.minimum(np.maximum(x, 0), top),
     "reshape": lambda x, shape: x.reshape(len(x), *shape),
+    "crop": lambda x, start, end: x[:, start : x.shape[1] - end],
     "permute": lambda x, axes: x.transpose(axes),
     "rescale": lambda x, scale, offset: x * scale + offset,
     "embed": lambda x, embeddings: embeddings[x.astype(int)],

@@ -60,6 +60,8 @@ class ActorPool:
         self.marker = uuid.uuid4().hex
         self.logs: Path | None = None
         self.entropy = setup.entropy
+        self.script: bytes | None = None
+        self.shares: list[int] = []  # Of episodes, for each actor's script.
         self._setup = self._portable(setup, local) if copies or not local else setup
         self.is_local = local or not self.can_copy
         seconds = None if isinstance(step_timeout, str) else step_timeout
@@ -88,17 +90,18 @@ class ActorPool:
 
     @property
     def is_hopeless(self) -> bool:
-        """Whether every actor has failed again and again without taking a step."""
+        """Whether every actor has failed again and again with no progress."""
         healthy = self._progress_at - self._created_at if self._watchdog.knows_pace else 0
         patience = min(_PATIENCE_SHARE * healthy, _LONGEST_PATIENCE_SECONDS)
-        return time.monotonic() - self._progress_at >= patience and all(
-            seat.barren_lives >= _BARREN_LIVES for seat in self._seats
-        )
+        lives = [seat.barren_lives for seat in self._seats if not seat.has_returned]
+        is_overdue = time.monotonic() - self._progress_at >= patience
+        return is_overdue and min(lives, default=0) >= _BARREN_LIVES
 
     def staff(self, actors: int, envs: int, evaluation_envs: int) -> None:
         """Grow to so many actors, each with so many training and evaluation envs."""
         while len(self) < (1 if self.is_local else actors):
-            self._seats.append(Seat(len(self), may_shed_envs=self._may_shed_envs))
+            share = self.shares[len(self)] if self.shares else None
+            self._seats.append(Seat(len(self), may_shed_envs=self._may_shed_envs, share=share))
             self._fill(self._seats[-1])
         training = []
         for seat in self._seats:
@@ -180,8 +183,9 @@ class ActorPool:
             self._ready += seat.vacate(message.message)
         elif isinstance(message, Report):
             seat.book(message)
-            if message.chunk or message.evaluated:
-                self._watchdog.knows_pace, self._progress_at = True, time.monotonic()
+            self._watchdog.knows_pace |= bool(message.chunk or message.evaluated)
+            if seat.is_progress(message) or message.evaluated:
+                self._progress_at = time.monotonic()
             self._ready.append(message)
 
     def _supervise(self) -> None:
@@ -202,6 +206,7 @@ class ActorPool:
     def _fill(self, seat: Seat) -> None:
         life = seat.life
         setup = dataclasses.replace(self._setup, entropy=self.entropy, actor=seat.number, life=life)
+        setup = dataclasses.replace(setup, script=self.script, episodes=seat.share)
         if self.is_local:
             seat.fill(LocalActor(setup))
             return

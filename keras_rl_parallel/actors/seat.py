@@ -29,11 +29,13 @@ _STEPS_PER_ENV_AND_LIFE = 1000
 class Seat:
     """Remembers what its actor was told and still owes, so that a new one can take over."""
 
-    def __init__(self, number: int, *, may_shed_envs: bool) -> None:
+    def __init__(self, number: int, *, may_shed_envs: bool, share: int | None = None) -> None:
         self.number = number
         self.actor: ProcessActor | LocalActor | None = None
         self.life = 0
-        self.barren_lives = 0  # In a row, each ending before it delivered a step.
+        self.share = share  # The episodes that its script has yet to play.
+        self.has_returned = False
+        self.barren_lives = 0  # In a row, each ending before it made progress.
         self.staffing = Staffing(())
         self.most_envs: float = math.inf
         self.silence = Silence()
@@ -46,6 +48,7 @@ class Seat:
         self._jobs: list[EvaluationJob] = []
         self._open_episodes: set[int] = set()
         self._steps = 0
+        self._has_progressed = False
         self._restart_at = 0.0
         self._retiring: threading.Thread | None = None
 
@@ -53,10 +56,12 @@ class Seat:
     def may_restart(self) -> bool:
         """Only once the old actor and its children are gone: they hold the envs' ports."""
         is_clear = self._retiring is None or not self._retiring.is_alive()
-        return self.actor is None and is_clear and time.monotonic() >= self._restart_at
+        is_wanted = self.actor is None and not self.has_returned
+        return is_wanted and is_clear and time.monotonic() >= self._restart_at
 
     def fill(self, actor: ProcessActor | LocalActor) -> None:
         self.actor, self.silence, self._steps, self._has_policy = actor, Silence(), 0, False
+        self._has_progressed = False
         waiting, self._waiting = self._waiting, []
         for command in [self.staffing, *[Halt()] * self._is_halted, *waiting]:
             self.send(command)
@@ -76,12 +81,20 @@ class Seat:
             self._jobs += command.evaluations
         self.actor.send(command)
 
+    def is_progress(self, report: Report) -> bool:
+        """Only episodes use up a share, so a script that never ends one would restart forever."""
+        return bool(report.chunk if self.share is None else report.episodes)
+
     def book(self, report: Report) -> None:
+        self.has_returned |= report.has_returned
+        if self.share is not None:
+            self.share = max(0, self.share - len(report.episodes))
+        if self.is_progress(report):
+            self._has_progressed, self.barren_lives = True, 0
         if report.done and report.ticket is not None:
             del self._tickets[report.ticket]
         if chunk := report.chunk:
             self._steps += len(chunk)
-            self.barren_lives = 0
             self._open_episodes.difference_update(chunk.streams.tolist())
             self._open_episodes.update(chunk.streams[chunk.endings == OPEN].tolist())
         for episode in report.evaluated:
@@ -97,7 +110,7 @@ class Seat:
             self._retiring = threading.Thread(target=self.actor.retire, daemon=True)
             self._retiring.start()
         # Evaluation bounds its own retries, and its faults must not end a healthy training.
-        self.barren_lives += not self._steps and not self._jobs
+        self.barren_lives += not self._has_progressed and not self._jobs
         backoff = _FIRST_BACKOFF_SECONDS * 2 ** min(self.barren_lives - 1, 16)
         delay = min(backoff, _LONGEST_BACKOFF_SECONDS) if self.barren_lives else 0
         self._restart_at = time.monotonic() + delay

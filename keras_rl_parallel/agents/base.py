@@ -313,12 +313,16 @@ class Agent(abc.ABC, Generic[Config]):
             self._experience = new_experience(self.config, env.spaces, self.seed, budget)
             if self._state.latest:
                 self._adopt_statistics(self._state.latest.weights, self.history.steps)
+        return self._trainee_with(*self._experience)
+
+    def _trainee_with(self, replay: UniformReplay, limiter: Limiter) -> Trainee:
         return Trainee(
             self,
             self._algorithm,
-            env,
+            self._require_env("fit"),
             self._state,
-            *self._experience,
+            replay,
+            limiter,
             prepare=self._prepare,
             exploration=self._training_exploration,
             settings=lambda: to_json(self.config),

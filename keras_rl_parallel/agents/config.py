@@ -138,7 +138,11 @@ def new_optimizer(config: AgentConfig, learning_rate: Any = None) -> Any:
     if isinstance(config.optimizer, str):
         options = {"learning_rate": learning_rate or config.learning_rate}
         return keras.optimizers.get({"class_name": config.optimizer, "config": options})
-    given = getattr(config.optimizer, "inner_optimizer", config.optimizer)  # We scale losses.
+    return cloned_optimizer(config.optimizer, learning_rate)
+
+
+def cloned_optimizer(optimizer: Any, learning_rate: Any = None) -> Any:
+    given = getattr(optimizer, "inner_optimizer", optimizer)  # We scale losses.
     # The rate is passed as it is: a schedule of the user's own class may have no config.
     rate = given._learning_rate
     rateless = object.__new__(type(given))

@@ -18,6 +18,7 @@ from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.bound import BoundModel
 from keras_rl_parallel.learner.descent import Batch, Descent, TrainingPasses
+from keras_rl_parallel.learner.dueling import dueling_sum
 from keras_rl_parallel.learner.loop import Update
 from keras_rl_parallel.learner.network import Network
 from keras_rl_parallel.learner.runtime import keras, tf
@@ -87,12 +88,7 @@ def dueling_head(features: Any, actions: int) -> Any:
     """Q = V + A - mean(A), from stock layers: `keras.ops.mean` would not load from .h5."""
     layers, exact = keras.layers, {"dtype": "float32"}
     if actions > _MOST_ACTIONS_FOR_ONE_MATRIX:
-        advantages = layers.Dense(actions, **exact)(features)
-        mean = layers.GlobalAveragePooling1D("channels_last", **exact)(
-            layers.Reshape((actions, 1), **exact)(advantages)
-        )
-        baseline = layers.Subtract(**exact)([layers.Dense(1, **exact)(features), mean])
-        return layers.Add(name="q_values", **exact)([advantages, baseline])
+        return dueling_sum(*(layers.Dense(units, **exact)(features) for units in (1, actions)))
     value_and_advantages = layers.Dense(1 + actions, name="value_and_advantages", **exact)(features)
     combine = layers.Dense(actions, use_bias=False, trainable=False, name="q_values", **exact)
     q = combine(value_and_advantages)

@@ -22,6 +22,7 @@ from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.storage.checkpoints import CheckpointFiles
 from keras_rl_parallel.storage.model_file import REBUILD_ADVICE, read_model, read_note
 from keras_rl_parallel.storage.run_folder import RunFolder
+from keras_rl_parallel.storage.weights_file import read_weights_for
 from keras_rl_parallel.training.checkpoint import newest_description
 
 _NETWORK_SETTINGS = ("hidden", "dueling", "normalize_observations")
@@ -56,6 +57,11 @@ def load(
     inspected = None if env is None else EnvSource.of(env).inspect()
     if note is None:
         return _from_foreign_model(file, inspected, custom_objects, settings)
+    if note.get("algorithm") == "DDPGAgent":
+        raise RunError(
+            f"{file} is from the drop-in `DDPGAgent`, whose actions have no bounds. Pass it to "
+            "that agent's `load_weights`, or to `keras.models.load_model` for the actor."
+        )
     try:
         algorithm = ALGORITHMS[note["algorithm"].lower()]
         spaces = Spaces.from_dict(note["spaces"])
@@ -145,10 +151,15 @@ def _from_foreign_model(
 ) -> Agent[Any]:
     """A Q-network or an actor that other code saved."""
     _refuse_reshaping(settings, {})
-    model = read_model(file, custom_objects)
+    given = settings.get("model", settings.get("actor"))
+    model = read_model(file, custom_objects) if given is None else given
+    model = model() if callable(model) and not isinstance(model, keras.Layer) else model
     spaces = env.spaces if env else _spaces_of(model, file)
     algorithm = ALGORITHMS[default_algorithm(spaces)]
-    agent: Agent[Any] = algorithm(env or spaces, **{algorithm._network_role: model} | settings)
+    agent: Agent[Any] = algorithm(env or spaces, **settings | {algorithm._network_role: model})
+    if given is not None:
+        for variable, value in read_weights_for(model, file):
+            variable.assign(value)
     return agent
 
 

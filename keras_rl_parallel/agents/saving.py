@@ -31,7 +31,7 @@ def save_agent(
         note = note | {"wraps_network": live.saved_model_wraps_network}
         if "critic" in models and len(weights) > live.size:
             note["critic"] = architecture_of(uncompiled(models["critic"])) or {}
-        model_says_all = is_stock and not note["wraps_network"]
+        model_says_all = is_stock and not note["wraps_network"] and "critic" not in note
         model_file.write_model(
             model if is_stock or architecture_of(model) else None,
             path,

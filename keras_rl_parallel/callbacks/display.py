@@ -60,7 +60,12 @@ class Display(BuiltIn):
 
 def closing_lines(run: RunView, logs: Logs) -> list[str]:
     reason = logs["stop_reason"]
-    ending = {"steps": "Finished", "episodes": "Finished", "stopped": "Stopped on request"}
+    ending = {
+        "steps": "Finished",
+        "episodes": "Finished",
+        "returned": "Finished",
+        "stopped": "Stopped on request",
+    }
     lines = [
         f"{ending.get(reason, f'Stopped ({reason})')} after {logs['step']:,} steps, "
         f"{logs['updates']:,} updates and {logs['seconds']:.1f} s."

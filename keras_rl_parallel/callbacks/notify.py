@@ -58,9 +58,7 @@ class Notify(BuiltIn):
         if error:
             lines += ["", users_traceback(error)[-_LONGEST_ERROR:]]
         report = Notification("\n".join(lines))
-        report.failed, report.curve = error is not None, None
-        with contextlib.suppress(ImportError):
-            report.curve = _draw_curve(history)
+        report.failed, report.curve = error is not None, _draw_curve(history)
         return report
 
 

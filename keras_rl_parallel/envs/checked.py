@@ -45,8 +45,8 @@ class CheckedEnv:
         is_short = len(spec.shape) == 1 and spec.shape[0] <= _SHORT_VECTOR
         self._short_shape = spec.shape if is_short and not spec.leaves[0].counts else None
         self._dtype = np.dtype(spec.dtype)
-        self._reset_takes_seed = _takes_seed(env)
-        self._replaced_limits = [(w, w._max_episode_steps) for w in _time_limits(env) if limit]
+        self._reset_takes_seed = takes_seed(env)
+        self._replaced_limits = [(w, w._max_episode_steps) for w in time_limits(env) if limit]
         for wrapper, _ in self._replaced_limits:
             wrapper._max_episode_steps = limit
 
@@ -206,16 +206,16 @@ def _stacks_frames(env: Any) -> bool:
     return any(type(layer).__name__.startswith("FrameStack") for layer in layers_of(env))
 
 
-def _time_limits(env: Any) -> list[Any]:
+def time_limits(env: Any) -> list[Any]:
     return [layer for layer in layers_of(env) if type(layer).__name__ == "TimeLimit"]
 
 
 def _own_limit(env: Any) -> int | None:
     # Under a wrapper that skips frames the true limit is lower, so this one is never reached.
-    return min((wrapper._max_episode_steps for wrapper in _time_limits(env)), default=None)
+    return min((wrapper._max_episode_steps for wrapper in time_limits(env)), default=None)
 
 
-def _takes_seed(env: Any) -> bool:
+def takes_seed(env: Any) -> bool:
     """A wrapper's `reset(**kwargs)` takes a seed only if what it wraps does."""
     for layer in layers_of(env):
         parameters = parameters_of(layer.reset)

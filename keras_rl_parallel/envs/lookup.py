@@ -14,6 +14,7 @@ import gymnasium
 from gymnasium.envs import registration
 
 from keras_rl_parallel.common.errors import EnvError, users_traceback
+from keras_rl_parallel.envs.registry import old_gym_specs
 
 
 def absolute(name: str) -> str:
@@ -48,6 +49,7 @@ def find(name: str) -> registration.EnvSpec | Callable[..., Any]:
 
 
 def _registered(env_id: str) -> registration.EnvSpec:
+    given = env_id
     try:
         namespace, name, version = registration.parse_env_id(env_id)
         if version is None and env_id not in gymnasium.registry:
@@ -55,6 +57,8 @@ def _registered(env_id: str) -> registration.EnvSpec:
             env_id = registration.get_env_id(namespace, name, newest)
         return gymnasium.spec(env_id)
     except gymnasium.error.Error as error:
+        if spec := old_gym_specs().get(given):
+            return spec
         raise ValueError(
             f"Unknown env {env_id!r}. {error} For an env of your own, pass "
             "'file.py:ClassName', or 'module:Id-v0' if importing a module registers it."

@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import pickle
+import sys
 from typing import Any
 
 import cloudpickle
 import gymnasium
-from gymnasium.envs.registration import load_env_creator
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,10 +21,24 @@ class _LazyEntryPoint:
         return pickle.loads(self.pickled)(**kwargs)
 
 
+def old_gym_specs() -> dict[str, EnvSpec]:
+    """What others have registered with the old `gym` package, if that is imported."""
+    registry = getattr(sys.modules.get("gym.envs.registration"), "registry", {})
+    specs = {}
+    for env_id, spec in dict(getattr(registry, "env_specs", registry)).items():
+        if not str(spec.entry_point).startswith("gym."):
+            kwargs = getattr(spec, "kwargs", None) or getattr(spec, "_kwargs", {})
+            limit = spec.max_episode_steps
+            specs[env_id] = EnvSpec(
+                env_id, spec.entry_point, max_episode_steps=limit, kwargs=kwargs
+            )
+    return specs
+
+
 def export_registrations() -> dict[str, bytes]:
     """Pickle each registration apart, so that a bad one cannot spoil the rest."""
     exported = {}
-    for env_id, spec in list(gymnasium.registry.items()):
+    for env_id, spec in (old_gym_specs() | gymnasium.registry).items():
         # One that cannot be pickled matters only if it is the run's env, which is checked apart.
         with contextlib.suppress(Exception):
             creator: Any = spec.entry_point

@@ -45,7 +45,7 @@ class EnvSource:
         if isinstance(env, str | os.PathLike):
             name = os.fsdecode(env).strip()
             return cls(lookup.absolute(name), name)
-        if _is_env(env):
+        if is_env(env):
             inner = getattr(env, "unwrapped", env)
             return cls(env, getattr(getattr(inner, "spec", None), "id", type(inner).__name__))
         if callable(env):
@@ -79,12 +79,12 @@ class EnvSource:
         if isinstance(target, EnvSpec):
             limit = limit or target.max_episode_steps
         try:
-            env = _build(target, index)
+            env = build_env(target, index)
         except (Exception, SystemExit) as error:
             raise EnvError(
                 f"Making the env {self.name} in {place} raised:\n\n{users_traceback(error)}"
             ) from None
-        if not _is_env(env):
+        if not is_env(env):
             raise TypeError(
                 f"Expected {self.name} to make an env, with `reset` and `step`. "
                 f"Received: {env!r:.200}"
@@ -129,14 +129,14 @@ class InspectedEnv:
     limit: int | None
 
 
-def _is_env(value: Any) -> bool:
+def is_env(value: Any) -> bool:
     return not isinstance(value, type) and hasattr(value, "step") and hasattr(value, "reset")
 
 
-def _build(target: Any, index: int) -> Any:
+def build_env(target: Any, index: int) -> Any:
     if isinstance(target, _Pickled):
         target = pickle.loads(target.payload)
-    if _is_env(target):
+    if is_env(target):
         return target
     if not isinstance(target, EnvSpec):
         return target(index=index) if "index" in parameters_of(target) else target()
@@ -169,4 +169,4 @@ def _held_envs(target: Any) -> list[Any]:
             found = inspect.getclosurevars(target)
             values += [*found.nonlocals.values(), *found.globals.values()]
         values += target.__defaults__ or ()
-    return [value for value in values if _is_env(value)]
+    return [value for value in values if is_env(value)]

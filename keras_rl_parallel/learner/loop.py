@@ -6,7 +6,7 @@ import abc
 import contextlib
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,11 +86,11 @@ class Learner:
             ),
         )
         # XLA cannot compile across devices, so with several it gets each one's own share of work.
-        is_fused = engine.uses_xla and strategy.num_replicas_in_sync == 1
+        self.is_fused = is_fused = engine.uses_xla and strategy.num_replicas_in_sync == 1
         for descent in update.descents:
             descent.compiles_gradients = engine.uses_xla and not is_fused
             descent.scales_loss = engine.scales_loss
-        self._compiled_block = tf.function(self._block, jit_compile=is_fused, autograph=False)
+        self._compiled_block = tf.function(self.block, jit_compile=is_fused, autograph=False)
         self._next_block: Any = None
 
     def start_at(self, updates: int) -> None:
@@ -156,13 +156,18 @@ class Learner:
             for descent in self.update.descents:
                 descent.reload()
 
-    def _trace(self, feed: Feed) -> Any:
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
         replicas, policy = self.strategy.num_replicas_in_sync, self.engine.dtype_policy
         with contextlib.ExitStack() as changes:
             for network in self._networks:
                 changes.enter_context(network.as_trained(replicas=replicas, policy=policy))
-            # Reading inside the graph means that a block takes Python's lock only once.
-            function = tf.function(self._read_and_run, autograph=False)
+            yield
+
+    def _trace(self, feed: Feed) -> Any:
+        # Reading inside the graph means that a block takes Python's lock only once.
+        function = tf.function(self._read_and_run, autograph=False)
+        with self.tracing():
             return function.get_concrete_function(feed.iterator)
 
     def _read_and_run(self, iterator: Any) -> BlockOutput:
@@ -170,7 +175,9 @@ class Learner:
         with tf.device(self.strategy.extended.worker_devices[0]):
             return self._compiled_block(block)
 
-    def _block(self, block: Block) -> BlockOutput:
+    def block(self, block: Block) -> BlockOutput:
+        """The graph of a block's updates. Call it inside `tracing`."""
+        capacity, batch_size = block.batches.weights.shape
         shares = self._split(block.batches)
         done = self._updates.read_value()
         if variables := self._statistics.variables:
@@ -190,8 +197,8 @@ class Learner:
             one_update,
             (
                 0,
-                tf.zeros((self.block_capacity, self.batch_size)),
-                tf.zeros((len(self.update.metrics), self.batch_size)),
+                tf.zeros((capacity, batch_size)),
+                tf.zeros((len(self.update.metrics), batch_size)),
             ),
             parallel_iterations=1,
         )

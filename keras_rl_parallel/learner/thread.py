@@ -24,7 +24,7 @@ class LearnerThread:
         self._learner = learner
         self._post = post
         self._feed = learner.new_feed()
-        self._submitted: queue.SimpleQueue[tuple[int, Sample] | threading.Event | None]
+        self._submitted: queue.SimpleQueue[tuple[int, Sample] | Callable[[], None] | None]
         self._submitted = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="krp-learner", daemon=True)
         self._feed.put(None)
@@ -34,10 +34,14 @@ class LearnerThread:
         self._feed.put(sample)
         self._submitted.put((ticket, sample))
 
+    def then(self, job: Callable[[], None]) -> None:
+        """Run `job` between the blocks submitted so far and the next."""
+        self._submitted.put(job)
+
     def await_idle(self) -> bool:
         """Wait until the submitted blocks have run. False if one of them failed."""
         reached = threading.Event()
-        self._submitted.put(reached)
+        self.then(reached.set)
         while self._thread.is_alive() and not reached.wait(0.1):
             pass
         return reached.is_set()
@@ -53,8 +57,8 @@ class LearnerThread:
             # The empty block compiles the loop while the actors gather the warm-up.
             self._learner.run_block(self._feed)
             while (job := self._submitted.get()) is not None:
-                if isinstance(job, threading.Event):
-                    job.set()
+                if callable(job):
+                    job()
                 else:
                     self._post(BlockDone(*job, self._learner.run_block(self._feed)))
         except Exception as error:

@@ -155,6 +155,8 @@ class _Translator:
                 return self._add("reshape", inputs, shape=tuple(layer.target_shape))
             case "Permute":
                 return self._add("permute", inputs, axes=(0, *layer.dims))
+            case "Cropping1D":
+                return self._add("crop", inputs, start=layer.cropping[0], end=layer.cropping[1])
             case "Embedding" if not layer.mask_zero:
                 return self._add("embed", inputs, _weights(layer, "embeddings"))
             case "CategoryEncoding" if layer.output_mode in ("one_hot", "multi_hot"):

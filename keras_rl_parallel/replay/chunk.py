@@ -1,6 +1,10 @@
 """Experience as it travels from an actor to the replay."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 
@@ -8,6 +12,7 @@ from keras_rl_parallel.common.arrays import Array
 OPEN = 0  # The episode goes on in a later chunk.
 TERMINATED = 1  # Nothing follows, so nothing bootstraps.
 CUT = 2  # Truncated: bootstraps from the final observation.
+FINAL = 3  # Terminated, and the final observation is kept all the same.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,3 +32,21 @@ class Chunk:
 
     def __len__(self) -> int:
         return len(self.actions)
+
+
+class Step(NamedTuple):
+    """A transition that a user's loop remembers. It need not follow on from the one before."""
+
+    observation: Array
+    action: Any
+    reward: float
+    next_observation: Array
+    is_terminal: bool
+
+
+def separate_steps(steps: Sequence[Step]) -> Chunk:
+    """Each is a segment of its own, and takes exactly two rows of the replay."""
+    observations, actions, rewards, following, terminal = map(np.array, zip(*steps, strict=True))
+    ones = np.ones(len(steps), np.int64)
+    endings = np.where(terminal, FINAL, CUT)
+    return Chunk(observations, actions, rewards, ones, endings, following, -ones, ones == 0)

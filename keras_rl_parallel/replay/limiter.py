@@ -36,7 +36,25 @@ class Limiter:
 
     def set_state(self, stored: dict[str, Any]) -> None:
         """Go on from a stored limiter. A changed ratio holds from here on, not for the past."""
-        earlier = Limiter(**stored)
+        earlier = (RequestLimiter if "requested" in stored else Limiter)(**stored)
         self.steps, self.warmup_steps = earlier.steps, earlier.warmup_steps
         self.warmup_may_end_early, self.updates = earlier.warmup_may_end_early, 0
         self.updates = max(0, self.owed - earlier.owed)
+
+
+@dataclasses.dataclass
+class RequestLimiter(Limiter):
+    """The user's loop asks for each update. `updates_per_step` is then only a guess, for sizing."""
+
+    requested: int = 0
+
+    @property
+    def owed(self) -> int:
+        return self.requested - self.updates
+
+    def allows_steps(self, in_flight: int, slack: int) -> bool:
+        return self.owed / self.updates_per_step + in_flight < slack
+
+    def set_state(self, stored: dict[str, Any]) -> None:
+        self.steps, self.updates = stored["steps"], stored["updates"]
+        self.requested = stored.get("requested", self.updates)

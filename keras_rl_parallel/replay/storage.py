@@ -9,7 +9,7 @@ import numpy as np
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.envs.observations import split_leaves
 from keras_rl_parallel.envs.spaces import Spaces
-from keras_rl_parallel.replay.chunk import OPEN, TERMINATED, Chunk
+from keras_rl_parallel.replay.chunk import FINAL, OPEN, TERMINATED, Chunk
 from keras_rl_parallel.replay.columns import column_bytes, new_column
 
 _BOOKKEEPING_BYTES = 30
@@ -71,6 +71,10 @@ class Storage:
         return min(self.written, self.capacity)
 
     @property
+    def steps(self) -> int:
+        return int(np.count_nonzero(self.has_step))
+
+    @property
     def oldest(self) -> int:
         """The serial of the oldest row still held."""
         return max(self._first_serial, self.written - self.capacity)
@@ -106,7 +110,7 @@ class Storage:
         self.has_step[rows] = True
         self.has_step[bare_rows] = False
         self._terminal[rows] = False
-        self._terminal[rows[lasts]] = terminated
+        self._terminal[rows[lasts]] = terminated | (chunk.endings == FINAL)
         self._following[rows[:-1]] = rows[1:]
         self._following[rows[lasts]] = final_rows
 

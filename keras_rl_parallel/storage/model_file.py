@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import zipfile
@@ -14,6 +15,7 @@ from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.learner.runtime import keras, without_advice
 from keras_rl_parallel.storage.atomic import replacing
+from keras_rl_parallel.storage.legacy_model import read_h5_model
 
 FORMAT_VERSION = 1
 REBUILD_ADVICE = (
@@ -68,6 +70,15 @@ def read_flat_weights(path: Path) -> Array | None:
         raise _damaged(path, error) from None
 
 
+def holds_model(path: Path) -> bool:
+    """Whether it seems to be a whole model, and not weights alone or no Keras file at all."""
+    import h5py
+
+    with contextlib.suppress(OSError), h5py.File(path, "r") as file:
+        return "model_config" in file.attrs
+    return path.suffix == ".keras" and path.is_file()
+
+
 def read_note(path: Path) -> dict[str, Any] | None:
     """The note, or None for a model that other code saved. It needs no TensorFlow."""
     import h5py
@@ -76,7 +87,7 @@ def read_note(path: Path) -> dict[str, Any] | None:
         raise RunError(f"There is no model at {path}.")
     if path.name.endswith(".weights.h5"):
         raise _weights_only(path)
-    if path.suffix not in (".keras", ".h5"):
+    if path.suffix not in (".keras", ".h5") and not h5py.is_hdf5(path):
         raise RunError(f"Expected a .keras or .h5 model, or a run folder. Received: {path}")
     try:
         if path.suffix == ".keras":
@@ -96,19 +107,26 @@ def read_note(path: Path) -> dict[str, Any] | None:
     return note
 
 
-def read_model(path: Path, custom_objects: dict[str, Any] | None) -> keras.Model:
+def read_model(
+    path: Path, custom_objects: dict[str, Any] | None, advice: str = REBUILD_ADVICE
+) -> keras.Model:
     """Load in safe mode, which refuses to run code stored in the file."""
-    load_model = keras.models.load_model
+
+    def load(file: Path) -> keras.Model:
+        return keras.models.load_model(file, custom_objects, compile=False, safe_mode=True)
+
     try:
         with without_advice():
-            return load_model(path, custom_objects, compile=False, safe_mode=True)
+            return load(path) if path.suffix == ".keras" else read_h5_model(path, load)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]
         if unknown := re.findall(r"(?:Could not locate \w+|Unknown \w+:) '([\w>]+)'", str(error)):
             name = unknown[-1].rpartition(">")[2]
-            reason = f'it needs `custom_objects={{"{name}": {name}}}`. Or: {REBUILD_ADVICE}'
+            reason = f'it needs `custom_objects={{"{name}": {name}}}`. Or: {advice}'
         elif "Lambda" in str(error) and "safe_mode" in str(error):
-            reason = f"it holds a Lambda, whose stored code is never run. {REBUILD_ADVICE}"
+            reason = (
+                f"it holds a Lambda that is not a known one, and stored code is never run. {advice}"
+            )
         raise RunError(f"Could not load {path}: {reason}") from None
 
 
@@ -122,5 +140,5 @@ def _damaged(path: Path, error: Exception) -> RunError:
 def _weights_only(path: Path) -> RunError:
     return RunError(
         f"{path} holds weights but no model. Make the agent, then call "
-        "`agent.model.load_weights(path)`."
+        "`agent.model.load_weights(path)`, or a drop-in class's `load` or `load_weights`."
     )

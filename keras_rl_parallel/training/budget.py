@@ -23,6 +23,11 @@ class Budget:
     def episodes_left(self) -> float:
         return math.inf if self.episodes is None else self.episodes - self.episodes_spent
 
+    def make_room_for(self, episodes: int) -> None:
+        """For a script, which may play more episodes than it is asked to."""
+        if self.episodes is not None:
+            self.episodes = max(self.episodes, self.episodes_spent + episodes)
+
     @property
     def exhausted(self) -> str | None:
         """Which part has run out, if any."""

@@ -62,6 +62,7 @@ def save(trainee: Trainee, learner: Learner, folder: RunFolder, unbooked_updates
             "sampler": sampler,
             "rows": [trainee.replay.storage.oldest, trainee.replay.storage.written],
             "segments": segments,
+            "script": trainee.host and trainee.host.get_state(),
         }
         names = [files.write_arrays(f"{number:06}", arrays), *(s["file"] for s in segments)]
         files.commit(number, description, names)
@@ -188,6 +189,8 @@ def _take_on(trainee: Trainee, files: CheckpointFiles, description: dict[str, An
         column += arrays[f"episodes_{name}"].tolist()
     state.ranking = _ranking(description, arrays)
 
+    if trainee.host and description["script"]:
+        trainee.host.set_state(description["script"])
     trainee.limiter.set_state(description["limiter"])
     segments = (files.read_arrays(segment["file"]) for segment in description["segments"])
     oldest, written = description["rows"]

@@ -11,7 +11,7 @@ from keras_rl_parallel.actors.messages import Setup
 from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.callbacks.base import Callback, RunView
 from keras_rl_parallel.common.errors import DivergenceError, RunError
-from keras_rl_parallel.common.machine import CLOSE_SECONDS
+from keras_rl_parallel.common.machine import CLOSE_SECONDS, usable_cores
 from keras_rl_parallel.common.screen import ProgressLine
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.learner import devices
@@ -22,6 +22,7 @@ from keras_rl_parallel.training.observers import Observers
 from keras_rl_parallel.training.options import FitOptions, given_or
 from keras_rl_parallel.training.recorder import Recorder
 from keras_rl_parallel.training.run import Controls, Run, StopRequested
+from keras_rl_parallel.training.script import share_out
 from keras_rl_parallel.training.state import Trainee
 from keras_rl_parallel.training.tenancy import tenancy
 
@@ -126,6 +127,14 @@ class Fit:
         state.single_env_actors = int(not pool.is_local) if is_single else None
         pool.logs = self._folder.logs if self._folder else None
         pool.entropy = (state.seed, state.history.steps)
+        if self._trainee.host:
+            pool.script = self._trainee.host.script()
+            actors = given_or(options.actors, usable_cores())
+            if self._budget.episodes is not None:
+                pool.shares = share_out(max(0, int(self._budget.episodes_left)), actors)
+            self._options = options = dataclasses.replace(
+                options, actors=len(pool.shares) or actors
+            )
         pool.staff(given_or(options.actors, 1), envs, 0)
 
     def _write_config(self) -> None:
@@ -159,7 +168,10 @@ class Fit:
         try:
             state.has_live_envs = True
             self._train(view)
-            history.stop_reason = self._budget.exhausted or view.stop_reason
+            is_own_end = trainee.host and not trainee.agent.stop_training
+            history.stop_reason = self._budget.exhausted or (
+                "returned" if is_own_end else view.stop_reason
+            )
             state.finished_budget = [self._budget.steps, self._budget.episodes]
         except BaseException as raised:
             history.stop_reason = _STOP_REASONS.get(type(raised), "error")

@@ -36,18 +36,26 @@ class Orders:
         self._jobs: dict[int, list[EvaluationJob]] = collections.defaultdict(list)
         self._evaluations_given = 0
         self._is_finishing = False
+        self._returned: set[int] = set()
+
+    @property
+    def have_all_returned(self) -> bool:
+        """Whether every actor's script is over."""
+        return len(self._returned) == len(self._pool)
 
     def has_free_actor(self) -> bool:
         newcomers = range(self._known_actors, len(self._pool))
         self._free.extend([*newcomers] * _ORDERS_PER_ACTOR)
         self._known_actors = len(self._pool)
         for _ in range(len(self._free)):
-            if self._pool.is_up(self._free[0]):
+            if self._pool.is_up(self._free[0]) and self._free[0] not in self._returned:
                 return True
             self._free.rotate(-1)
         return False
 
-    def collect(self, steps: int, weights: Snapshot, exploration: Exploration) -> None:
+    def collect(
+        self, steps: int, first_step: int, weights: Snapshot, exploration: Exploration
+    ) -> None:
         """Give an order to the actor that has been free the longest."""
         actor = self._free.popleft()
         is_new = self._weights_sent.get(actor) is not weights
@@ -57,7 +65,9 @@ class Orders:
         self.steps_in_flight += steps
         policy = self._policy(weights) if is_new else None
         jobs = tuple(self._jobs.pop(actor, ()))
-        self._pool.send(actor, Order(ticket, steps, policy, exploration, jobs))
+        self._pool.send(
+            actor, Order(ticket, steps, policy, exploration, jobs, first_step=first_step)
+        )
 
     def evaluate(self, number: int, weights: Snapshot, seeds: range, cap: int) -> None:
         """Spread an evaluation's episodes over the actors. They leave with the next orders."""
@@ -88,6 +98,8 @@ class Orders:
 
     def settle(self, report: Report) -> Snapshot | None:
         """Book a report. Return the weights that its steps were taken with."""
+        if report.has_returned:
+            self._returned.add(report.actor)
         if report.ticket not in self._open:
             return None
         order = self._open[report.ticket]

@@ -44,7 +44,7 @@ class Recorder:
         self._meter.count("speed/steps_per_second", steps)
         self._meter.count(f"actors/{report.actor}/steps_per_second", steps)
         lag = self._history.updates + self._trainee.limiter.owed - weights.updates
-        self._meter.average("policy/lag", lag * steps, steps)
+        self._meter.average("policy/lag", lag * (steps or 1), steps or 1)
         self._view.weights = weights
         columns = self._history.history
         for episode in report.episodes:
@@ -107,7 +107,7 @@ class Recorder:
             scalars = {
                 **self._meter.take(last=last),
                 **{f"policy/{name}": value for name, value in exploration.items()},
-                "replay/size": min(self._trainee.limiter.steps, self._trainee.replay.storage.rows),
+                "replay/size": self._trainee.replay.storage.steps,
                 "faults/restarts": self._history.restarts,
             }
             self._reported_step = step

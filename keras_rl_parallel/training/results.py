@@ -24,8 +24,8 @@ class History:
         broken_episodes: Episodes that a fault cut off. They are not in `history`.
         seconds: Time spent in `fit`.
         stop_reason: "steps", "episodes", "stop_training", a `StopOn`'s reason, "interrupted"
-            (Ctrl-C), "terminated" (SIGTERM), "stopped" (`krp stop`) or "error";
-            None while the run goes on.
+            (Ctrl-C), "terminated" (SIGTERM), "stopped" (`krp stop`), "returned" (a
+            drop-in class's `run`) or "error"; None while the run goes on.
         run_dir: The run's folder, if it has one.
     """
 

@@ -118,7 +118,10 @@ class Run:
 
     @property
     def _should_stop(self) -> bool:
-        return bool(self._budget.exhausted or self._trainee.agent.stop_training)
+        is_spent = bool(self._budget.exhausted)
+        if self._trainee.host:  # A script goes on after its last episode, for example to save.
+            is_spent = self._budget.steps_left <= 0 or self._orders.have_all_returned
+        return is_spent or bool(self._trainee.agent.stop_training)
 
     def _give_orders(self) -> None:
         self._follow_budget()
@@ -129,8 +132,9 @@ class Run:
             steps = int(min(staffer.order_size, self._budget.steps_left - orders.steps_in_flight))
             if not steps:
                 return
-            middle = self._state.history.steps + orders.steps_in_flight + steps // 2
-            orders.collect(steps, self._weights, self._trainee.exploration(middle))
+            first = self._state.history.steps + orders.steps_in_flight
+            exploration = self._trainee.exploration(first + steps // 2)
+            orders.collect(steps, first, self._weights, exploration)
 
     def _follow_budget(self) -> None:
         if self._budget.fraction >= AUTO_WARMUP_SHARE:
@@ -168,19 +172,27 @@ class Run:
 
     def _absorb(self, report: Report, wants_steps: bool) -> None:
         weights = self._orders.settle(report)
-        if report.chunk and weights and wants_steps:
-            self._trainee.replay.add(report.chunk)
-            self._trainee.limiter.steps += len(report.chunk)
-            self._staffer.time_steps(len(report.chunk), report.step_seconds)
-            self._recorder.chunk(report, weights)
+        if weights and wants_steps:
+            if report.chunk:
+                self._trainee.replay.add(report.chunk)
+                self._trainee.limiter.steps += len(report.chunk)
+                self._staffer.time_steps(len(report.chunk), report.step_seconds)
+            if self._trainee.host:
+                self._budget.make_room_for(len(report.episodes))
+                self._trainee.host.take(report, self._updates)
+            if report.chunk or report.episodes:
+                self._recorder.chunk(report, weights)
         if self._evaluations and report.evaluated:
             for finished in self._evaluations.absorb(report.evaluated):
                 self._recorder.evaluation(*finished)
 
     def _absorb_fault(self, fault: Fault, wants_steps: bool) -> None:
-        self._recorder.fault(fault, counts_episodes=wants_steps)
+        # A script plays a broken episode again.
+        self._recorder.fault(fault, counts_episodes=wants_steps and not self._trainee.host)
         if wants_steps and self._pool.is_hopeless:
-            raise EnvError(f"The env keeps failing before it takes a step. {fault.message}")
+            what = "The env keeps failing before it takes a step"
+            what = "The training loop keeps failing" if self._trainee.host else what
+            raise EnvError(f"{what}. {fault.message}")
         if self._evaluations:
             self._evaluations.retry(fault.unfinished)
             for finished in self._evaluations.absorb(()):

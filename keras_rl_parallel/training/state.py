@@ -16,6 +16,7 @@ from keras_rl_parallel.replay.limiter import Limiter
 from keras_rl_parallel.storage.ranking import Candidate, Ranking
 from keras_rl_parallel.storage.run_folder import RunFolder
 from keras_rl_parallel.training.results import History
+from keras_rl_parallel.training.script import ScriptHost
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,3 +70,4 @@ class Trainee:
     save: Callable[[Candidate, Path], None]
     loading_advice: Callable[[], str]  # What loading its files will need, if anything.
     read_snapshot: Callable[[Path], Snapshot]
+    host: ScriptHost | None = None  # If actors run a loop of the user's own.

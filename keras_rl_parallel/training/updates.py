@@ -1,11 +1,15 @@
 """Keeps the learner supplied with the updates that the limiter says are owed."""
 
+import collections
+from collections.abc import Callable
+
 import numpy as np
 
 from keras_rl_parallel.common.errors import DivergenceError
 from keras_rl_parallel.learner.loop import Learner
 from keras_rl_parallel.learner.thread import BlockDone, LearnerThread
 from keras_rl_parallel.learner.weights import Snapshot
+from keras_rl_parallel.replay.limiter import RequestLimiter
 from keras_rl_parallel.training.inbox import Inbox
 from keras_rl_parallel.training.state import Trainee
 
@@ -21,18 +25,32 @@ class Updates:
         self._thread = thread
         self._inbox = inbox
         self._in_flight: dict[int, int] = {}
+        # Each with the limiter's count of updates that it follows.
+        self._jobs: collections.deque[tuple[int, Callable[[], None]]] = collections.deque()
 
     @property
     def are_owed(self) -> bool:
-        return self._limiter.owed > 0
+        return self._limiter.owed > 0 or bool(self._jobs)
+
+    def request(self, updates: int) -> None:
+        assert isinstance(self._limiter, RequestLimiter)
+        self._limiter.requested += updates
+
+    def then(self, job: Callable[[], None]) -> None:
+        self._jobs.append((self._limiter.updates + self._limiter.owed, job))
 
     def submit(self, steps_per_order: int) -> None:
         """An idle learner gets whatever is owed; a busy one, a next block once that is full."""
         capacity = self._learner.block_capacity
         full = max(1, min(capacity, int(steps_per_order * self._limiter.updates_per_step)))
         while len(self._in_flight) < 2:
+            submitted = self._limiter.updates + sum(self._in_flight.values())
+            while self._jobs and self._jobs[0][0] <= submitted:
+                self._thread.then(self._jobs.popleft()[1])
             count = min(capacity, self._limiter.owed - sum(self._in_flight.values()))
-            if count < (full if self._in_flight else 1):
+            if self._jobs:
+                count = min(count, self._jobs[0][0] - submitted)
+            elif count < (full if self._in_flight else 1):
                 return
             learner = self._learner
             sample = self._replay.sample(count, learner.batch_size, learner.update.noise_size)

@@ -1,0 +1,202 @@
+"""An actor that runs a training loop of the user's own, in place of stepping envs itself."""
+
+import math
+import pickle
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from keras_rl_parallel.actors.info import pack_info
+from keras_rl_parallel.actors.messages import Call, Episode, Order, Report, Setup, Staffing
+from keras_rl_parallel.actors.policy import Forward
+from keras_rl_parallel.actors.worker import SEND_SECONDS, Worker
+from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.errors import EnvError, users_traceback
+from keras_rl_parallel.common.machine import CLOSE_SECONDS
+from keras_rl_parallel.common.randomness import GlobalRandomStream, draw_seed
+from keras_rl_parallel.replay.chunk import Step, separate_steps
+
+
+class _Dismissed(BaseException):
+    """Unwinds the script. Not an Exception, which the user's own handlers might swallow."""
+
+
+class Link:
+    """What a script sees of its run. The script and the worker take turns, so it needs no lock.
+
+    Attributes:
+        index: A number that no other live actor has.
+        seed: Differs for each actor and restart.
+        episodes: What is left of this actor's share, if the budget is in episodes.
+        step: The run's count of steps, over all actors.
+    """
+
+    def __init__(self, seed: int, episodes: int | None, on_start: Callable[[], None]) -> None:
+        self.index, self.seed, self.episodes, self.step = 0, seed, episodes, 0
+        self.signs_of_life = 0
+        self.forward: Forward | None = None
+        self.is_dismissed = False
+        self._on_start = on_start
+        self._steps: list[Step] = []
+        self._episodes: list[Episode] = []
+        self._calls: list[Call] = []
+        self._return, self._length, self._is_over = 0.0, 0, False
+        self._info: Any = None
+        self._quota, self._deadline = 0, math.inf
+        self._go: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._paused: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def outputs(self, observations: Array) -> Array:
+        self.begin_step()
+        assert self.forward is not None
+        return self.forward(observations)
+
+    def begin_step(self) -> None:
+        """Pausing here, not after a step, sends it along with the calls that follow it."""
+        if self._is_over:
+            self.end_episode()
+        self._wait_for_turn()
+
+    def store(self, step: Step, *, is_last: bool, info: Any = None) -> None:
+        self._wait_for_turn()
+        self._steps.append(step)
+        self.step += 1
+        self._return += step.reward
+        self._length += 1
+        self._is_over, self._info = self._is_over or is_last, info
+
+    def end_episode(self) -> None:
+        self.signs_of_life += 1
+        if self._length:
+            info = pack_info(self._info)
+            self._episodes.append(Episode(self._return, self._length, len(self._steps), info))
+        self._return, self._length, self._is_over = 0.0, 0, False
+
+    def call(self, name: str, *arguments: Any) -> None:
+        """Have the calling process do something, in order with the steps."""
+        self.signs_of_life += 1
+        pickled = cloudpickle.dumps(arguments) if arguments else b""
+        self._calls.append(Call(name, pickled))
+
+    def run_turn(self, steps: int, seconds: float) -> dict[str, Any]:
+        """For the worker: let the script go on, and return the fields of a report."""
+        started = time.monotonic()
+        self._quota, self._deadline = steps, started + seconds
+        self._go.put(None)
+        self._paused.get()
+        taken, episodes, calls = self._steps, self._episodes, self._calls
+        self._steps, self._episodes, self._calls = [], [], []
+        return {
+            "chunk": separate_steps(taken) if taken else None,
+            "episodes": tuple(episodes),
+            "calls": tuple(calls),
+            "step_seconds": time.monotonic() - started,
+        }
+
+    def serve(self, script: Callable[[], None]) -> None:
+        """The script's thread."""
+        self._go.get()
+        if not self.is_dismissed:
+            script()
+        if self._is_over:
+            self.end_episode()
+        self._paused.put(None)
+
+    def dismiss(self) -> None:
+        self.is_dismissed = True
+        self._go.put(None)
+
+    def _wait_for_turn(self) -> None:
+        self.signs_of_life += 1
+        self._on_start()
+        is_due = len(self._steps) >= self._quota or time.monotonic() > self._deadline
+        # An episode ends its chunk, so that a run which stops there has taken in nothing later.
+        if ((self._steps and is_due) or self._episodes) and not self.is_dismissed:
+            self._paused.put(None)
+            self._go.get()
+        if self.is_dismissed:
+            raise _Dismissed
+
+
+class ScriptWorker:
+    """Takes a `Worker`'s place. The script has a thread, which runs only to fill an order."""
+
+    has_idle_work = False
+
+    def __init__(self, setup: Setup, place: str, announce: Callable[[str], None]) -> None:
+        self.halted = self.dismissed = False
+        self._setup = setup
+        self._place = place
+        self._announce = announce
+        self._is_starting, self._has_ended = True, False
+        self._error: EnvError | None = None
+        rng = np.random.default_rng([*setup.entropy, setup.actor, setup.life])
+        self._globals = GlobalRandomStream(draw_seed(rng))
+        self._link = Link(draw_seed(rng), setup.episodes, self._note_start)
+        self._thread = threading.Thread(
+            target=self._link.serve, args=(self._run_script,), name="krp-script", daemon=True
+        )
+        self._thread.start()
+
+    @property
+    def calls(self) -> int:
+        return self._link.signs_of_life
+
+    def handle(self, command: Staffing | Order) -> Iterator[Report]:
+        if isinstance(command, Staffing):
+            self._link.index = min(command.training, default=0)
+            return
+        if self._is_starting:
+            self._announce("starting")
+        if command.policy is not None:
+            self._link.forward = command.policy.compile()
+        self._link.step = max(self._link.step, command.first_step)
+        remaining, actor = command.steps, self._setup.actor
+        seconds = math.inf if self._setup.reproducible else SEND_SECONDS
+        while remaining and not (self.halted or self._has_ended):
+            with self._globals:
+                fields = self._link.run_turn(remaining, seconds)
+            remaining -= len(fields["chunk"] or ())
+            done = not (remaining or self._has_ended)
+            yield Report(actor, command.ticket, done, **fields)
+            if self._error:
+                raise self._error
+            if done:
+                return
+        yield Report(actor, command.ticket, done=True, has_returned=self._has_ended)
+
+    def use_idle_time(self) -> Iterator[Report]:
+        yield from ()
+
+    def close(self) -> None:
+        self._link.dismiss()
+        self._thread.join(CLOSE_SECONDS)
+
+    def _note_start(self) -> None:
+        if self._is_starting:
+            self._is_starting = False
+            self._announce("busy")
+
+    def _run_script(self) -> None:
+        try:
+            assert self._setup.script is not None
+            pickle.loads(self._setup.script)(self._link)
+            self._link.end_episode()
+        except _Dismissed:
+            pass
+        except BaseException as error:
+            if not (isinstance(error, SystemExit) and not error.code):
+                text = f"The training loop in {self._place} raised:\n\n{users_traceback(error)}"
+                self._error = EnvError(text)
+        self._has_ended = True
+
+
+def new_worker(
+    setup: Setup, place: str, announce: Callable[[str], None] = lambda phase: None
+) -> Worker | ScriptWorker:
+    return (Worker if setup.script is None else ScriptWorker)(setup, place, announce)

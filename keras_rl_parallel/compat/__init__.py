@@ -1,0 +1,1 @@
+"""Drop-in replacements for older Keras agent classes: `pylessons`, `keon` and `rl`."""

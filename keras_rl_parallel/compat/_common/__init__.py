@@ -1,0 +1,1 @@
+"""Internal: what the drop-in classes share."""

@@ -1,0 +1,128 @@
+"""Native agents that learn by a drop-in class's rule, from its memory."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from keras_rl_parallel.actors.exploration import ActionNoise, EpsilonGreedy
+from keras_rl_parallel.agents.adoption import adopt, graph_of
+from keras_rl_parallel.agents.base import Agent
+from keras_rl_parallel.agents.d3qn import D3QN
+from keras_rl_parallel.agents.ddpg import DDPG
+from keras_rl_parallel.agents.live_model import LiveModel
+from keras_rl_parallel.compat._common.memory import seed_from_globals
+from keras_rl_parallel.compat._common.updates import ActorCriticUpdate, QUpdate, Rule
+from keras_rl_parallel.envs.actions import BoxActions, DiscreteActions
+from keras_rl_parallel.envs.observations import ArraySpec, NestedSpec, ObservationSpec
+from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.learner.bound import BoundModel
+from keras_rl_parallel.learner.devices import resolve_strategy, strategy_on
+from keras_rl_parallel.learner.runtime import keras
+from keras_rl_parallel.training.budget import Budget
+from keras_rl_parallel.training.script import ScriptHost
+from keras_rl_parallel.training.state import Trainee
+
+
+class Hosted(Agent[Any]):
+    rule: Rule
+    host: ScriptHost | None = None
+    epsilon: Callable[[], float | None] = staticmethod(lambda: None)
+
+    def _trainee(self, budget: Budget) -> Trainee:
+        assert self._experience is not None
+        return dataclasses.replace(self._trainee_with(*self._experience), host=self.host)
+
+
+class _QEngine(Hosted, D3QN):
+    def _new_update(self, network: BoundModel) -> Any:
+        return QUpdate(self.rule, network, self.seed)
+
+    def _exploration(self, step: int) -> Any:
+        epsilon = self.epsilon()
+        return _Unknown() if epsilon is None else EpsilonGreedy(epsilon)
+
+
+class _Unknown(ActionNoise):
+    """The user's loop explores in its own way, so there is nothing to plot."""
+
+    def scalars(self) -> dict[str, float]:
+        return {}
+
+
+class _ActorCriticEngine(Hosted, DDPG):
+    _algorithm = "DDPGAgent"  # Not "DDPG": `krp.load` would scale its actions.
+
+    def _bounded(self, actor: BoundModel) -> BoundModel:
+        return actor
+
+    def _new_live_model(self, network: BoundModel) -> LiveModel:
+        return LiveModel(network, self._spaces.observation, normalizes=False)
+
+    def _adopt_critic(self, critic: Any) -> BoundModel:
+        place, spec = self.rule.action_input, self._spaces.observation
+        shapes = (*(leaf.shape for leaf in spec.leaves), (self._actions.size,))
+
+        def arrange(values: Any) -> Any:
+            *flat, action = values
+            flat.insert(place, action)
+            return keras.tree.pack_sequence_as(critic.input, flat)
+
+        return BoundModel(critic, shapes, arrange)
+
+    def _new_update(self, network: BoundModel) -> Any:
+        return ActorCriticUpdate(self.rule, network, self._critic, self.seed)
+
+    def _training_exploration(self, step: int) -> Any:
+        return _Unknown()
+
+
+def new_engine(rule: Rule, spaces: Spaces, gamma: float) -> Hosted:
+    """On one device: these batches are too small to split."""
+    device = resolve_strategy(None).extended.worker_devices[0].rpartition("device:")[2]
+    options = {
+        "strategy": strategy_on([device]),
+        "seed": seed_from_globals(),
+        "optimizer": rule.optimizers[0],
+        "batch_size": rule.batch_size,
+        "gamma": gamma,
+        "n_step": 1,
+        "updates_per_step": 1,
+        "prioritized": False,
+        "max_grad_norm": None,
+    }
+    kind: Any = _QEngine if len(rule.models) == 1 else _ActorCriticEngine
+    engine: Any = kind.__new__(kind)
+    engine.rule = rule
+    roles = zip([kind._network_role, "critic"], rule.models, strict=False)
+    engine.__init__(spaces, **dict(roles), **options)
+    return engine
+
+
+def bind_policy(
+    model: keras.Model, state_shape: tuple[int, ...] | None, *, is_actor: bool = False
+) -> tuple[BoundModel, Spaces]:
+    """A model says what it takes, unless it is unbuilt or subclassed."""
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"Expected the model to be a Keras model. Received: {model!r:.200}")
+    graph = graph_of(model)
+    shapes = [tuple(tensor.shape[1:]) for tensor in graph.inputs] if graph else [state_shape]
+    if any(shape is None or None in shape for shape in shapes):
+        raise ValueError("Expected a model of a known input shape. Start it with `keras.Input`.")
+    parts = tuple(ArraySpec(shape or (), "float32") for shape in shapes)
+    spec: ObservationSpec = (
+        NestedSpec("Tuple", tuple(range(len(parts))), parts) if parts[1:] else parts[0]
+    )
+    bound = adopt(model, "model", spec, _ANY_VECTOR, seed_from_globals())
+    size = bound(bound.blank_inputs()).shape[1]
+    box = BoxActions((-1,) * size, (1,) * size, (size,))
+    return bound, Spaces(spec, box if is_actor else DiscreteActions((size,), (0,)))
+
+
+class _AnyVector(dict[Any, str]):
+    def __contains__(self, shape: Any) -> bool:
+        return len(shape) == 1
+
+
+_ANY_VECTOR = _AnyVector({("actions",): "a value for each action"})

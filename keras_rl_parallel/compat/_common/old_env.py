@@ -1,0 +1,177 @@
+"""Any env behind the old Gym API, with the user's own actions and observations left as they are."""
+
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from keras_rl_parallel.envs import lookup
+from keras_rl_parallel.envs.checked import layers_of, parameters_of, takes_seed, time_limits
+from keras_rl_parallel.envs.indices import IndexLease
+from keras_rl_parallel.envs.source import EnvSource, build_env, is_env
+
+
+class OldApiEnv:
+    """`reset` gives the observation, and `step` four values. All else is the env's own."""
+
+    _raw: Any
+    _maker: Any  # What the env was made from, or None for the user's own instance.
+    _assigned: dict[str, Any]
+    _seed: int | None
+    _length: int
+    _has_limit: bool
+    _can_render: bool
+    was_cut: bool  # Whether the last step ended the episode by a time limit.
+    last_info: Any
+    on_reset: Callable[[], None] | None
+
+    def __init__(self, env: Any, index: int | None = None) -> None:
+        """`env` is in any form that `krp.D3QN` takes."""
+        target = EnvSource.of(env).target
+        found = lookup.find(target) if isinstance(target, str) else target
+        if index is None:
+            lease = IndexLease()
+            (index,) = lease.take(not is_env(target)) or (0,)
+            weakref.finalize(self, lease.release)
+        raw = build_env(found, index)
+        if not is_env(raw):
+            raise TypeError(f"Expected an env, with `reset` and `step`. Received: {raw!r:.200}")
+        limit = getattr(found, "max_episode_steps", None) if raw is not found else None
+        vars(self).update(
+            _raw=raw,
+            _maker=None if raw is target else target,
+            _assigned={},
+            _seed=None,
+            _length=0,
+            _has_limit=limit is not None,
+            _can_render=True,
+            was_cut=False,
+            last_info=None,
+            on_reset=None,
+            **{"_max_episode_steps": limit} if limit else {},
+        )
+
+    def reset(self, *, seed: int | None = None, **options: Any) -> Any:
+        if self.on_reset:
+            self.on_reset()
+        if seed is not None:
+            self.seed(seed)
+        options |= {} if self._seed is None else {"seed": self._seed}
+        self._seed, self._length, self.was_cut = None, 0, False
+        result = self._raw.reset(**options)
+        has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        return result[0] if has_info else result
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, Any]:
+        observation, reward, *flags, info = self._raw.step(action)
+        self._length += 1
+        is_cut = isinstance(info, dict) and bool(info.get("TimeLimit.truncated"))
+        terminated, truncated = flags if len(flags) == 2 else (flags[0] and not is_cut, is_cut)
+        limit = self._max_episode_steps if self._has_limit else None
+        truncated = truncated or (limit is not None and self._length >= limit)
+        self.was_cut, self.last_info = bool(truncated and not terminated), info
+        if self.was_cut and isinstance(info, dict):
+            info = info | {"TimeLimit.truncated": True}
+        return observation, reward, bool(terminated or truncated), info
+
+    def seed(self, seed: int | None = None) -> list[int | None]:
+        """Seed the next episode and those that follow."""
+        if takes_seed(self._raw):
+            self._seed = seed
+        elif callable(getattr(self._raw, "seed", None)):
+            self._raw.seed(seed)
+        return [seed]
+
+    def render(self, mode: str = "human", **options: Any) -> Any:
+        raw, inner = self._raw, layers_of(self._raw)[-1]
+        if hasattr(inner, "render") and "mode" in parameters_of(inner.render):
+            return raw.render(mode=mode, **options)
+        if not isinstance(inner, gymnasium.Env) or inner.render_mode is not None:
+            return raw.render() if hasattr(raw, "render") else None
+        # Gymnasium wants to be told when the env is made, and then draws at every step.
+        if mode == "human" and not (self._can_render and _has_screen()):
+            return None
+        inner.render_mode = mode
+        try:
+            return inner.render()
+        except (gymnasium.error.DependencyNotInstalled, NotImplementedError) as error:
+            if mode != "human":
+                raise
+            self._can_render = False
+            warnings.warn(f"The env is not shown: {error!r}", stacklevel=2)
+            return None
+        finally:
+            inner.render_mode = None
+
+    @property
+    def original(self) -> Any:
+        return self._raw
+
+    def limit_episodes(self, steps: int) -> None:
+        self._has_limit = True
+        self._max_episode_steps = vars(self)["_max_episode_steps"] = steps
+
+    def close(self) -> None:
+        if hasattr(self._raw, "close"):
+            self._raw.close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_raw" not in vars(self):
+            raise AttributeError(name)
+        if name == "env" and not hasattr(self._raw, "env"):
+            return self._raw  # As in `env.env`, which reached through the old time limit.
+        # Gymnasium's wrappers no longer pass attributes on.
+        owner = next((layer for layer in layers_of(self._raw) if hasattr(layer, name)), self._raw)
+        return getattr(owner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in OldApiEnv.__annotations__:
+            self._assigned[name] = value
+            limits = time_limits(self._raw) if name == "_max_episode_steps" else []
+            for layer in limits or [self._raw]:
+                setattr(layer, name, value)
+        if name in vars(self):
+            vars(self)[name] = value
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"on_reset": None}
+
+    def __repr__(self) -> str:
+        return f"<old Gym API around {self._raw!r}>"
+
+    def recipe(self) -> tuple[Any, dict[str, Any]]:
+        """What `remade` takes: how it was made, or the instance, and what was assigned since."""
+        return self._maker or self._raw, self._assigned
+
+    @classmethod
+    def remade(cls, recipe: tuple[Any, dict[str, Any]], index: int, seed: int) -> "OldApiEnv":
+        env = cls(recipe[0], index)
+        for name, value in recipe[1].items():
+            setattr(env, name, value)
+        env.reseed(seed)
+        return env
+
+    def reseed(self, seed: int) -> None:
+        """A copy would otherwise play the same episodes as the others."""
+        self.seed(seed)
+        rng = np.random.default_rng(seed)
+        for layer in layers_of(self._raw):
+            for name, value in list(getattr(layer, "__dict__", {}).items()):
+                if isinstance(value, np.random.Generator):
+                    bits = value.bit_generator
+                    bits.state = type(bits)(rng.integers(2**31)).state
+                elif name != "env" and callable(getattr(value, "seed", None)):
+                    value.seed(int(rng.integers(2**31)))  # A space, or another kind of generator.
+
+
+def as_old_api(env: Any) -> OldApiEnv:
+    return env if isinstance(env, OldApiEnv) else OldApiEnv(env)
+
+
+def _has_screen() -> bool:
+    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))

@@ -1,0 +1,117 @@
+"""`run_parallel`: both ends of the calls between an actor's `run` and the calling process."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import TYPE_CHECKING, Any
+
+from keras_rl_parallel.actors.script import Link
+from keras_rl_parallel.compat._common.engines import Hosted
+from keras_rl_parallel.compat._common.files import as_path
+from keras_rl_parallel.compat._common.host import Host, checked_fit_arguments
+from keras_rl_parallel.compat._common.shipping import ship
+from keras_rl_parallel.compat.pylessons._model import write_whole_model
+from keras_rl_parallel.envs.checked import parameters_of
+from keras_rl_parallel.storage.weights_file import write_weights_file
+from keras_rl_parallel.training.results import History
+
+if TYPE_CHECKING:
+    from keras_rl_parallel.compat.pylessons._agent import DQNAgent
+
+
+def run_parallel(agent: DQNAgent, given: dict[str, Any]) -> History:
+    arguments = checked_fit_arguments({"episodes": agent.EPISODES} | given, "`run_parallel`")
+    limit = arguments.pop("max_episode_steps", None)
+    engine = agent._trainer.prepare(agent._current_rule, agent._dials.gamma)
+    host = _Host(agent, engine, limit)
+    try:
+        return host.run(agent._used_memory.replay, str(agent.env_name), arguments)
+    finally:
+        agent._plot.draw()
+
+
+def _stock() -> type[DQNAgent]:
+    from keras_rl_parallel.compat.pylessons._agent import DQNAgent
+
+    return DQNAgent
+
+
+class _Host(Host):
+    def __init__(self, agent: DQNAgent, engine: Hosted, limit: int | None) -> None:
+        super().__init__(agent._trainer, engine)
+        self._agent = agent
+        self._limit = limit
+        self._epsilon_step = 0
+        engine.epsilon = lambda: agent._explore_probability
+
+    def script(self) -> bytes:
+        agent, steps = self._agent, self._engine.history.steps
+        agent._decayed_until = steps
+        start = functools.partial(_run_in_actor, self._limit)
+        return ship(agent, self._trainer, start, steps, self._engine.rule.optimizers)
+
+    def get_state(self) -> Any:
+        agent = self._agent
+        return {
+            "epsilon": float(agent.epsilon),
+            "explore_probability": float(agent._explore_probability),
+            "scores": [score if type(score) is int else float(score) for score in agent.scores],
+            "episodes": [int(episode) for episode in agent.episodes],
+            "average": [float(average) for average in agent.average],
+        }
+
+    def set_state(self, state: Any) -> None:
+        agent = self._agent
+        agent.epsilon, agent._explore_probability = state["epsilon"], state["explore_probability"]
+        for name in ("scores", "episodes", "average"):
+            getattr(agent, name)[:] = state[name]
+
+    def _answer(self, name: str, *arguments: Any) -> None:
+        agent = self._agent
+        match name, arguments:
+            case "replay", _ if agent._used_memory:
+                agent._learn()
+            case "update_target_model", _:
+                _stock().update_target_model(agent)
+            case "epsilon", (step, *values) if step >= self._epsilon_step:
+                self._epsilon_step, (agent.epsilon, agent._explore_probability) = step, values
+            case "PlotModel", (score, more, keywords):
+                agent.PlotModel(score, len(agent.scores), *more, **keywords)
+            case "save", (given, keywords):
+                save = functools.partial(agent.save, *given, **keywords)
+                self._save_in_turn(repr((*given, *keywords.values())), save)
+            case "model.save", (file,):
+                save = functools.partial(
+                    write_whole_model, self._trainer, agent.gamma, as_path(file)
+                )
+                self._save_in_turn(file, save)
+            case "model.save_weights", (file,):
+                save = functools.partial(write_weights_file, self._trainer.models[0], as_path(file))
+                self._save_in_turn(file, save)
+
+
+def _run_in_actor(limit: int | None, agent: Any, link: Link) -> None:
+    """`PlotModel` and `save` run in the calling process, also as a subclass has them."""
+
+    def plot(score: Any, episode: int, *more: Any, **keywords: Any) -> str:
+        link.end_episode()
+        link.call("PlotModel", score, more, keywords)
+        return _stock().PlotModel(agent, score, episode)
+
+    def act_by_shared_step(state: Any, decay_step: Any = None, *more: Any, **keywords: Any) -> Any:
+        link.begin_step()
+        shared = () if decay_step is None else (link.step + 1,)
+        return own_act(state, *shared, *more, **keywords)
+
+    own_act = agent.act
+    if "decay_step" in list(parameters_of(own_act))[1:2]:
+        agent.act = act_by_shared_step
+    agent.PlotModel = plot
+    agent.save = lambda *given, **keywords: link.call("save", given, keywords)
+    agent.EPISODES = agent.EPISODES if link.episodes is None else link.episodes
+    agent.env.on_reset = link.end_episode
+    if limit:
+        agent.env.limit_episodes(limit)
+    with contextlib.closing(agent.env):
+        agent.run()

@@ -1,0 +1,168 @@
+"""`fit(actors=...)`: actors run the agent's own loop, and updates keep their cadence in steps."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import string
+from typing import TYPE_CHECKING, Any
+
+from keras_rl_parallel import callbacks as native
+from keras_rl_parallel.actors.messages import Report
+from keras_rl_parallel.actors.script import Link
+from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
+from keras_rl_parallel.compat._common.engines import Hosted
+from keras_rl_parallel.compat._common.host import Host, checked_fit_arguments
+from keras_rl_parallel.compat._common.old_env import OldApiEnv
+from keras_rl_parallel.compat._common.shipping import ship
+from keras_rl_parallel.compat.rl import callbacks, core
+from keras_rl_parallel.compat.rl.policy import LinearAnnealedPolicy
+from keras_rl_parallel.compat.rl.random import AnnealedGaussianProcess
+from keras_rl_parallel.envs.source import EnvSource
+from keras_rl_parallel.training.script import Agenda
+from keras_rl_parallel.training.state import RunState
+
+if TYPE_CHECKING:
+    from keras_rl_parallel.compat.rl._replay_agent import ReplayAgent
+
+_STEP_HOOKS = [
+    f"on_{event}_{moment}"
+    for event in ("step", "action", "batch", "train_batch")
+    for moment in ("begin", "end")
+]
+
+
+def fit_in_actors(
+    agent: ReplayAgent, env: Any, terms: Any, hooks: list[Any], given: dict[str, Any]
+) -> Any:
+    arguments = checked_fit_arguments(given, "`fit`")
+    natives = [hook for hook in hooks if isinstance(hook, native.Callback)]
+    hooks = [hook for hook in hooks if hook not in natives]
+    _refuse_what_needs_the_env(agent, hooks)
+    limit = arguments.pop("max_episode_steps", None)
+    with core._opened(env) as old_env:
+        agent.reset_states()
+        observation = agent._processor.process_observation(old_env.reset())
+        agent._claim_memory(observation)
+        agent._outputs([agent.memory.get_recent_state(observation)])  # A wrong shape fails here.
+    engine = agent._trainer.prepare(agent._current_rule, agent.gamma)
+    engine._state = RunState(engine.seed)  # Each `fit` counts its steps from 0.
+    engine._experience = None
+    told, history = agent._begin(hooks, old_env, {"nb_steps": arguments["steps"]})
+    relay = _Relay(agent, told)
+    host = _Host(agent, engine, functools.partial(_train_in_actor, old_env, terms, limit))
+    did_abort = False
+    try:
+        host.run(
+            agent._replay, EnvSource.of(env).name, arguments | {"callbacks": [relay, *natives]}
+        )
+    except KeyboardInterrupt:
+        did_abort = True
+    history.run, agent.step = engine.history, engine.history.steps
+    # From the run, which also has the episodes from before it was resumed.
+    names = {"episode_reward": "episode_return", "nb_episode_steps": "episode_length"}
+    for name, column in (names | {"nb_steps": "step"}).items():
+        history.history[name] = list(engine.history.history[column])
+    history.epoch = list(range(len(history.history["nb_steps"])))
+    told.on_train_end({"did_abort": did_abort})
+    return history
+
+
+def _refuse_what_needs_the_env(agent: ReplayAgent, hooks: list[Any]) -> None:
+    needs = ["`memory_interval`"] * (agent.memory_interval > 1)
+    for hook in hooks:
+        if isinstance(hook, callbacks.Visualizer):
+            needs.append("`visualize=True`")
+        elif isinstance(hook, callbacks.ModelIntervalCheckpoint):
+            fields = {field for _, field, *_ in string.Formatter().parse(str(hook.filepath))}
+            needs += [f"{{{field}}} in a checkpoint's path" for field in fields - {None, "step"}]
+        for name in _STEP_HOOKS:
+            home = getattr(getattr(hook, name, None), "__module__", "keras.")
+            if not home.startswith(("keras.", "keras_rl_parallel.")):
+                needs.append(f"{type(hook).__name__}'s `{name}`")
+    if needs:
+        raise ValueError(
+            f"{', '.join(needs)} needs the env in this process, but with `actors` it runs in "
+            "others. Leave out one or the other. Hooks for episodes work with both."
+        )
+
+
+class _Host(Host):
+    def __init__(self, agent: ReplayAgent, engine: Hosted, start: Any) -> None:
+        super().__init__(agent._trainer, engine)
+        self._agent = agent
+        self._start = start
+
+    def script(self) -> bytes:
+        agent = self._agent
+        agent.step = self._engine.history.steps
+        others = [getattr(agent, name, "") for name in ("history", "critic_action_input")]
+        parts = [*agent._optimizers, *agent._metrics, *others]
+        left_out = [part for part in parts if not isinstance(part, str)]
+        return ship(agent, self._trainer, self._start, agent.step, left_out)
+
+    def take(self, report: Report, agenda: Agenda) -> None:
+        super().take(report, agenda)
+        agent = self._agent
+        for _ in range(len(report.chunk or ())):
+            agent._learn_at(agent.step)
+            agent.step += 1
+
+    def get_state(self) -> None:
+        """Its schedules follow the step count, which the run keeps."""
+
+    def set_state(self, state: None) -> None:
+        """See `get_state`."""
+
+    def _answer(self, name: str, *arguments: Any) -> None:
+        raise RuntimeError("An actor cannot save the model. Use a callback's `on_episode_end`.")
+
+
+class _Relay(BuiltIn):
+    """Tells keras-rl's callbacks what the run tells ours."""
+
+    def __init__(self, agent: ReplayAgent, told: callbacks.CallbackList) -> None:
+        self._theirs, self._told = agent, told
+        self._metrics = agent._metric_values(None)
+
+    def on_episode_end(self, episode: int, logs: Logs) -> None:
+        self._told.on_episode_begin(episode)
+        self._told._on_actors_progress(self.agent.history.steps, self._metrics)
+        result = {
+            "episode_reward": logs["episode_return"],
+            "nb_episode_steps": logs["episode_length"],
+        }
+        self._told.on_episode_end(episode, result | {"nb_steps": logs["step"]})
+        self.agent.stop_training |= self._theirs.stop_training
+
+    def _on_progress(self, progress: Progress) -> None:
+        means = {name: v for name, v in progress.scalars.items() if name.startswith("learner/")}
+        if means:
+            policy = getattr(self._theirs, "policy", None)
+            if isinstance(policy, LinearAnnealedPolicy):
+                setattr(policy.inner_policy, policy.attr, policy.get_current_value())
+            self._metrics = self._theirs._metric_values(means)
+        self._told._on_actors_progress(progress.step, self._metrics)
+
+
+class _SharedStep(callbacks.Callback):
+    """Puts an actor's schedules on the run's count of steps."""
+
+    def __init__(self, agent: Any, link: Link) -> None:
+        self._agent, self._link = agent, link
+
+    def on_step_begin(self, step: int, logs: Logs) -> None:
+        self._link.begin_step()
+        self._agent.step = self._link.step
+        if isinstance(
+            noise := getattr(self._agent, "random_process", None), AnnealedGaussianProcess
+        ):
+            noise.n_steps = max(noise.n_steps, self._link.step)
+
+
+def _train_in_actor(env: OldApiEnv, terms: Any, limit: int | None, agent: Any, link: Link) -> None:
+    if limit:
+        env.limit_episodes(limit)
+    with contextlib.closing(env):
+        agent._train(env, terms, callbacks.CallbackList([_SharedStep(agent, link)]), math.inf)

@@ -1,0 +1,168 @@
+"""keras-rl's `DDPGAgent`. `krp.DDPG` is its native equivalent."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.compat._common.files import Name, as_path
+from keras_rl_parallel.compat._common.trainer import Trainer
+from keras_rl_parallel.compat._common.updates import Rule
+from keras_rl_parallel.compat.rl._replay_agent import ReplayAgent
+from keras_rl_parallel.compat.rl.core import Processor
+from keras_rl_parallel.compat.rl.memory import SequentialMemory
+from keras_rl_parallel.compat.rl.random import RandomProcess
+from keras_rl_parallel.learner.runtime import keras
+from keras_rl_parallel.learner.weights import write_weights
+from keras_rl_parallel.storage import model_file
+from keras_rl_parallel.storage.weights_file import WeightsMismatch
+
+__all__ = ["DDPGAgent"]
+
+
+class DDPGAgent(ReplayAgent):
+    """Deep deterministic policy gradient. Actions are the actor's output, never clipped or scaled.
+
+    `critic_action_input` is the critic's input that takes the action, at any place among them.
+    """
+
+    def __init__(
+        self,
+        nb_actions: int,
+        actor: keras.Model,
+        critic: keras.Model,
+        critic_action_input: Any,
+        memory: SequentialMemory,
+        gamma: float = 0.99,
+        batch_size: int = 32,
+        nb_steps_warmup_critic: int = 1000,
+        nb_steps_warmup_actor: int = 1000,
+        train_interval: int = 1,
+        memory_interval: int = 1,
+        delta_range: Sequence[float] | None = None,
+        delta_clip: float = math.inf,
+        random_process: RandomProcess | None = None,
+        custom_model_objects: dict[str, Any] | None = None,
+        target_model_update: float = 0.001,
+        processor: Processor | None = None,
+    ) -> None:
+        if self._link:  # An actor's copy has its attributes already.
+            return
+        super().__init__(
+            nb_actions=nb_actions,
+            memory=memory,
+            gamma=gamma,
+            batch_size=batch_size,
+            train_interval=train_interval,
+            memory_interval=memory_interval,
+            target_model_update=target_model_update,
+            delta_range=delta_range,
+            delta_clip=delta_clip,
+            processor=processor,
+        )
+        self.nb_steps_warmup_critic = nb_steps_warmup_critic
+        self.nb_steps_warmup_actor = nb_steps_warmup_actor
+        self.random_process = random_process
+        self.critic_action_input = critic_action_input
+        places = [tensor is critic_action_input for tensor in getattr(critic, "inputs", ())]
+        if not any(places):
+            raise ValueError("Expected `critic_action_input` to be one of the critic's inputs.")
+        self.critic_action_input_idx = places.index(True)
+        self._trainer = Trainer([actor, critic])
+        self._check_shapes()
+
+    @property
+    def actor(self) -> keras.Model:
+        self._trainer.refresh_models()
+        return self._trainer.models[0]
+
+    @property
+    def critic(self) -> keras.Model:
+        self._trainer.refresh_models()
+        return self._trainer.models[1]
+
+    @property
+    def target_actor(self) -> keras.Model:
+        return self._trainer.targets[0]
+
+    @property
+    def target_critic(self) -> keras.Model:
+        return self._trainer.targets[1]
+
+    def compile(self, optimizer: Any, metrics: Sequence[Any] = ()) -> None:
+        """Each argument is for both networks, or a list of the actor's and the critic's."""
+        optimizers = optimizer if isinstance(optimizer, list | tuple) else [optimizer] * 2
+        if len(optimizers) != 2:
+            raise ValueError("Expected one optimizer, or the actor's and then the critic's.")
+        is_pair = len(metrics) == 2 and all(isinstance(m, list | tuple) for m in metrics)
+        self._compile(optimizers, metrics[1] if is_pair else metrics)
+
+    def forward(self, observation: Any) -> Array:
+        self.recent_action = self.select_action(self.memory.get_recent_state(observation))
+        self.recent_observation = observation
+        return self.recent_action.copy()  # An env may clip it in place.
+
+    def select_action(self, state: Sequence[Any]) -> Array:
+        """`state` is a window of observations. Noise is added while training."""
+        action = self._outputs([state])[0]
+        if self.training and self.random_process is not None:
+            action = action + np.asarray(self.random_process.sample(), action.dtype)
+        return action
+
+    def reset_states(self) -> None:
+        super().reset_states()
+        if self.random_process is not None:
+            self.random_process.reset_states()
+
+    def update_target_models_hard(self) -> None:
+        self._trainer.move_targets(1)
+
+    def load_weights(self, filepath: Name) -> None:
+        """`w.h5f` stands for `w_actor.h5f` and `w_critic.h5f`. A run's best model has both."""
+        path = as_path(filepath)
+        note = model_file.read_note(path) if model_file.holds_model(path) else None
+        if not note or (weights := model_file.read_flat_weights(path)) is None:
+            super().load_weights(path)
+            return
+        models = dict(zip(("actor", "critic"), self._trainer.models, strict=True))
+        shapes = {role: [list(w.shape) for w in model.weights] for role, model in models.items()}
+        if note["algorithm"] != "DDPGAgent" or note["weight_shapes"] != shapes:
+            raise WeightsMismatch(
+                f"{path} holds a {note['algorithm']} with weights of shapes "
+                f"{note['weight_shapes']}, but this DDPGAgent has {shapes}."
+            )
+        write_weights([weight for model in models.values() for weight in model.weights], weights)
+        self._trainer.move_targets(1)
+
+    def _check_shapes(self) -> None:
+        spaces, critic = self._trainer.spaces, self._trainer.models[1]
+        if spaces.action.size != self.nb_actions:
+            raise ValueError(
+                f"Expected the actor's output shape to be {(None, self.nb_actions)}. "
+                f"Received: {(None, spaces.action.size)}"
+            )
+        wanted = [(None, *leaf.shape) for leaf in spaces.observation.leaves]
+        wanted.insert(self.critic_action_input_idx, (None, self.nb_actions))
+        given = [tensor.shape for tensor in critic.inputs], [t.shape for t in critic.outputs]
+        if given != (wanted, [(None, 1)]):
+            raise ValueError(
+                f"Expected a critic from inputs of shapes {wanted} to one of (None, 1). "
+                f"Received: from {given[0]} to {given[1]}"
+            )
+
+    def _rule(self, shared: Rule) -> Rule:
+        return dataclasses.replace(shared, action_input=self.critic_action_input_idx)
+
+    def _is_warm(self, step: int) -> tuple[bool, bool]:
+        return step > self.nb_steps_warmup_critic, step > self.nb_steps_warmup_actor
+
+    def _files(self, path: Path) -> list[Path]:
+        ending = ".weights.h5" if path.name.endswith(".weights.h5") else path.suffix
+        stem = path.name.removesuffix(ending)
+        return [path.with_name(f"{stem}_{role}{ending}") for role in ("actor", "critic")]

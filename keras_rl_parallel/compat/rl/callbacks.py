@@ -1,0 +1,242 @@
+"""keras-rl's callbacks. A plain Keras callback gets episodes as epochs, and steps as batches."""
+
+import json
+import time
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_rl_parallel.common.settings import whole
+from keras_rl_parallel.compat._common.files import Name, as_path
+from keras_rl_parallel.storage.atomic import replacing
+
+__all__ = [
+    "Callback",
+    "CallbackList",
+    "FileLogger",
+    "ModelIntervalCheckpoint",
+    "TestLogger",
+    "TrainEpisodeLogger",
+    "TrainIntervalLogger",
+    "Visualizer",
+]
+
+Logs = dict[str, Any]
+
+_KERAS_HOOKS = {
+    "on_episode_begin": "on_epoch_begin",
+    "on_episode_end": "on_epoch_end",
+    "on_step_begin": "on_train_batch_begin",
+    "on_step_end": "on_train_batch_end",
+}
+
+
+class Callback:
+    """`model` is the agent. `params` has `nb_steps`, or in a test `nb_episodes`."""
+
+    model: Any = None
+    env: Any = None
+    params: Logs
+
+    def set_model(self, model: Any) -> None:
+        self.model = model
+
+    def set_params(self, params: Logs) -> None:
+        self.params = params
+
+    def on_train_begin(self, logs: Logs) -> None: ...
+
+    def on_train_end(self, logs: Logs) -> None: ...
+
+    def on_episode_begin(self, episode: int, logs: Logs) -> None: ...
+
+    def on_episode_end(self, episode: int, logs: Logs) -> None: ...
+
+    def on_step_begin(self, step: int, logs: Logs) -> None: ...
+
+    def on_step_end(self, step: int, logs: Logs) -> None: ...
+
+    def on_action_begin(self, action: Any, logs: Logs) -> None: ...
+
+    def on_action_end(self, action: Any, logs: Logs) -> None: ...
+
+    def _set_env(self, env: Any) -> None:
+        self.env = env
+
+    def _on_actors_progress(self, step: int, metrics: list[float]) -> None:
+        """Stands in for the step hooks when actors take the steps."""
+
+
+class CallbackList:
+    """Has every hook of a `Callback`, and passes each call on."""
+
+    def __init__(self, callbacks: Iterable[Any] = ()) -> None:
+        self.callbacks = list(callbacks)
+
+    def __getattr__(self, name: str) -> Any:
+        if not callable(getattr(Callback, name, None)) or name.startswith("__"):
+            raise AttributeError(name)
+        names = name, _KERAS_HOOKS.get(name, name)
+        found = ([getattr(each, n) for n in names if hasattr(each, n)] for each in self.callbacks)
+        hooks = [methods[0] for methods in found if methods]
+        count = 0 if not name.startswith("on_") else 1 if name.startswith("on_train") else 2
+
+        def call_all(*arguments: Any) -> None:
+            for hook in hooks:
+                hook(*arguments, *[{}] * (len(arguments) < count))
+
+        setattr(self, name, call_all)
+        return call_all
+
+
+class Visualizer(Callback):
+    def on_action_end(self, action: Any, logs: Logs) -> None:
+        self.env.render(mode="human")
+
+
+class TestLogger(Callback):
+    __test__ = False  # For pytest, in a user's suite that imports it.
+
+    def on_train_begin(self, logs: Logs) -> None:
+        print(f"Testing for {self.params['nb_episodes']} episodes ...")
+
+    def on_episode_end(self, episode: int, logs: Logs) -> None:
+        reward, steps = logs["episode_reward"], logs["nb_steps"]
+        print(f"Episode {episode + 1}: reward: {reward:.3f}, steps: {steps}")
+
+
+class _MetricLogger(Callback):
+    """Gathers the metrics of steps, and times them."""
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self._began_at = time.monotonic()
+        self._take_means()
+
+    def on_step_end(self, step: int, logs: Logs) -> None:
+        self._metrics.append(logs["metrics"])
+
+    def _on_actors_progress(self, step: int, metrics: list[float]) -> None:
+        self._metrics.append(metrics)
+
+    def _take_means(self) -> tuple[dict[str, float], float]:
+        """Each metric's mean since the last call, NaN if it had no value; and the seconds."""
+        names, now = self.model.metrics_names, time.monotonic()
+        rows = vars(self).get("_metrics") or [[np.nan] * len(names)]
+        seconds = max(now - vars(self).get("_taken_at", now), 1e-9)
+        self._metrics: list[Sequence[float]] = []
+        self._taken_at = now
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)
+            return dict(zip(names, np.nanmean(rows, axis=0).tolist(), strict=True)), seconds
+
+
+class _TrainLogger(_MetricLogger):
+    _steps_done = 0
+
+    def on_train_begin(self, logs: Logs) -> None:
+        super().on_train_begin(logs)
+        print(f"Training for {self.params['nb_steps']} steps ...")
+
+    def on_train_end(self, logs: Logs) -> None:
+        print(f"done, took {time.monotonic() - self._began_at:.3f} seconds")
+
+    def _print(self, parts: list[str], steps: int) -> None:
+        means, seconds = self._take_means()
+        metrics = [f"{name}: {mean:.4g}" for name, mean in means.items() if not np.isnan(mean)]
+        place = f"{self._steps_done:,}/{self.params['nb_steps']:,}"
+        print(
+            f"{place}: {', '.join([*parts, f'steps per second: {steps / seconds:.0f}', *metrics])}"
+        )
+
+
+class TrainEpisodeLogger(_TrainLogger):
+    def on_episode_end(self, episode: int, logs: Logs) -> None:
+        self._steps_done, steps = logs["nb_steps"], logs["nb_episode_steps"]
+        reward = f"episode reward: {logs['episode_reward']:.3f}"
+        self._print([f"episode: {episode + 1}", f"episode steps: {steps}", reward], steps)
+
+
+class TrainIntervalLogger(_TrainLogger):
+    """Prints a line for every `interval` steps, and for those left at the end."""
+
+    def __init__(self, interval: int = 10_000) -> None:
+        self.interval = whole(1).check("interval", interval)
+
+    def on_train_begin(self, logs: Logs) -> None:
+        super().on_train_begin(logs)
+        self._steps_done, self._rewards = 0, list[float]()
+
+    def on_episode_end(self, episode: int, logs: Logs) -> None:
+        self._rewards.append(logs["episode_reward"])
+
+    def on_step_end(self, step: int, logs: Logs) -> None:
+        if len(self._metrics) == self.interval:  # Only now is its last episode's end known.
+            self._report()
+        super().on_step_end(step, logs)
+
+    def on_train_end(self, logs: Logs) -> None:
+        if self._metrics:
+            self._report()
+        super().on_train_end(logs)
+
+    def _report(self) -> None:
+        rewards, self._rewards, steps = self._rewards, [], len(self._metrics)
+        self._steps_done += steps
+        parts = [f"{len(rewards)} episodes"]
+        if rewards:
+            span = f"[{min(rewards):.3f}, {max(rewards):.3f}]"
+            parts.append(f"episode_reward: {np.mean(rewards):.3f} {span}")
+        self._print(parts, steps)
+
+
+class FileLogger(_MetricLogger):
+    """Writes a JSON object of lists, an entry for each episode, every `interval` episodes."""
+
+    def __init__(self, filepath: Name, interval: int | None = None) -> None:
+        self.filepath = filepath
+        self.interval = whole(1).or_(None).check("interval", interval)
+        self.data: dict[str, list[Any]] = {}
+
+    def on_episode_end(self, episode: int, logs: Logs) -> None:
+        means, seconds = self._take_means()
+        for name, value in {**means, **logs, "episode": episode, "duration": seconds}.items():
+            self.data.setdefault(name, []).append(np.asarray(value).tolist())
+        if self.interval and episode % self.interval == 0:
+            self.save_data()
+
+    def on_train_end(self, logs: Logs) -> None:
+        self.save_data()
+
+    def save_data(self) -> None:
+        with replacing(as_path(self.filepath)) as temporary:
+            temporary.write_text(json.dumps(self.data), encoding="utf-8")
+
+
+class ModelIntervalCheckpoint(Callback):
+    """Saves the weights every `interval` steps. The path may use `{step}` and a step's logs."""
+
+    def __init__(self, filepath: Name, interval: int, verbose: int = 0) -> None:
+        self.filepath, self.verbose = filepath, verbose
+        self.interval = whole(1).check("interval", interval)
+        self.total_steps = 0
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self._run_steps = 0
+
+    def on_step_end(self, step: int, logs: Logs) -> None:
+        self._advance(1, logs)
+
+    def _on_actors_progress(self, step: int, metrics: list[float]) -> None:
+        self._advance(step - self._run_steps, {})
+        self._run_steps = step
+
+    def _advance(self, steps: int, logs: Logs) -> None:
+        self.total_steps += steps
+        due = self.total_steps - self.total_steps % self.interval
+        if due > self.total_steps - steps:
+            path = str(self.filepath).format(step=due, **logs)
+            if self.verbose:
+                print(f"Step {due}: saving model to {path}")
+            self.model.save_weights(path, overwrite=True)
