@@ -1,4 +1,4 @@
-"""A PyLessons subclass with its own `run`, on a slow env. Only the import and the last call are new.
+"""A PyLessons subclass with its own `run`, on a slow env. The import and the last call are new.
 
 python examples/migrate_pylessons.py [ACTORS]
 """

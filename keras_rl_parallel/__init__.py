@@ -1,6 +1,6 @@
 """Fast, parallel reinforcement learning for Keras 3 and TensorFlow.
 
-The names here and in `callbacks` are public; every other module is internal.
+The names here, in `callbacks` and in `compat` are public; every other module is internal.
 """
 
 import importlib

@@ -105,6 +105,19 @@ def test_settings_weights_and_learning_rate_may_change_between_updates():
     assert agent.target_model(STATE).numpy().tolist() == [[3, 8]]
 
 
+def test_no_update_of_a_long_loop_is_lost_or_passed_by_a_target_update():
+    agent = with_table()
+    agent.model.optimizer.learning_rate = 0.001
+    agent.remember(STATE, 0, 101.0, NEXT, True)
+    for _ in range(229):
+        agent.replay()
+    agent.update_target_model()
+    for _ in range(3):
+        agent.replay()
+    for model, updates in ((agent.model, 232), (agent.target_model, 229)):
+        assert float(model(STATE)[0, 0]) == pytest.approx(101 - 100 * 0.999**updates, abs=0.01)
+
+
 def test_every_form_of_exploration():
     agent = with_table()
     assert agent.act(STATE, 2000)[1] == pytest.approx(0.01 + 0.99 * math.exp(-1))

@@ -1,5 +1,6 @@
 import dataclasses
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,3 +26,19 @@ def test_readme_example_runs_on_a_smaller_budget(capsys):
     assert "100_000" in example
     exec(example.replace("100_000", "5_000"), {})
     assert float(capsys.readouterr().out.splitlines()[-1]) > 30  # Random play gets about 22.
+
+
+@pytest.mark.parametrize(
+    ("family", "argument", "last_words", "file"),
+    [
+        ("pylessons", 4, "Last 10 episodes", "lamps.h5"),
+        ("keon", 4, "episode 3:", "cartpole-dqn.h5"),
+        ("keras_rl", 200, "Episode 3: reward:", "cartpole.h5f"),
+    ],
+)
+def test_migration_example_runs(family, argument, last_words, file, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["example", str(argument)])
+    monkeypatch.delenv("DISPLAY", raising=False)
+    source = (ROOT / f"examples/migrate_{family}.py").read_text()
+    exec(source.replace("EPISODES = 96", "EPISODES = 8"), {"__name__": "__main__"})
+    assert capsys.readouterr().out.splitlines()[-1].startswith(last_words) and Path(file).is_file()

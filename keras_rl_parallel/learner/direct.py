@@ -27,6 +27,7 @@ class DirectUpdates:
     def __init__(self, learner: Learner, mirrors: Sequence[Mirror]) -> None:
         self._learner = learner
         self._mirrors = mirrors
+        self.pull = tf.function(self._pull, autograph=False)
         self._functions: dict[tuple[int, ...], Any] = {}
 
     def run(self, sample: Sample, count: int) -> tuple[Array, Array]:
@@ -45,7 +46,7 @@ class DirectUpdates:
         errors, sums = self._functions[shape](*tensors)
         return errors.numpy()[:count], sums.numpy() / count
 
-    def pull(self) -> None:
+    def _pull(self) -> None:
         for own, users in self._mirrors:
             own.assign(users)
         for descent in self._learner.update.descents:
@@ -57,7 +58,7 @@ class DirectUpdates:
 
     def _trace(self, template: Block, tensors: list[Any]) -> Any:
         def run(*flat: Any) -> tuple[Any, Any]:
-            self.pull()
+            self._pull()
             output = self._learner.block(tf.nest.pack_sequence_as(template, flat))
             is_finite = tf.reduce_all(tf.math.is_finite(output.metric_sums))
             for own, users in self._mirrors:

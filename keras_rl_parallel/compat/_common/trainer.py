@@ -15,6 +15,7 @@ from keras_rl_parallel.agents.live_model import uncompiled
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import DivergenceError
 from keras_rl_parallel.compat._common.engines import Hosted, bind_policy, new_engine
+from keras_rl_parallel.compat._common.memory import TransitionMemory
 from keras_rl_parallel.compat._common.updates import DialledUpdate, Dials, Rule
 from keras_rl_parallel.envs.observations import ObservationSpec, split_leaves
 from keras_rl_parallel.learner.direct import DirectUpdates, Mirror
@@ -25,6 +26,11 @@ from keras_rl_parallel.learner.translate import NoNumpyForm
 from keras_rl_parallel.learner.weights import Snapshot, flatten
 from keras_rl_parallel.replay.buffers import UniformReplay
 from keras_rl_parallel.training.script import Agenda
+
+# A call of the learner costs more than an update. So once a loop has made this many updates
+# without looking at its models, they are run several to a call.
+_UPDATES_BEFORE_GATHERING = 200
+_UPDATES_GATHERED = 8
 
 
 class Acting:
@@ -75,10 +81,14 @@ class Trainer:
         self._target_weights = [model.get_weights() for model in models]  # Until either is made.
         self._direct: DirectUpdates | None = None
         self._dials: Dials | None = None
+        self._gathered: list[tuple[Rule, Dials, TransitionMemory]] = []
+        self._unseen_updates = 0
+        self._numpy_forward: Forward | None = None
 
     @property
     def targets(self) -> list[keras.Model]:
         """Keras models that hold the target networks, made only for a user who asks."""
+        self.refresh_models()
         if self._targets is None:
             clones = [_clone(model) for model in self.models]
             for clone, weights in zip(clones, self._read_targets(), strict=True):
@@ -96,6 +106,7 @@ class Trainer:
                     f"Expected the target model to have weights of shapes {ours}, as the model "
                     f"has. Received: {theirs}. Assign the model first."
                 )
+        self._run_gathered()
         self._targets, self._direct = models, None
 
     @property
@@ -116,10 +127,13 @@ class Trainer:
         self._update.set_dials(dials)
         # Padded to powers of two, so that a loop which varies its batch compiles only a few times.
         size = batch_size if batch_size == rule.batch_size else _power_of_two(batch_size)
-        sample = replay.sample(_power_of_two(count), size)
+        sample = replay.sample(
+            1 if count == 1 else _power_of_two(max(count, _UPDATES_GATHERED)), size
+        )
         if size != batch_size:
             counted = (np.arange(size) < batch_size) * np.float32(size / batch_size)
             sample = dataclasses.replace(sample, weights=sample.weights * counted)
+        self._numpy_forward = None
         errors, means = self._direct_updates.run(sample, count)
         if not np.isfinite(means).all():
             self._target_weights, self.engine = [m.get_weights() for m in self.models], None
@@ -127,10 +141,21 @@ class Trainer:
                 "The loss stopped being finite, so this update was dropped. Try a lower learning "
                 "rate, or smaller states and rewards."
             )
-        replay.record_errors(sample, errors)
+        replay.record_errors(dataclasses.replace(sample, rows=sample.rows[:count]), errors)
         return dict(zip(self._update.metrics, means.tolist(), strict=True))
 
+    def update_soon(self, rule: Rule, dials: Dials, memory: TransitionMemory) -> None:
+        """For a loop that needs no result. Any use of the models but acting runs it first."""
+        if self._gathered and self._gathered[0] != (rule, dials, memory):
+            self._run_gathered()
+        self._gathered.append((rule, dials, memory))
+        self._unseen_updates += 1
+        gathers = self._unseen_updates > _UPDATES_BEFORE_GATHERING and not self.agenda
+        if not gathers or len(self._gathered) == _UPDATES_GATHERED:
+            self._run_gathered()
+
     def move_targets(self, tau: float) -> None:
+        self._run_gathered()
         if self.agenda:
             self.agenda.then(functools.partial(self._follow, tau))
         elif self._targets is None and self.engine:
@@ -146,6 +171,7 @@ class Trainer:
 
     def prepare(self, rule: Rule, gamma: float) -> Hosted:
         """The engine for this rule. A changed rule keeps the targets and the optimizer's state."""
+        self._run_gathered()
         earlier = self.engine
         if earlier is None or earlier.rule != rule:
             targets, engine = self._read_targets(), new_engine(rule, self.spaces, gamma)
@@ -177,8 +203,17 @@ class Trainer:
                 self._target_weights, self.engine = [m.get_weights() for m in self.models], None
 
     def refresh_models(self) -> None:
+        self._run_gathered()
+        self._unseen_updates = 0
         if self.agenda and self.engine:
             self.engine._show_latest()
+
+    def _run_gathered(self) -> None:
+        if self._gathered:
+            (rule, dials, memory), count = self._gathered[0], len(self._gathered)
+            self._gathered = []
+            if memory:
+                self.update(rule, dials, memory.replay, rule.batch_size, count)
 
     @property
     def _learner(self) -> Learner:
@@ -231,7 +266,13 @@ class Trainer:
             call = tf.function(lambda *leaves: bound(leaves, training=False), autograph=False)
             return lambda batch: np.asarray(call(*float_leaves(batch)), np.float32)
         read = tf.function(lambda: flatten(variables), autograph=False).get_concrete_function()
-        return lambda batch: program.bind(np.asarray(read()))(batch)
+
+        def forward(batch: Array) -> Array:
+            if self._numpy_forward is None or not self._gathered:
+                self._numpy_forward = program.bind(np.asarray(read()))
+            return self._numpy_forward(batch)
+
+        return forward
 
 
 def _clone(layer: keras.Layer) -> keras.Layer:

@@ -40,6 +40,7 @@ class Rule:
     batch_size: int
     bootstrap: str = "target"  # Or "online", or "double".
     metrics: tuple[Measure, ...] = ()
+    follows_softly: bool = False  # Whether targets move after each update.
     action_input: int = 0  # Its place among the critic's inputs.
 
 
@@ -48,7 +49,7 @@ class Dials:
     """What may change between any two updates, at no cost."""
 
     gamma: float
-    tau: float = 0.0  # How far the targets follow after each update.
+    tau: float = 0.0  # How far, if the targets follow softly.
     trains_critic: bool = True
     trains_actor: bool = True
 
@@ -75,8 +76,8 @@ class DialledUpdate(Update):
         return self._dials.value[[field.name for field in dataclasses.fields(Dials)].index(name)]
 
     def _follow_if_soft(self) -> None:
-        tau = self._dial("tau")
-        tf.cond(tau > 0, lambda: self.follow(tau), lambda: None)
+        if self._rule.follows_softly:
+            self.follow(self._dial("tau"))
 
     def _measured(self, targets: Any, q: Any) -> tuple[Any, dict[str, Any]]:
         def each(measure: Measure) -> Any:

@@ -283,8 +283,7 @@ class DQNAgent(QAgent):
         return memory
 
     def _learn(self) -> None:
-        rule = self._current_rule
-        self._trainer.update(rule, self._dials, self._used_memory.replay, rule.batch_size)
+        self._trainer.update_soon(self._current_rule, self._dials, self._used_memory)
 
     @property
     def _is_first_form(self) -> bool:

@@ -164,8 +164,9 @@ class ReplayAgent(Agent, abc.ABC):
     def _current_rule(self) -> Rule:
         self._require_compiled("backward")
         models, loss = self._trainer.models, Huber(float(self.delta_clip))
+        is_soft = self.target_model_update < 1
         return self._rule(
-            Rule(models, self._optimizers, loss, self.batch_size, metrics=self._metrics)
+            Rule(models, self._optimizers, loss, self.batch_size, "target", self._metrics, is_soft)
         )
 
     @property
