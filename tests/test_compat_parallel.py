@@ -1,5 +1,6 @@
 import collections
 import json
+import linecache
 from pathlib import Path
 
 import keras
@@ -166,3 +167,28 @@ def test_bad_arguments_start_nothing(arguments, error, message):
     with pytest.raises(error, match=message):
         Typical("Signals-v0").run_parallel(**arguments)
     assert not Path("runs").exists()
+
+
+def test_changes_to_the_env_and_other_names_for_it_reach_actors():
+    class Aliased(Typical):
+        def after_step(self, episode, step):
+            assert self.game.steps == (step - 1) % 7 + 1
+
+    agent = small(Aliased, episodes=2)
+    agent.game = agent.env.env
+    agent.game.length = 7
+    history = agent.run_parallel(actors=0, run_dir=None, verbose=0)
+    assert (history.history["episode_length"], history.restarts) == ([7, 7], 0)
+
+
+def test_bug_at_each_episodes_end_is_raised_with_its_line_from_a_cell():
+    cell = "class Typo(Typical):\n  def update_target_model(self):\n    self.mispelt()\n"
+    linecache.cache["<cell 1>"] = (0, None, cell.splitlines(True), "<cell 1>")
+    exec(compile(cell, "<cell 1>", "exec"), names := {"Typical": Typical, "__name__": "__main__"})
+    with pytest.raises(krp.EnvError, match=r'"<cell 1>", line 3.*\n +self.mispelt'):
+        small(names["Typo"], episodes=100).run_parallel(actors=1, run_dir=None, verbose=0)
+
+
+def test_run_that_is_cut_short_says_that_its_last_save_was_skipped():
+    with pytest.warns(UserWarning, match="save it yourself"):
+        assert small().run_parallel(steps=22, actors=0, run_dir=None, verbose=0).steps == 22

@@ -310,3 +310,55 @@ def test_keon_subclass_builds_its_own_model_with_its_own_loss():
     other.load("save/cartpole-dqn.h5")
     assert other.target_model(STATE).numpy().tolist() == [[1, 2.5]]
     assert [w.shape for w in keon.DQNAgent(4, 2).model.weights[::2]] == [(4, 24), (24, 24), (24, 2)]
+
+
+def test_keon_subclass_with_its_own_target_uses_it_and_it_starts_equal():
+    class Mine(keon.DQNAgent):
+        def update_target_model(self):
+            self.target_model.set_weights(self.model.get_weights())
+
+    agent = Mine(4, 2)
+    agent.model, agent.target_model, agent.gamma = table([1, 2], [3, 5]), table([0, 0], [0, 0]), 1
+    assert agent.target_model(NEXT).numpy().tolist() == [[3, 5]]
+    agent.target_model.set_weights(table([0, 0], [0, 11]).get_weights())
+    agent.memorize(STATE, 0, 0, NEXT, False)
+    assert agent.replay(1) == (11 - 1) ** 2 / 2
+
+
+@pytest.mark.parametrize("make", [DQNAgent, lambda: keon.DQNAgent(4, 2)])
+def test_subclassed_model_with_no_config_and_a_weight_of_its_own_reloads(make):
+    class Own(keras.Model):
+        def __init__(self, anything):
+            super().__init__()
+            self.dense, self.shift = keras.layers.Dense(2), self.add_weight((2,), "uniform")
+
+        def call(self, x):
+            return self.dense(x) + self.shift
+
+    saved, loaded = make(), make()
+    saved.model, loaded.model = Own(object()), Own(object())
+    saved.save("own.h5")
+    loaded.load("own.h5")
+    assert weights_of(loaded).tolist() == weights_of(saved).tolist()
+
+
+def test_weights_that_were_set_outlast_a_change_of_dueling():
+    agent = DQNAgent("CartPole-v1")
+    agent.model.set_weights([np.ones_like(array) for array in agent.model.get_weights()])
+    agent.dueling = False
+    assert (weights_of(agent) == 1).all()
+
+
+def test_env_with_an_api_of_its_own_gets_its_arguments():
+    class Own(Signals):
+        def reset(self, level):
+            return level
+
+        def step(self, action, flag):
+            return action, flag, True
+
+        def render(self, visualize=False):
+            return visualize
+
+    env = DQNAgent(Own).env
+    assert (env.reset(3), env.step(1, flag=2), env.render(True)) == (3, (1, 2, True), True)

@@ -296,6 +296,15 @@ def test_misuse_is_named():
     with pytest.raises(ValueError, match=r"shape \(1, 1, 2\).*\(1, 1, 4\)"):
         dqn().fit(gymnasium.make("CartPole-v1"), 5, verbose=0)
     agent = dqn()
+    agent.compile("adam", metrics=["accuracy"])
+    assert len(one_transition(agent, [1, 0], [0, 1], reward=1)) == 3
+
+    class Curriculum(callbacks.Callback):
+        def on_train_begin(self, logs):
+            self.env.level = 2
+
+    with pytest.raises(AttributeError, match="`level`, which needs the env in this process"):
+        agent.fit(toy_envs.Match(), 10, actors=2, callbacks=[Curriculum()])
     with pytest.raises(RuntimeError, match="compile"):
         DQNAgent(agent.model, nb_actions=2, memory=agent.memory).fit(Counter(), 1)
 

@@ -210,3 +210,74 @@ def test_op_that_xla_lacks_only_inside_a_loop_falls_back_too():
     agent = small_agent(model=model)
     assert agent.fit(30, actors=0, **QUIET).updates == 5
     assert not agent._learner.engine.uses_xla
+
+
+@pytest.mark.parametrize("fits_inside", [False, True])
+def test_model_optimizer_and_agent_may_be_made_in_the_users_scope(fits_inside):
+    strategy = replicas(2)
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((2,)), layers.Dropout(0.1), layers.Dense(2)])
+        optimizer, before = keras.optimizers.Adam(), model.get_weights()[0]
+        agent = krp.D3QN(toy_envs.Match, model=model, optimizer=optimizer, batch_size=4)
+    with strategy.scope() if fits_inside else contextlib.nullcontext():
+        agent.fit(20, actors=0, **QUIET | {"run_dir": "run"})
+        assert agent.predict(CUES).shape == (2,)
+    assert agent._strategy.num_replicas_in_sync == 2 and (model.get_weights()[0] != before).any()
+
+
+def test_h5_of_a_model_with_ops_warns_and_still_loads():
+    state = keras.Input((2,))
+    q = layers.Dense(2)(state)
+    agent = small_agent(model=keras.Model(state, 2.0 * q - keras.ops.mean(q, 1, keepdims=True)))
+    with pytest.warns(UserWarning, match="use .keras"):
+        agent.save("model.h5")
+    assert np.array_equal(krp.load("model.h5").model(CUES), agent.model(CUES))
+
+
+def test_adapted_normalization_follows_loaded_weights():
+    def build(data):
+        normalization = layers.Normalization()
+        normalization.adapt(np.float32(data))
+        return keras.Sequential([keras.Input((2,)), normalization, layers.Dense(2)])
+
+    agent = small_agent(model=build([[5, 1], [9, 2]]))
+    agent.save("model.keras")
+    loaded = krp.load("model.keras", model=build(CUES))
+    expected = agent.model(CUES)
+    np.testing.assert_allclose(loaded.model(CUES), expected)
+    np.testing.assert_allclose(loaded._live_model.policy().compile()(CUES), expected, 1e-5)
+
+
+def test_model_that_cannot_run_in_mixed_precision_trains_in_float32():
+    class Skip(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.wide, self.head = layers.Dense(16), layers.Dense(2)
+
+        def call(self, x):
+            return self.head(tf.concat([self.wide(x), x], 1))
+
+    agent = small_agent(model=Skip(), mixed_precision=True)
+    assert "trains in float32" in agent._prepare()[0].engine.notices[0]
+    assert agent._learner.engine.dtype_policy is None
+
+
+def test_actors_and_critics_that_would_mislead_are_refused_and_a_critics_edits_count():
+    state, action, shared = keras.Input((3,)), keras.Input((1,)), layers.Dense(4)
+    small = layers.Dense(1, "tanh", kernel_initializer="zeros")
+    actor = keras.Model(state, small(layers.LayerNormalization()(shared(state))))
+    q = layers.Dense(1)(layers.Concatenate()([shared(state), action]))
+    critic = keras.Model([state, action], q)
+    with pytest.raises(ValueError, match="share weights"):
+        krp.DDPG("Pendulum-v1", actor=actor, critic=critic)
+    with pytest.raises(ValueError, match="can reach 2"):
+        krp.DDPG("Pendulum-v1", actor=keras.Model(state, 2 * actor(state)))
+    with pytest.warns(UserWarning, match="upper half"):
+        krp.DDPG("Pendulum-v1", actor=keras.Sequential([layers.Dense(1, "sigmoid")]))
+    agent = krp.DDPG("Pendulum-v1", critic=critic, hidden=[4])
+    agent.model.save("whole.keras")
+    with pytest.raises(ValueError, match=r"agent\.save"):
+        krp.load("whole.keras")
+    agent._prepare()
+    critic.set_weights([np.full_like(array, 7) for array in critic.get_weights()])
+    assert (agent._prepare()[0].weights() == 7).sum() == 2 * critic.count_params()

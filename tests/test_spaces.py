@@ -66,18 +66,20 @@ def test_nested_observations_train_resume_predict_and_load_in_stock_keras():
 PAIR = spaces.Dict([("speed", spaces.Box(0, 1, (2,))), ("goal", spaces.Box(0, 1, (2,)))])
 
 
-@pytest.mark.parametrize("form", ["dict", "named", "in turn", "subclassed"])
+@pytest.mark.parametrize("form", ["dict", "named", "partly", "in turn", "subclassed"])
 def test_each_part_reaches_its_own_input(form):
     class Difference(keras.Model):
         def call(self, x):
             return same(x["speed"] - x["goal"])
 
     same = layers.Dense(2, kernel_initializer="identity")
-    names = ("speed", "goal") if form != "in turn" else (None, None)
+    names = {"in turn": (None, None), "partly": ("speed_input", "aim")}.get(form, ("speed", "goal"))
     speed, goal = (keras.Input((2,), name=name) for name in names)
-    inputs = {"dict": {"goal": goal, "speed": speed}, "named": [goal, speed]}.get(
-        form, [speed, goal]
-    )
+    inputs = {
+        "dict": {"goal": goal, "speed": speed},
+        "named": [goal, speed],
+        "partly": [goal, speed],
+    }.get(form, [speed, goal])
     model = Difference() if form == "subclassed" else keras.Model(inputs, same(speed - goal))
     model.same = same
     agent = small_agent(toy_envs.Sampled(PAIR), model=model)

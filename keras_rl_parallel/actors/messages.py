@@ -110,6 +110,7 @@ class Report:
     step_seconds: float = 0.0  # What the chunk's steps took, without the policy or resets.
     calls: tuple[Call, ...] = ()
     has_returned: bool = False  # The actor's script is over.
+    precedes_failure: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

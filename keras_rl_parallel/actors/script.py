@@ -163,7 +163,7 @@ class ScriptWorker:
                 fields = self._link.run_turn(remaining, seconds)
             remaining -= len(fields["chunk"] or ())
             done = not (remaining or self._has_ended)
-            yield Report(actor, command.ticket, done, **fields)
+            yield Report(actor, command.ticket, done, precedes_failure=bool(self._error), **fields)
             if self._error:
                 raise self._error
             if done:

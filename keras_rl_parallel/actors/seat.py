@@ -82,8 +82,10 @@ class Seat:
         self.actor.send(command)
 
     def is_progress(self, report: Report) -> bool:
-        """Only episodes use up a share, so a script that never ends one would restart forever."""
-        return bool(report.chunk if self.share is None else report.episodes)
+        """A script with a share must get from one episode to the next, or it has a bug."""
+        if self.share is None:
+            return bool(report.chunk)
+        return bool(report.episodes) and not report.precedes_failure
 
     def book(self, report: Report) -> None:
         self.has_returned |= report.has_returned

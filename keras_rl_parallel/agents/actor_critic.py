@@ -6,6 +6,7 @@ import abc
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -23,7 +24,8 @@ from keras_rl_parallel.agents.config import (
     new_optimizer,
     with_default,
 )
-from keras_rl_parallel.agents.live_model import LiveModel
+from keras_rl_parallel.agents.live_model import LiveModel, refuse_whole_policy
+from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.settings import setting
 from keras_rl_parallel.envs.actions import BoxActions
 from keras_rl_parallel.envs.spaces import Spaces
@@ -32,7 +34,7 @@ from keras_rl_parallel.learner.descent import Descent, TrainingPasses
 from keras_rl_parallel.learner.network import Network
 from keras_rl_parallel.learner.programs import trial_observations
 from keras_rl_parallel.learner.runtime import keras, tf
-from keras_rl_parallel.learner.weights import Snapshot, write_weights
+from keras_rl_parallel.learner.weights import Snapshot, read_weights, write_weights
 from keras_rl_parallel.replay.storage import Transitions
 
 _MOST_NUMBERS_FOR_A_SMALL_NETWORK = 16
@@ -96,6 +98,20 @@ def _lowest(critics: list[Network], observation: list[Any], action: Any) -> Any:
     )
 
 
+def _with_last_negated(weights: list[Any], model: keras.Model) -> list[Any]:
+    last = {id(weight) for weight in model.trainable_weights[-2:]}
+    return [-x if id(own) in last else x for x, own in zip(weights, model.weights, strict=True)]
+
+
+def refuse_shared_weights(actor: keras.Model, critic: keras.Model) -> None:
+    critics = set(map(id, critic.weights))
+    if shared := [weight.path for weight in actor.trainable_weights if id(weight) in critics]:
+        raise ValueError(
+            f"The actor and the critic share weights ({shared[0]}), but each is trained apart. "
+            "Give each layers of its own, or set `trainable = False` on those that they share."
+        )
+
+
 class ActorCritic(Agent[Config]):
     _network_role = "actor"
     _action_type = BoxActions
@@ -112,6 +128,8 @@ class ActorCritic(Agent[Config]):
         super().__init__(env, actor, strategy, seed, settings)
         self._shown_in_critic: Snapshot | None = None
         self._built_critic = None if critic is None else self._adopt_critic(critic)
+        if self._built_model and self._built_critic:
+            refuse_shared_weights(self._built_model.network.model, self._built_critic.model)
 
     @abc.abstractmethod
     def _default_actor_head(self, features: Any) -> Any: ...
@@ -161,13 +179,31 @@ class ActorCritic(Agent[Config]):
 
     def _bounded(self, actor: BoundModel) -> BoundModel:
         """Refuse an actor that scales its own output, or has no bound at all."""
-        spec = self._spaces.observation
+        refuse_whole_policy(actor.model)
+        # With large weights, as fresh ones keep any output small.
+        rng, spec = np.random.default_rng(0), self._spaces.observation
+        weights = [
+            tf.cast(rng.normal(0, 10, w.shape), w.dtype) if w.trainable else w.numpy()
+            for w in actor.model.weights
+        ]
         trials = zip(spec.leaves, float_leaves(trial_observations(spec, 32)), strict=True)
-        extreme = [x if leaf.counts else 1000 * x for leaf, x in trials]
-        if (largest := float(np.abs(actor(extreme)).max())) > 1.001:
+        inputs = [tf.constant(x if leaf.counts else np.abs(x)) for leaf, x in trials]
+        outputs = np.array(
+            [
+                actor.run(signed, inputs, [0, 0], training=False).output
+                for signed in (weights, _with_last_negated(weights, actor.model))
+            ]
+        )
+        if (largest := float(np.abs(np.nan_to_num(outputs)).max())) > 1.001:
             raise ValueError(
-                f"Expected the actor's output to stay in [-1, 1], but it reaches {largest:.4g}. "
+                f"Expected the actor's output to stay in [-1, 1], but it can reach {largest:.4g}. "
                 'End it with `activation="tanh"`; the agent scales that to the env\'s bounds.'
+            )
+        if (outputs >= 0).all() and outputs.min() < 1e-3 and outputs.max() > 0.999:
+            warnings.warn(
+                "The actor's output seems to stay in [0, 1], which is the upper half of the env's "
+                'range. End it with `activation="tanh"`.',
+                stacklevel=1,
             )
         return actor
 
@@ -191,6 +227,13 @@ class ActorCritic(Agent[Config]):
     def _models_by_role(self) -> dict[str, keras.Model]:
         critic = {"critic": self._built_critic.model} if self._built_critic else {}
         return super()._models_by_role() | critic
+
+    def _shown_weights(self) -> Array:
+        weights, start = super()._shown_weights(), self._live_model.size
+        if self._built_critic and len(weights) > start:
+            critic = read_weights(self._built_critic.model.weights)
+            weights[start : start + len(critic)] = critic
+        return weights
 
     def _show_latest(self) -> None:
         super()._show_latest()

@@ -36,7 +36,7 @@ def adopt(
         except Exception as error:
             expected = _natural(spec, action_size)([(None, *shape) for shape in bound.shapes])
             raise ValueError(
-                f"The {role} cannot be called on inputs of shape {expected}:\n\n"
+                f"The {role} cannot be called on one argument of shape {expected}:\n\n"
                 f"{users_traceback(error)}"
             ) from None
     shapes = [(None, *tensor.shape[1:]) for tensor in tf.nest.flatten(output)]
@@ -106,12 +106,30 @@ def _input_order(graph: keras.Model, spec: ObservationSpec, natural: Any, count:
         (["_".join(path) for path in spec.paths], [place and place[-1] for place in places]),
         (input_names(spec), names),
     ]
+    is_flat = all(isinstance(key, int) for place in places for key in place)
+    if is_flat and len(names) == count and (by_words := _order_by_words(spec, names)):
+        return by_words
     for wanted, labels in attempts:
         # A critic's one input that is no leaf is its action.
         order = [wanted.index(label) if label in wanted else len(spec.paths) for label in labels]
         if sorted(order) == list(range(count)):
             return order
     return list(range(len(places)))
+
+
+def _order_by_words(spec: ObservationSpec, names: list[str]) -> list[int] | None:
+    """A name such as "goal_input" claims the leaf that it mentions. The others go in turn."""
+    wanted = [*input_names(spec), "action"][: len(names)]
+    claims = []
+    for name in names:
+        mentioned = [word for word in wanted if f"_{word}_".lower() in f"_{name}_".lower()]
+        is_claim = mentioned and not name.startswith("input_layer")
+        claims.append(wanted.index(max(mentioned, key=len)) if is_claim else None)
+    claimed = [leaf for leaf in claims if leaf is not None]
+    if not claimed or len(set(claimed)) < len(claimed):
+        return None
+    free = (leaf for leaf in range(len(names)) if leaf not in claimed)
+    return [next(free) if leaf is None else leaf for leaf in claims]
 
 
 def _takes(declared: tuple[int | None, ...], shape: Shape) -> bool:

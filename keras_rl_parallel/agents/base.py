@@ -28,10 +28,10 @@ from keras_rl_parallel.envs.actions import ActionSpec, BoxActions
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.bound import BoundModel
-from keras_rl_parallel.learner.devices import resolve_strategy
+from keras_rl_parallel.learner.devices import is_in_scope, outside_any_scope, resolve_strategy
 from keras_rl_parallel.learner.loop import Learner, Update
 from keras_rl_parallel.learner.network import Network
-from keras_rl_parallel.learner.runtime import keras
+from keras_rl_parallel.learner.runtime import keras, tf
 from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.replay.buffers import UniformReplay
 from keras_rl_parallel.replay.limiter import Limiter
@@ -52,6 +52,9 @@ Auto = Literal["auto"]
 _STEPS_BEHIND_GIVEN_STATISTICS = 10_000
 _SETTING_HINTS = {
     "lr": "Did you mean `learning_rate`?",
+    "model": "Pass the networks as `actor` and `critic`.",
+    **dict.fromkeys(("actor", "critic"), "Pass the Q-network as `model`."),
+    **dict.fromkeys(("noise", "noise_std"), "That is for DDPG and TD3 (`--algorithm td3`)."),
     **dict.fromkeys(FitOptions.names(), "Pass it to `fit` instead."),
 }
 
@@ -97,6 +100,7 @@ class Agent(abc.ABC, Generic[Config]):
         if self._env:
             replay_capacity(self.config, self._spaces)
         self._batch_size_is_users = "batch_size" in settings
+        strategy = tf.distribute.get_strategy() if strategy is None and is_in_scope() else strategy
         self._strategy = None if strategy is None else self._fit_batch_to(strategy)
         self._learner: Learner | None = None
         self._experience: tuple[UniformReplay, Limiter] | None = None
@@ -206,7 +210,8 @@ class Agent(abc.ABC, Generic[Config]):
         trainee = self._trainee(Budget(options.steps, options.episodes))
         self.stop_training, self._is_training = False, True
         try:
-            Fit(trainee, options, eval_env, callbacks).run()
+            with outside_any_scope():
+                Fit(trainee, options, eval_env, callbacks).run()
         except DivergenceError:
             self._learner = None  # Its optimizer's state is spoilt too.
             raise
@@ -384,6 +389,7 @@ class Agent(abc.ABC, Generic[Config]):
         self._state.latest = Snapshot(self._learner.weights(), self.history.updates)
         return self._learner, program
 
+    @outside_any_scope()
     def _new_learner(self) -> Learner:
         live = self._live_model
         self._strategy = strategy = self._strategy or self._fit_batch_to(None)

@@ -19,6 +19,7 @@ from keras_rl_parallel.common.settings import (
     whole,
 )
 from keras_rl_parallel.learner.runtime import keras
+from keras_rl_parallel.learner.weights import current_value
 
 _OPTIMIZER_NAMES = one_of(
     "adam", "adamw", "adamax", "nadam", "rmsprop", "sgd", "adagrad", "adadelta", "lion", "lamb"
@@ -147,7 +148,9 @@ def cloned_optimizer(optimizer: Any, learning_rate: Any = None) -> Any:
     rate = given._learning_rate
     rateless = object.__new__(type(given))
     vars(rateless).update(vars(given), _learning_rate=keras.Variable(0.0))
-    rate = learning_rate or (float(rate.numpy()) if isinstance(rate, keras.Variable) else rate)
+    rate = learning_rate or (
+        float(current_value(rate)) if isinstance(rate, keras.Variable) else rate
+    )
     return type(given)(**rateless.get_config() | {"learning_rate": rate})
 
 

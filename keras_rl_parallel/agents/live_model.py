@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from keras_rl_parallel.actors.policy import Policy, Program, float_leaves
 from keras_rl_parallel.agents.adoption import bind, graph_of
 from keras_rl_parallel.agents.networks import inputs_for
@@ -20,6 +22,7 @@ from keras_rl_parallel.learner.weights import Snapshot, read_weights, write_weig
 from keras_rl_parallel.replay.moments import is_normalized
 
 _MOST_DEVIATIONS = 10.0
+_SCALED_POLICY = "policy_within_bounds"
 
 
 class LiveModel:
@@ -52,7 +55,8 @@ class LiveModel:
                 prepared
             )
             self._acting = bind(keras.Model(nested, outputs), spec)
-            self.model = keras.Model(nested, head(outputs) if head else outputs, name="policy")
+            name = _SCALED_POLICY if head else "policy"
+            self.model = keras.Model(nested, head(outputs) if head else outputs, name=name)
         statistics = self.normalizer.model.weights if self.normalizer else []
         self._variables = [*statistics, *network.model.weights]
         self.size = sum(math.prod(variable.shape) for variable in self._variables)
@@ -76,8 +80,19 @@ class LiveModel:
     def show(self, latest: Snapshot | None) -> None:
         """Bring the model up to date. Until there are newer weights, a user's edits stay."""
         if latest is not None and latest is not self._shown:
-            write_weights(self._variables, latest.weights)
+            self._write(latest.weights)
             self._shown = latest
+
+    def _write(self, weights: Array) -> None:
+        write_weights(self._variables, weights)
+        # A `Normalization` layer, and whatever was made from it, computes with copies.
+        for layer in self.network.layers:
+            if isinstance(layer, keras.layers.Normalization) and layer.weights:
+                before = np.array([layer.mean, layer.variance])
+                layer.finalize_state()
+                if (before != np.array([layer.mean, layer.variance])).any():
+                    vars(self).pop("program", None)
+                    vars(self).pop("_call", None)
 
     def forward(self, observations: Array) -> Array:
         return self._call(*map(tf.constant, float_leaves(observations))).numpy()
@@ -104,6 +119,14 @@ class LiveModel:
             yield
         finally:
             write_weights(self._variables, own)
+
+
+def refuse_whole_policy(model: keras.Model) -> None:
+    if model.name == _SCALED_POLICY:
+        raise ValueError(
+            "This is an agent's whole `model`, which scales its actions already. To go on with an "
+            "agent, write it with `agent.save(path)`, and pass that file to `krp.load`."
+        )
 
 
 def uncompiled(model: keras.Model) -> keras.Model:

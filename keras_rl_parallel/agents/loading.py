@@ -7,9 +7,12 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from keras_rl_parallel.agents.algorithms import ALGORITHMS, default_algorithm
 from keras_rl_parallel.agents.base import Agent
 from keras_rl_parallel.agents.config import from_json
+from keras_rl_parallel.agents.live_model import refuse_whole_policy
 from keras_rl_parallel.agents.saving import read_snapshot
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.settings import PATH
@@ -95,7 +98,7 @@ def load(
 
 def _refuse_reshaping(settings: dict[str, Any], stored: dict[str, Any]) -> None:
     for name in _NETWORK_SETTINGS:
-        if name in settings and settings[name] is not stored.get(name):
+        if name in settings and not np.array_equal(settings[name], stored.get(name, ())):
             raise ValueError(f"`{name}` shapes a new network, so it cannot change a saved one.")
 
 
@@ -154,6 +157,7 @@ def _from_foreign_model(
     given = settings.get("model", settings.get("actor"))
     model = read_model(file, custom_objects) if given is None else given
     model = model() if callable(model) and not isinstance(model, keras.Layer) else model
+    refuse_whole_policy(model)
     spaces = env.spaces if env else _spaces_of(model, file)
     algorithm = ALGORITHMS[default_algorithm(spaces)]
     agent: Agent[Any] = algorithm(env or spaces, **settings | {algorithm._network_role: model})

@@ -54,7 +54,9 @@ class DQNAgent(QAgent):
         if not self.memory:
             raise ValueError("There is nothing to replay yet. Call `memorize` first.")
         size, count = (batch_size, 1) if self._variant == "dqn_batch" else (1, batch_size)
-        rule = self._rule(_USUAL_BATCH_SIZE, "double" if self._uses_target else "online")
+        has_own_update = type(self).update_target_model is not DQNAgent.update_target_model
+        bootstrap = "double" if self._uses_target or has_own_update else "online"
+        rule = self._rule(_USUAL_BATCH_SIZE, bootstrap)
         replay = self._ready(self.memory).replay
         metrics = self._trainer.update(rule, self._dials, replay, size, count)
         if self.epsilon > self.epsilon_min:

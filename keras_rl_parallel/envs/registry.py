@@ -6,9 +6,10 @@ import pickle
 import sys
 from typing import Any
 
-import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from keras_rl_parallel.common import pickling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +46,8 @@ def export_registrations() -> dict[str, bytes]:
             if isinstance(creator, str) and creator.startswith("__main__:"):
                 creator = load_env_creator(creator)
             if callable(creator):
-                creator = _LazyEntryPoint(cloudpickle.dumps(creator))
-            exported[env_id] = cloudpickle.dumps(dataclasses.replace(spec, entry_point=creator))
+                creator = _LazyEntryPoint(pickling.dumps(creator))
+            exported[env_id] = pickling.dumps(dataclasses.replace(spec, entry_point=creator))
     return exported
 
 

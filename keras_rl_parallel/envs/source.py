@@ -10,10 +10,10 @@ import pickle
 import time
 from typing import Any
 
-import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.errors import EnvError, users_traceback
 from keras_rl_parallel.envs import lookup
 from keras_rl_parallel.envs.checked import CheckedEnv, layers_of, parameters_of
@@ -65,9 +65,9 @@ class EnvSource:
         try:
             if isinstance(self.target, str):
                 if isinstance(found := lookup.find(self.target), EnvSpec):
-                    cloudpickle.dumps(found)  # It travels with the registry.
+                    pickling.dumps(found)  # It travels with the registry.
                 return self
-            payload = cloudpickle.dumps(self.target)
+            payload = pickling.dumps(self.target)
             if self.holds_instance:
                 pickle.loads(payload)
         except Exception as error:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from keras_rl_parallel.learner.runtime import hushed, tf
+from keras_rl_parallel.learner.runtime import hushed, is_loaded, tf
 
 
 def resolve_strategy(strategy: Any) -> tf.distribute.Strategy:
@@ -32,6 +33,25 @@ def resolve_strategy(strategy: Any) -> tf.distribute.Strategy:
         "Expected `strategy` to be a `tf.distribute.MirroredStrategy` or `OneDeviceStrategy`. "
         f"Received: {strategy!r}"
     )
+
+
+def is_in_scope() -> bool:
+    return is_loaded() and tf.distribute.has_strategy()
+
+
+@contextlib.contextmanager
+def outside_any_scope() -> Iterator[None]:
+    """The user may be inside their strategy's scope, in which ours cannot be entered."""
+    if not is_in_scope():
+        yield
+        return
+    graph = tf.compat.v1.get_default_graph()
+    stacks = graph._distribution_strategy_stack, graph._variable_creator_stack
+    graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
+    try:
+        yield
+    finally:
+        graph._distribution_strategy_stack, graph._variable_creator_stack = stacks
 
 
 def strategy_on(names: Sequence[object]) -> tf.distribute.Strategy:
@@ -64,7 +84,7 @@ def uses_gpu(strategy: tf.distribute.Strategy) -> bool:
 def _mirrored(devices: tuple[str, ...]) -> tf.distribute.Strategy:
     # The default collective ops clash between two strategies with different networks, and then
     # no TensorFlow op in the process works again.
-    with hushed():
+    with hushed(), outside_any_scope():
         return tf.distribute.MirroredStrategy(
             list(devices), cross_device_ops=tf.distribute.ReductionToOneDevice()
         )

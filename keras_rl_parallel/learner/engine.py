@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from keras_rl_parallel.learner import devices
 from keras_rl_parallel.learner.network import Network
@@ -50,6 +51,9 @@ def choose_engine(
         uses_xla = False  # It sums over the replicas in mid-pass.
 
     half = _half_dtype(on_gpu) if mixed_precision is True else mixed_precision
+    if half and not all(_runs_in(f"mixed_{half}", network) for network in networks):
+        half = False
+        notices.append("this model does not run in mixed precision, so it trains in float32")
     if half and not on_gpu:
         notices.append("mixed precision is meant for GPUs; on a CPU it is usually slower")
     multiplications = sum(surveys[id(network.bound)].multiplications for network in networks)
@@ -61,6 +65,19 @@ def choose_engine(
         update_seconds=_SECONDS_PER_UPDATE + flops / (_GPU_FLOPS if on_gpu else _CPU_FLOPS),
         notices=tuple(notices),
     )
+
+
+def _runs_in(policy: str, network: Network) -> bool:
+    def forward() -> Any:
+        weights = [tf.zeros(variable.shape, variable.dtype) for variable in network.variables]
+        return network.bound.run(weights, network.bound.blank_inputs(), [0, 0], True).output
+
+    try:
+        with network.as_trained(replicas=1, policy=policy):
+            tf.function(forward, autograph=False).get_concrete_function()
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _half_dtype(on_gpu: bool) -> str:

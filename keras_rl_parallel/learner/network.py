@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_rl_parallel.learner.bound import BoundModel, Pass
 from keras_rl_parallel.learner.runtime import keras, tf
+from keras_rl_parallel.learner.weights import current_value
 
 _LEAST_HALF_PRECISION_WIDTH = 16
 
@@ -84,7 +85,7 @@ class Network(Weights):
 
 def _copy(variable: keras.Variable) -> keras.Variable:
     copy = keras.Variable(
-        variable.numpy(),
+        current_value(variable),
         dtype=variable.dtype,
         trainable=variable.trainable,
         name=variable.path.replace("/", "_"),

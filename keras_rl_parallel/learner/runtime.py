@@ -84,6 +84,10 @@ def load() -> dict[str, Any]:
     return modules
 
 
+def is_loaded() -> bool:
+    return "tensorflow" in sys.modules
+
+
 def _configure(tensorflow: Any) -> None:
     """Set what can be set only before TensorFlow starts, unless the user already has."""
     config = tensorflow.config
@@ -118,4 +122,4 @@ else:
     tf = _LazyModule("tensorflow")
     keras = _LazyModule("keras")
 
-__all__ = ["hushed", "keras", "load", "tf", "without_advice"]
+__all__ = ["hushed", "is_loaded", "keras", "load", "tf", "without_advice"]

@@ -30,6 +30,11 @@ def unflatten(flat: tf.Tensor, like: Sequence[Any]) -> list[tf.Tensor]:
     return [tf.reshape(part, tensor.shape) for part, tensor in zip(parts, like, strict=True)]
 
 
+def current_value(variable: keras.Variable) -> Array:
+    """Works in any scope, also for a variable that another strategy mirrors."""
+    return getattr(variable.value, "values", [variable.value])[0].numpy()
+
+
 def read_weights(variables: Sequence[keras.Variable]) -> Array:
     return np.hstack([np.zeros(0), *(np.ravel(v.numpy()) for v in variables)], dtype=np.float32)
 

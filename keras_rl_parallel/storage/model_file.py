@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+import tempfile
+import warnings
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,7 @@ REBUILD_ADVICE = (
 )
 _NOTE = "keras_rl_parallel.json"  # A member of the .keras archive, or an attribute of the .h5.
 _WEIGHTS = "keras_rl_parallel.float32"
+_ARCHIVE = "keras_rl_parallel.keras"  # The whole .keras file, inside an .h5 that needs it.
 
 
 def write_model(
@@ -48,6 +52,34 @@ def write_model(
                 file.attrs[_NOTE] = text
                 if flat_weights is not None:
                     file[_WEIGHTS] = flat_weights
+                if model is not None and _has_ops(model):
+                    file[_ARCHIVE] = np.frombuffer(_as_archive(model), np.uint8)
+                    warnings.warn(
+                        "Keras cannot read an .h5 model with operations outside layers, such as "
+                        "`x * 2` or `keras.ops.mean`. `krp.load` can; for stock Keras, use .keras.",
+                        stacklevel=1,
+                    )
+
+
+def _has_ops(model: keras.Model) -> bool:
+    graphs = [getattr(layer, "operations", ()) for layer in model._flatten_layers()]
+    return any(not isinstance(step, keras.Layer) for graph in graphs for step in graph)
+
+
+def _as_archive(model: keras.Model) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(file := Path(folder, "model.keras"))
+        return file.read_bytes()
+
+
+def _read_h5(path: Path, load: Callable[[Path], keras.Model]) -> keras.Model:
+    import h5py
+
+    with h5py.File(path, "r") as file, tempfile.TemporaryDirectory() as folder:
+        if _ARCHIVE in file:
+            (archive := Path(folder, "model.keras")).write_bytes(file[_ARCHIVE][:].tobytes())
+            return load(archive)
+    return read_h5_model(path, load)
 
 
 def write_weights_only(model: keras.Model, path: Path) -> None:
@@ -117,7 +149,7 @@ def read_model(
 
     try:
         with without_advice():
-            return load(path) if path.suffix == ".keras" else read_h5_model(path, load)
+            return load(path) if path.suffix == ".keras" else _read_h5(path, load)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]
         if unknown := re.findall(r"(?:Could not locate \w+|Unknown \w+:) '([\w>]+)'", str(error)):
@@ -127,6 +159,9 @@ def read_model(
             reason = (
                 f"it holds a Lambda that is not a known one, and stored code is never run. {advice}"
             )
+        elif "deserializ" in str(error):
+            cause = str(error).strip().rpartition("\n")[2][:300]
+            reason = f"a layer cannot be rebuilt from its config ({cause}). {advice}"
         raise RunError(f"Could not load {path}: {reason}") from None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,10 +15,12 @@ import numpy as np
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.learner.runtime import keras, tf
+from keras_rl_parallel.storage import model_file
 from keras_rl_parallel.storage.atomic import replacing
 
 FORMAT_VERSION = 1
 _VERSION_ATTRIBUTE = "keras_rl_parallel_weights_version"
+_TOP_LEVEL = "top_level_model_weights"
 _CHECKPOINT_KEY = re.compile(r"((?:layer_with_weights-\d+/)+)([\w/]+)/\.ATTRIBUTES/VARIABLE_VALUE")
 # A checkpoint has only the names of a layer's weights. Layers hold them in this order.
 _WEIGHT_ORDER = (
@@ -46,7 +49,7 @@ def write_weights_file(model: keras.Model, path: Path) -> None:
         with h5py.File(temporary, "w") as file:
             layers = _weighted_layers(model)
             file.attrs[_VERSION_ATTRIBUTE] = FORMAT_VERSION
-            file.attrs["layer_names"] = [layer.name for layer in layers]
+            file.attrs["layer_names"] = [layer.name for layer in layers if layer.name != _TOP_LEVEL]
             for layer in layers:
                 group = file.create_group(layer.name)
                 names = [f"{number}_{w.name}" for number, w in enumerate(_ordered(layer))]
@@ -64,16 +67,49 @@ def read_weights_for(model: keras.Model, path: Path) -> list[tuple[keras.Variabl
         return _matched(model, _read_checkpoint(prefix), path)
     if re.search(r"\.(index|data-\d+-of-\d+)$", path.name):
         return _matched(model, _read_checkpoint(str(path.with_suffix(""))), path)
+    if (flat := _own_flat_weights(model, path)) is not None:
+        return flat
     layers = None if path.suffix == ".keras" else _read_hdf5(path)
     return _through_keras(model, path) if layers is None else _matched(model, layers, path)
+
+
+def _own_flat_weights(model: keras.Model, path: Path) -> list[tuple[keras.Variable, Array]] | None:
+    """From a model file of ours, whose layers may not be the user's: it wraps or lacks them."""
+    try:
+        note = model_file.read_note(path)
+    except RunError:
+        return None
+    if not note or note["settings"].get("normalize_observations") or "critic" in note:
+        return None
+    if (flat := model_file.read_flat_weights(path)) is None:
+        return None
+    stored = [tuple(shape) for shape in next(iter(note["weight_shapes"].values()))]
+    for weight, shape in itertools.zip_longest(model.weights, stored):
+        if weight is None or tuple(weight.shape) != shape:
+            ours = "no more" if weight is None else f"'{weight.path}' of shape {weight.shape}"
+            raise WeightsMismatch(
+                f"Where the model has {ours}, {path} has {shape or 'no more'}. Build the model as "
+                "it was saved."
+            )
+    parts = np.split(flat, np.cumsum([math.prod(shape) for shape in stored]))
+    return [(w, part.reshape(w.shape)) for w, part in zip(model.weights, parts, strict=False)]
 
 
 class MissingFile(RunError, FileNotFoundError):
     """Also an OSError, which programs catch so as to start afresh."""
 
 
-def _weighted_layers(model: keras.Model) -> list[keras.Layer]:
-    return [layer for layer in model.layers if layer.weights]
+class _TopLevel(NamedTuple):
+    """Weights that a model holds itself, outside its layers."""
+
+    weights: list[keras.Variable]
+    name: str = _TOP_LEVEL
+
+
+def _weighted_layers(model: keras.Model) -> list[Any]:
+    in_layers = {id(weight) for layer in model.layers for weight in layer.weights}
+    own = _TopLevel([weight for weight in model.weights if id(weight) not in in_layers])
+    return [layer for layer in [*model.layers, own] if layer.weights]
 
 
 def _ordered(layer: keras.Layer) -> list[keras.Variable]:
@@ -111,7 +147,7 @@ def _read_hdf5(path: Path) -> list[StoredLayer] | None:
                 return None
             layers = [
                 StoredLayer(n, [own_data(root[n][w]) for w in listed(root[n], "weight_names")])
-                for n in names
+                for n in [*names, *root.keys() & {_TOP_LEVEL}]
             ]
             if not any(layer.arrays for layer in layers):
                 raise ValueError("it lists no layers")

@@ -15,6 +15,9 @@ from keras_rl_parallel.envs.checked import layers_of, parameters_of, takes_seed,
 from keras_rl_parallel.envs.indices import IndexLease
 from keras_rl_parallel.envs.source import EnvSource, build_env, is_env
 
+# How an env was made, or the instance; what was assigned to it; and what else was changed.
+Recipe = tuple[Any, dict[str, Any], dict[tuple[int, str], Any]]
+
 
 class OldApiEnv:
     """`reset` gives the observation, and `step` four values. All else is the env's own."""
@@ -22,6 +25,9 @@ class OldApiEnv:
     _raw: Any
     _maker: Any  # What the env was made from, or None for the user's own instance.
     _assigned: dict[str, Any]
+    # What the user has changed through the env's own members, by the depth of its layer.
+    _changed: dict[tuple[int, str], Any]
+    _before_access: list[dict[str, Any]] | None
     _seed: int | None
     _length: int
     _has_limit: bool
@@ -41,11 +47,16 @@ class OldApiEnv:
         raw = build_env(found, index)
         if not is_env(raw):
             raise TypeError(f"Expected an env, with `reset` and `step`. Received: {raw!r:.200}")
+        for layer in layers_of(raw):
+            if type(layer).__module__ == "gym.wrappers.env_checker":  # It fails on NumPy 2.
+                layer.checked_reset = layer.checked_step = layer.checked_render = True
         limit = getattr(found, "max_episode_steps", None) if raw is not found else None
         vars(self).update(
             _raw=raw,
             _maker=None if raw is target else target,
             _assigned={},
+            _changed={},
+            _before_access=None,
             _seed=None,
             _length=0,
             _has_limit=limit is not None,
@@ -56,19 +67,24 @@ class OldApiEnv:
             **{"_max_episode_steps": limit} if limit else {},
         )
 
-    def reset(self, *, seed: int | None = None, **options: Any) -> Any:
+    def reset(self, *arguments: Any, seed: int | None = None, **options: Any) -> Any:
+        self._note_changes()
         if self.on_reset:
             self.on_reset()
         if seed is not None:
             self.seed(seed)
         options |= {} if self._seed is None else {"seed": self._seed}
         self._seed, self._length, self.was_cut = None, 0, False
-        result = self._raw.reset(**options)
+        result = self._raw.reset(*arguments, **options)
         has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         return result[0] if has_info else result
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, Any]:
-        observation, reward, *flags, info = self._raw.step(action)
+    def step(self, *arguments: Any, **options: Any) -> tuple[Any, ...]:
+        self._note_changes()
+        result = self._raw.step(*arguments, **options)
+        if len(result) not in (4, 5):
+            return result  # An API of the user's own, which their loop expects.
+        observation, reward, *flags, info = result
         self._length += 1
         is_cut = isinstance(info, dict) and bool(info.get("TimeLimit.truncated"))
         terminated, truncated = flags if len(flags) == 2 else (flags[0] and not is_cut, is_cut)
@@ -87,12 +103,16 @@ class OldApiEnv:
             self._raw.seed(seed)
         return [seed]
 
-    def render(self, mode: str = "human", **options: Any) -> Any:
+    def render(self, *arguments: Any, **options: Any) -> Any:
         raw, inner = self._raw, layers_of(self._raw)[-1]
-        if hasattr(inner, "render") and "mode" in parameters_of(inner.render):
-            return raw.render(mode=mode, **options)
-        if not isinstance(inner, gymnasium.Env) or inner.render_mode is not None:
-            return raw.render() if hasattr(raw, "render") else None
+        if not hasattr(raw, "render"):
+            return None
+        own = parameters_of(getattr(inner, "render", raw.render))
+        mode = options.get("mode", arguments[0] if arguments else "human")
+        if own or not isinstance(inner, gymnasium.Env) or inner.render_mode is not None:
+            if "mode" not in own:
+                options.pop("mode", None)
+            return raw.render(*arguments if own else (), **options)
         # Gymnasium wants to be told when the env is made, and then draws at every step.
         if mode == "human" and not (self._can_render and _has_screen()):
             return None
@@ -123,6 +143,8 @@ class OldApiEnv:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_raw" not in vars(self):
             raise AttributeError(name)
+        if not name.endswith("_space") and self._before_access is None and self.is_remade:
+            self._before_access = [dict(_state_of(layer)) for layer in layers_of(self._raw)]
         if name == "env" and not hasattr(self._raw, "env"):
             return self._raw  # As in `env.env`, which reached through the old time limit.
         # Gymnasium's wrappers no longer pass attributes on.
@@ -144,24 +166,42 @@ class OldApiEnv:
     def __repr__(self) -> str:
         return f"<old Gym API around {self._raw!r}>"
 
-    def recipe(self) -> tuple[Any, dict[str, Any]]:
-        """What `remade` takes: how it was made, or the instance, and what was assigned since."""
-        return self._maker or self._raw, self._assigned
+    @property
+    def is_remade(self) -> bool:
+        """Whether an actor makes its own. A copy might share this one's port or session."""
+        return self._maker is not None
+
+    def recipe(self) -> Recipe:
+        self._note_changes()
+        return self._maker or self._raw, self._assigned, self._changed
 
     @classmethod
-    def remade(cls, recipe: tuple[Any, dict[str, Any]], index: int, seed: int) -> "OldApiEnv":
-        env = cls(recipe[0], index)
-        for name, value in recipe[1].items():
+    def remade(cls, recipe: Recipe, index: int, seed: int) -> "OldApiEnv":
+        maker, assigned, changed = recipe
+        env = cls(maker, index)
+        for (depth, name), value in changed.items():
+            setattr(layers_of(env._raw)[depth], name, value)
+        for name, value in assigned.items():
             setattr(env, name, value)
         env.reseed(seed)
         return env
+
+    def _note_changes(self) -> None:
+        """Only those between the user's reaching into the env and its next step or reset."""
+        if (before := self._before_access) is None:
+            return
+        self._before_access = None
+        for depth, (layer, earlier) in enumerate(zip(layers_of(self._raw), before, strict=False)):
+            for name, value in _state_of(layer).items():
+                if name not in earlier or earlier[name] is not value:
+                    self._changed[depth, name] = value
 
     def reseed(self, seed: int) -> None:
         """A copy would otherwise play the same episodes as the others."""
         self.seed(seed)
         rng = np.random.default_rng(seed)
         for layer in layers_of(self._raw):
-            for name, value in list(getattr(layer, "__dict__", {}).items()):
+            for name, value in list(_state_of(layer).items()):
                 if isinstance(value, np.random.Generator):
                     bits = value.bit_generator
                     bits.state = type(bits)(rng.integers(2**31)).state
@@ -171,6 +211,10 @@ class OldApiEnv:
 
 def as_old_api(env: Any) -> OldApiEnv:
     return env if isinstance(env, OldApiEnv) else OldApiEnv(env)
+
+
+def _state_of(layer: Any) -> dict[str, Any]:
+    return getattr(layer, "__dict__", {})
 
 
 def _has_screen() -> bool:

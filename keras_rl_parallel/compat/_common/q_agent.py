@@ -60,6 +60,8 @@ class QAgent(Shippable, abc.ABC):
     def target_model(self, model: keras.Model) -> None:
         if not self._link:
             self._trainer.targets = [model]
+            if not self._trainer.engine:  # Nothing is learned yet, so this is its construction.
+                self._trainer.move_targets(1)
 
     @property
     def memory(self) -> TransitionMemory:
@@ -81,8 +83,9 @@ class QAgent(Shippable, abc.ABC):
 
     @property
     def _trainer(self) -> Trainer:
-        is_outdated = self._built_for not in (None, self._model_settings)
-        if not self._link and (self._built is None or (is_outdated and not self._built.engine)):
+        if self._built and not self._link and self._built_for not in (None, self._model_settings):
+            self._built, self._built_for = None if self._built.is_untouched else self._built, None
+        if self._built is None:
             self.model = self._build_model()
             self._built_for = self._model_settings
         assert self._built is not None

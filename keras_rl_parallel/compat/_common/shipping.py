@@ -10,14 +10,15 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from keras_rl_parallel.actors.script import Link
+from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.compat._common.memory import TransitionMemory
 from keras_rl_parallel.compat._common.old_env import OldApiEnv
 from keras_rl_parallel.compat._common.trainer import Acting, Trainer
+from keras_rl_parallel.envs.checked import layers_of
 from keras_rl_parallel.envs.observations import ObservationSpec
 from keras_rl_parallel.envs.spaces import Spaces
 
@@ -137,7 +138,7 @@ def ship(
     return pickle.dumps(functools.partial(_start_copy, payload))
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(pickling.Pickler):
     def __init__(
         self,
         file: io.BytesIO,
@@ -154,6 +155,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         absent = [*trainer.models[1:], *trainer.made_targets, *left_out]
         self._reductions: dict[int, Any] = {
             **{id(value): (_Absent, (f"a {type(value).__name__}",)) for value in absent},
+            **{
+                id(layer): (_layer_of, (env, depth))
+                for env in vars(agent).values()
+                if isinstance(env, OldApiEnv) and env.is_remade
+                for depth, layer in enumerate(layers_of(env.original))
+            },
             id(agent): (object.__new__, (type(agent),), state | {"_link": link}),
             id(trainer): (ActingTrainer, (link, trainer.spaces, trainer.models, targets)),
             id(trainer.models[0]): (ActingModel, (link, trainer.spaces.observation)),
@@ -177,6 +184,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _remade_env(link: Link, recipe: Any) -> OldApiEnv:
     return OldApiEnv.remade(recipe, link.index, link.seed)
+
+
+def _layer_of(env: OldApiEnv, depth: int) -> Any:
+    """For an attribute such as `self.game = self.env.unwrapped`."""
+    return layers_of(env.original)[depth]
 
 
 def _start_copy(payload: bytes, link: Link) -> None:

@@ -79,6 +79,7 @@ class Trainer:
         self.agenda: Agenda | None = None  # Set while actors run.
         self._targets: list[keras.Model] | None = None
         self._target_weights = [model.get_weights() for model in models]  # Until either is made.
+        self._first_weights = [array for arrays in self._target_weights for array in arrays]
         self._direct: DirectUpdates | None = None
         self._dials: Dials | None = None
         self._gathered: list[tuple[Rule, Dials, TransitionMemory]] = []
@@ -108,6 +109,12 @@ class Trainer:
                 )
         self._run_gathered()
         self._targets, self._direct = models, None
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether the models' weights are still their first, so that nothing is lost with them."""
+        now = [array for model in self.models for array in model.get_weights()]
+        return not self.engine and all(map(np.array_equal, now, self._first_weights))
 
     @property
     def made_targets(self) -> list[keras.Model]:

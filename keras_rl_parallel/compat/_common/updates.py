@@ -81,7 +81,9 @@ class DialledUpdate(Update):
 
     def _measured(self, targets: Any, q: Any) -> tuple[Any, dict[str, Any]]:
         def each(measure: Measure) -> Any:
-            return tf.broadcast_to(tf.cast(measure(targets, q), tf.float32), tf.shape(q)[:1])
+            value = tf.cast(measure(targets, q), tf.float32)
+            value = tf.reduce_mean(value, axis=list(range(1, len(value.shape))))
+            return tf.broadcast_to(value, tf.shape(q)[:1])
 
         values = {f"metric_{n}": each(metric) for n, metric in enumerate(self._rule.metrics)}
         loss = self._rule.loss

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import weakref
@@ -152,8 +153,6 @@ class DQNAgent(QAgent):
             self._decay_epsilon(
                 steps if len(memory) == memory.maxlen and room > 0 else min(steps, room)
             )
-        if self._link and done:
-            self._link.call("epsilon", self._link.step, self.epsilon, self._explore_probability)
 
     def replay(self, done: Any = None) -> None:
         """One update, if enough is remembered. `done` is ignored."""
@@ -288,8 +287,12 @@ class DQNAgent(QAgent):
     @property
     def _is_first_form(self) -> bool:
         """Whether exploration is that of tutorials 01 to 03, whose `act` takes only the state."""
-        own = type(self).act
-        return not self._acts_by_step or (own is not DQNAgent.act and len(parameters_of(own)) < 3)
+        return not (self._acts_by_step and self._act_takes_step)
+
+    @functools.cached_property
+    def _act_takes_step(self) -> bool:
+        second = list(parameters_of(type(self).act).values())[2:3]
+        return any(p.name == "decay_step" or p.default is p.empty for p in second)
 
     @property
     def _decay_rate(self) -> float:
@@ -314,7 +317,7 @@ class DQNAgent(QAgent):
             self.epsilon *= factor
 
     def _act_in_own_form(self, state: Any, decay_step: int) -> tuple[int, float]:
-        if self._variant < 4 or len(parameters_of(self.act)) < 2:
+        if self._variant < 4 or not self._act_takes_step:
             return self.act(state), self.epsilon
         return self.act(state, decay_step)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from keras_rl_parallel.actors.script import Link
@@ -26,9 +27,16 @@ def run_parallel(agent: DQNAgent, given: dict[str, Any]) -> History:
     engine = agent._trainer.prepare(agent._current_rule, agent._dials.gamma)
     host = _Host(agent, engine, limit)
     try:
-        return host.run(agent._used_memory.replay, str(agent.env_name), arguments)
+        history = host.run(agent._used_memory.replay, str(agent.env_name), arguments)
     finally:
         agent._plot.draw()
+    if history.stop_reason not in ("episodes", "returned"):
+        warnings.warn(
+            f"The run ended ({history.stop_reason}) before `run` returned, so what follows its "
+            "loop, such as a `save`, was skipped. The agent holds the result: save it yourself.",
+            stacklevel=3,
+        )
+    return history
 
 
 def _stock() -> type[DQNAgent]:
@@ -43,6 +51,7 @@ class _Host(Host):
         self._agent = agent
         self._limit = limit
         self._epsilon_step = 0
+        self._plotted = len(agent.scores)
         engine.epsilon = lambda: agent._explore_probability
 
     def script(self) -> bytes:
@@ -56,6 +65,7 @@ class _Host(Host):
         return {
             "epsilon": float(agent.epsilon),
             "explore_probability": float(agent._explore_probability),
+            "plotted": self._plotted,
             "scores": [score if type(score) is int else float(score) for score in agent.scores],
             "episodes": [int(episode) for episode in agent.episodes],
             "average": [float(average) for average in agent.average],
@@ -64,6 +74,7 @@ class _Host(Host):
     def set_state(self, state: Any) -> None:
         agent = self._agent
         agent.epsilon, agent._explore_probability = state["epsilon"], state["explore_probability"]
+        self._plotted = state["plotted"]
         for name in ("scores", "episodes", "average"):
             getattr(agent, name)[:] = state[name]
 
@@ -77,7 +88,8 @@ class _Host(Host):
             case "epsilon", (step, *values) if step >= self._epsilon_step:
                 self._epsilon_step, (agent.epsilon, agent._explore_probability) = step, values
             case "PlotModel", (score, more, keywords):
-                agent.PlotModel(score, len(agent.scores), *more, **keywords)
+                self._plotted += 1
+                agent.PlotModel(score, self._plotted - 1, *more, **keywords)
             case "save", (given, keywords):
                 save = functools.partial(agent.save, *given, **keywords)
                 self._save_in_turn(repr((*given, *keywords.values())), save)
@@ -94,8 +106,12 @@ class _Host(Host):
 def _run_in_actor(limit: int | None, agent: Any, link: Link) -> None:
     """`PlotModel` and `save` run in the calling process, also as a subclass has them."""
 
-    def plot(score: Any, episode: int, *more: Any, **keywords: Any) -> str:
+    def end_episode() -> None:
         link.end_episode()
+        link.call("epsilon", link.step, agent.epsilon, agent._explore_probability)
+
+    def plot(score: Any, episode: int, *more: Any, **keywords: Any) -> str:
+        end_episode()
         link.call("PlotModel", score, more, keywords)
         return _stock().PlotModel(agent, score, episode)
 
@@ -110,8 +126,9 @@ def _run_in_actor(limit: int | None, agent: Any, link: Link) -> None:
     agent.PlotModel = plot
     agent.save = lambda *given, **keywords: link.call("save", given, keywords)
     agent.EPISODES = agent.EPISODES if link.episodes is None else link.episodes
-    agent.env.on_reset = link.end_episode
+    agent.env.on_reset = end_episode
     if limit:
         agent.env.limit_episodes(limit)
     with contextlib.closing(agent.env):
         agent.run()
+    end_episode()

@@ -49,7 +49,7 @@ def fit_in_actors(
     engine = agent._trainer.prepare(agent._current_rule, agent.gamma)
     engine._state = RunState(engine.seed)  # Each `fit` counts its steps from 0.
     engine._experience = None
-    told, history = agent._begin(hooks, old_env, {"nb_steps": arguments["steps"]})
+    told, history = agent._begin(hooks, _EnvInActors(), {"nb_steps": arguments["steps"]})
     relay = _Relay(agent, told)
     host = _Host(agent, engine, functools.partial(_train_in_actor, old_env, terms, limit))
     did_abort = False
@@ -86,6 +86,23 @@ def _refuse_what_needs_the_env(agent: ReplayAgent, hooks: list[Any]) -> None:
             f"{', '.join(needs)} needs the env in this process, but with `actors` it runs in "
             "others. Leave out one or the other. Hooks for episodes work with both."
         )
+
+
+class _EnvInActors:
+    """What a callback has for its `env`."""
+
+    @property
+    def original(self) -> Any:
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"A callback uses the env's `{name}`, which needs the env in this process. With "
+            "`actors` it runs in others: leave that out, or move this into the env or a wrapper."
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.__getattr__(name)
 
 
 class _Host(Host):
@@ -152,7 +169,7 @@ class _SharedStep(callbacks.Callback):
     def __init__(self, agent: Any, link: Link) -> None:
         self._agent, self._link = agent, link
 
-    def on_step_begin(self, step: int, logs: Logs) -> None:
+    def on_step_begin(self, step: int, logs: Any = None) -> None:
         self._link.begin_step()
         self._agent.step = self._link.step
         if isinstance(

@@ -46,21 +46,21 @@ class Callback:
     def set_params(self, params: Logs) -> None:
         self.params = params
 
-    def on_train_begin(self, logs: Logs) -> None: ...
+    def on_train_begin(self, logs: Any = None) -> None: ...
 
-    def on_train_end(self, logs: Logs) -> None: ...
+    def on_train_end(self, logs: Any = None) -> None: ...
 
-    def on_episode_begin(self, episode: int, logs: Logs) -> None: ...
+    def on_episode_begin(self, episode: int, logs: Any = None) -> None: ...
 
-    def on_episode_end(self, episode: int, logs: Logs) -> None: ...
+    def on_episode_end(self, episode: int, logs: Any = None) -> None: ...
 
-    def on_step_begin(self, step: int, logs: Logs) -> None: ...
+    def on_step_begin(self, step: int, logs: Any = None) -> None: ...
 
-    def on_step_end(self, step: int, logs: Logs) -> None: ...
+    def on_step_end(self, step: int, logs: Any = None) -> None: ...
 
-    def on_action_begin(self, action: Any, logs: Logs) -> None: ...
+    def on_action_begin(self, action: Any, logs: Any = None) -> None: ...
 
-    def on_action_end(self, action: Any, logs: Logs) -> None: ...
+    def on_action_end(self, action: Any, logs: Any = None) -> None: ...
 
     def _set_env(self, env: Any) -> None:
         self.env = env
@@ -92,17 +92,17 @@ class CallbackList:
 
 
 class Visualizer(Callback):
-    def on_action_end(self, action: Any, logs: Logs) -> None:
+    def on_action_end(self, action: Any, logs: Any = None) -> None:
         self.env.render(mode="human")
 
 
 class TestLogger(Callback):
     __test__ = False  # For pytest, in a user's suite that imports it.
 
-    def on_train_begin(self, logs: Logs) -> None:
+    def on_train_begin(self, logs: Any = None) -> None:
         print(f"Testing for {self.params['nb_episodes']} episodes ...")
 
-    def on_episode_end(self, episode: int, logs: Logs) -> None:
+    def on_episode_end(self, episode: int, logs: Any = None) -> None:
         reward, steps = logs["episode_reward"], logs["nb_steps"]
         print(f"Episode {episode + 1}: reward: {reward:.3f}, steps: {steps}")
 
@@ -110,11 +110,11 @@ class TestLogger(Callback):
 class _MetricLogger(Callback):
     """Gathers the metrics of steps, and times them."""
 
-    def on_train_begin(self, logs: Logs) -> None:
+    def on_train_begin(self, logs: Any = None) -> None:
         self._began_at = time.monotonic()
         self._take_means()
 
-    def on_step_end(self, step: int, logs: Logs) -> None:
+    def on_step_end(self, step: int, logs: Any = None) -> None:
         self._metrics.append(logs["metrics"])
 
     def _on_actors_progress(self, step: int, metrics: list[float]) -> None:
@@ -135,11 +135,11 @@ class _MetricLogger(Callback):
 class _TrainLogger(_MetricLogger):
     _steps_done = 0
 
-    def on_train_begin(self, logs: Logs) -> None:
+    def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
         print(f"Training for {self.params['nb_steps']} steps ...")
 
-    def on_train_end(self, logs: Logs) -> None:
+    def on_train_end(self, logs: Any = None) -> None:
         print(f"done, took {time.monotonic() - self._began_at:.3f} seconds")
 
     def _print(self, parts: list[str], steps: int) -> None:
@@ -152,7 +152,7 @@ class _TrainLogger(_MetricLogger):
 
 
 class TrainEpisodeLogger(_TrainLogger):
-    def on_episode_end(self, episode: int, logs: Logs) -> None:
+    def on_episode_end(self, episode: int, logs: Any = None) -> None:
         self._steps_done, steps = logs["nb_steps"], logs["nb_episode_steps"]
         reward = f"episode reward: {logs['episode_reward']:.3f}"
         self._print([f"episode: {episode + 1}", f"episode steps: {steps}", reward], steps)
@@ -164,19 +164,19 @@ class TrainIntervalLogger(_TrainLogger):
     def __init__(self, interval: int = 10_000) -> None:
         self.interval = whole(1).check("interval", interval)
 
-    def on_train_begin(self, logs: Logs) -> None:
+    def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
         self._steps_done, self._rewards = 0, list[float]()
 
-    def on_episode_end(self, episode: int, logs: Logs) -> None:
+    def on_episode_end(self, episode: int, logs: Any = None) -> None:
         self._rewards.append(logs["episode_reward"])
 
-    def on_step_end(self, step: int, logs: Logs) -> None:
+    def on_step_end(self, step: int, logs: Any = None) -> None:
         if len(self._metrics) == self.interval:  # Only now is its last episode's end known.
             self._report()
         super().on_step_end(step, logs)
 
-    def on_train_end(self, logs: Logs) -> None:
+    def on_train_end(self, logs: Any = None) -> None:
         if self._metrics:
             self._report()
         super().on_train_end(logs)
@@ -199,14 +199,14 @@ class FileLogger(_MetricLogger):
         self.interval = whole(1).or_(None).check("interval", interval)
         self.data: dict[str, list[Any]] = {}
 
-    def on_episode_end(self, episode: int, logs: Logs) -> None:
+    def on_episode_end(self, episode: int, logs: Any = None) -> None:
         means, seconds = self._take_means()
         for name, value in {**means, **logs, "episode": episode, "duration": seconds}.items():
             self.data.setdefault(name, []).append(np.asarray(value).tolist())
         if self.interval and episode % self.interval == 0:
             self.save_data()
 
-    def on_train_end(self, logs: Logs) -> None:
+    def on_train_end(self, logs: Any = None) -> None:
         self.save_data()
 
     def save_data(self) -> None:
@@ -222,10 +222,10 @@ class ModelIntervalCheckpoint(Callback):
         self.interval = whole(1).check("interval", interval)
         self.total_steps = 0
 
-    def on_train_begin(self, logs: Logs) -> None:
+    def on_train_begin(self, logs: Any = None) -> None:
         self._run_steps = 0
 
-    def on_step_end(self, step: int, logs: Logs) -> None:
+    def on_step_end(self, step: int, logs: Any = None) -> None:
         self._advance(1, logs)
 
     def _on_actors_progress(self, step: int, metrics: list[float]) -> None:

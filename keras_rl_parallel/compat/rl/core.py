@@ -178,7 +178,7 @@ class Agent(Shippable):
         if not self.compiled:
             raise RuntimeError(f"Call `compile(optimizer)` before `{method}`.")
 
-    def _begin(self, hooks: list[Any], env: OldApiEnv, params: Logs) -> tuple[CallbackList, Any]:
+    def _begin(self, hooks: list[Any], env: Any, params: Logs) -> tuple[CallbackList, Any]:
         told = CallbackList([*hooks, history := keras.callbacks.History()])
         told.set_model(self)
         told.set_params(params)

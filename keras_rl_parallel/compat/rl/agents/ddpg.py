@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_rl_parallel.agents.actor_critic import refuse_shared_weights
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.compat._common.files import Name, as_path
 from keras_rl_parallel.compat._common.trainer import Trainer
@@ -76,6 +77,7 @@ class DDPGAgent(ReplayAgent):
         self.critic_action_input_idx = places.index(True)
         self._trainer = Trainer([actor, critic])
         self._check_shapes()
+        refuse_shared_weights(actor, critic)
 
     @property
     def actor(self) -> keras.Model:
