@@ -126,7 +126,7 @@ def test_subclassed_model_of_the_wrong_shape_is_named():
     with pytest.raises(ValueError, match=r"\(None, 3\), a Q-value.*Received: \(None, 2\)"):
         small_agent("Acrobot-v1", model=Subclassed)
     (built := Subclassed())(CUES)
-    with pytest.raises(ValueError, match=r"(?s)inputs of shape \(None, 4\).*value 2"):
+    with pytest.raises(ValueError, match=r"(?s)one argument of shape \(None, 4\).*value 2"):
         small_agent("CartPole-v1", model=built)
 
 

@@ -387,6 +387,7 @@ class Agent(abc.ABC, Generic[Config]):
             # Without the targets if the user has set weights, so that the targets copy those.
             self._learner.load_weights(weights[: self._learner.trained_size if is_edited else None])
         self._state.latest = Snapshot(self._learner.weights(), self.history.updates)
+        self._show_latest()  # Now, or it would later overwrite what the user sets meanwhile.
         return self._learner, program
 
     @outside_any_scope()
