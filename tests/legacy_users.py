@@ -111,3 +111,10 @@ class Connected(Typical):
     def PlotModel(self, score, episode):
         self.plotted.append(episode)
         return super().PlotModel(score, episode)
+
+
+class Freezing(Typical):
+    def after_step(self, episode, step):
+        if step == 7 and not Path("froze").exists():
+            Path("froze").touch()
+            time.sleep(1000)

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 from helpers import Spy, weights_of
-from legacy_users import Connected, Fragile, Mistaken, Signals, Typical, Watched
+from legacy_users import Connected, Fragile, Freezing, Mistaken, Signals, Typical, Watched
 
 import keras_rl_parallel as krp
 from keras_rl_parallel.compat.pylessons import DQNAgent
@@ -91,6 +91,13 @@ def test_restarted_actors_play_what_is_left_of_their_shares():
         history = agent.run_parallel(actors=2, run_dir=None, verbose=0)
     assert history.restarts >= 2 and agent.episodes == list(range(10))
     assert history.history["episode_length"] == [5] * 10 and Path("final.h5").is_file()
+
+
+def test_actor_whose_loop_hangs_is_replaced():
+    agent = small(Freezing, episodes=3)
+    with pytest.warns(UserWarning, match="(?s)hung.*in after_step"):
+        history = agent.run_parallel(actors=1, step_timeout=1, run_dir=None, verbose=0)
+    assert history.restarts >= 1 and agent.episodes == [0, 1, 2]
 
 
 def test_exception_in_run_ends_it_with_the_users_traceback():

@@ -39,7 +39,7 @@ class Rule:
     loss: Any  # As `compile` takes it.
     batch_size: int
     bootstrap: str = "target"  # Or "online", or "double".
-    metrics: tuple[Measure, ...] = ()
+    metrics: tuple[tuple[str, Measure], ...] = ()
     follows_softly: bool = False  # Whether targets move after each update.
     action_input: int = 0  # Its place among the critic's inputs.
 
@@ -59,7 +59,7 @@ class DialledUpdate(Update):
         self._rule = rule
         self._dials = keras.Variable([0.0] * 4, trainable=False, name="dials")
         self._set: Dials | None = None
-        self.metrics = ("loss", *(f"metric_{n}" for n in range(len(rule.metrics))), "q")
+        self.metrics = ("loss", *(f"metrics/{name}" for name, _ in rule.metrics), "q")
 
     def set_dials(self, dials: Dials) -> None:
         if dials != self._set:
@@ -85,7 +85,7 @@ class DialledUpdate(Update):
             value = tf.reduce_mean(value, axis=list(range(1, len(value.shape))))
             return tf.broadcast_to(value, tf.shape(q)[:1])
 
-        values = {f"metric_{n}": each(metric) for n, metric in enumerate(self._rule.metrics)}
+        values = {f"metrics/{name}": each(metric) for name, metric in self._rule.metrics}
         loss = self._rule.loss
         loss = each(loss if isinstance(loss, Huber) else function_of(keras.losses.get(loss)))
         return loss, values | {"q": tf.reduce_max(q, axis=1)}

@@ -27,8 +27,7 @@ from keras_rl_parallel.storage.weights_file import write_weights_file
 class ReplayAgent(Agent, abc.ABC):
     _trainer: Trainer
     _optimizers: tuple[keras.Optimizer, ...] = ()
-    _metrics: tuple[Measure, ...] = ()
-    _metric_names: tuple[str, ...] = ()
+    _metrics: tuple[tuple[str, Measure], ...] = ()
 
     def __init__(
         self,
@@ -90,7 +89,7 @@ class ReplayAgent(Agent, abc.ABC):
     @property
     def metrics_names(self) -> list[str]:
         others = [name for each in self._observers for name in each.metrics_names]
-        return ["loss", *self._metric_names, "mean_q", *others]
+        return ["loss", *dict(self._metrics), "mean_q", *others]
 
     def process_state_batch(self, batch: Any) -> Any:
         return self._processor.process_state_batch(_windows.as_batch(batch))
@@ -130,8 +129,8 @@ class ReplayAgent(Agent, abc.ABC):
 
     def _compile(self, optimizers: Sequence[Any], metrics: Sequence[Any]) -> None:
         self._optimizers = tuple(map(keras.optimizers.get, optimizers))
-        self._metrics = tuple(function_of(keras.metrics.get(metric)) for metric in metrics)
-        self._metric_names = tuple(getattr(m, "__name__", getattr(m, "name", m)) for m in metrics)
+        named = {getattr(m, "__name__", getattr(m, "name", m)): m for m in metrics}
+        self._metrics = tuple((n, function_of(keras.metrics.get(m))) for n, m in named.items())
         self._trainer.move_targets(1)
         self.compiled = True
 
