@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from keras_rl_parallel.learner.runtime import hushed, is_loaded, tf
+from keras_rl_parallel.learner.runtime import hushed, is_loaded, tf, without_advice
 
 
 def resolve_strategy(strategy: Any) -> tf.distribute.Strategy:
@@ -84,7 +84,8 @@ def uses_gpu(strategy: tf.distribute.Strategy) -> bool:
 def _mirrored(devices: tuple[str, ...]) -> tf.distribute.Strategy:
     # The default collective ops clash between two strategies with different networks, and then
     # no TensorFlow op in the process works again.
-    with hushed(), outside_any_scope():
+    tf.get_logger()  # Its first call sets the level.
+    with hushed(), without_advice(), outside_any_scope():
         return tf.distribute.MirroredStrategy(
             list(devices), cross_device_ops=tf.distribute.ReductionToOneDevice()
         )

@@ -40,13 +40,11 @@ def hushed() -> Iterator[None]:
 @contextlib.contextmanager
 def without_advice() -> Iterator[None]:
     """Keras logs that .h5 is a legacy format at every save, and TensorFlow is as talkative."""
-    logger = logging.getLogger("absl")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
+    with contextlib.ExitStack() as undo:
+        for logger in map(logging.getLogger, ("absl", "tensorflow")):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
         yield
-    finally:
-        logger.setLevel(level)
 
 
 @contextlib.contextmanager
