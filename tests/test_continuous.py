@@ -94,12 +94,15 @@ def test_files_act_in_stock_keras_and_with_no_env(runs):
 
 
 def test_users_actor_and_critic_are_trained_in_place_and_come_back_from_a_file():
+    keras.utils.set_random_seed(0)
     actor = keras.Sequential([layers.Dense(32, "relu"), layers.Dense(2, "tanh")])
     inputs = [keras.Input((2,)), keras.Input((2,))]
     hidden = layers.Dense(48, "relu")(layers.Concatenate()(inputs))
     critic = keras.Model(inputs, layers.Dense(1)(hidden))
-    agent = krp.SAC(toy_envs.Aim, actor=actor, critic=critic, seed=0, **SMALL)
-    agent.fit(3000, actors=0, **QUIET)
+    # A long warm-up, so that the critic has also seen the bad action that it is asked about.
+    settings = SMALL | {"warmup_steps": 1500, "n_step": 1, "updates_per_step": 2}
+    agent = krp.SAC(toy_envs.Aim, actor=actor, critic=critic, seed=0, **settings)
+    agent.fit(2700, actors=0, mode="sync", **QUIET)
     assert_hits_the_marks(actor(CUES).numpy() * [0.5, 200] + [0.5, 100])
     values = critic([CUES[[0, 0]], np.float32([[0.6, -0.6], [-0.6, 0.6]])]).numpy().ravel()
     assert values[0] - values[1] == pytest.approx(2 * 1.2**2, abs=0.7)
