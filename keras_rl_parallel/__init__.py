@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from keras_rl_parallel.agents.loading import load
     from keras_rl_parallel.agents.sac import SAC, SACConfig
     from keras_rl_parallel.agents.td3 import TD3, TD3Config
+    from keras_rl_parallel.sweeps.result import SweepResult
+    from keras_rl_parallel.sweeps.start import sweep
     from keras_rl_parallel.training.results import Evaluation, History
 
 __all__ = [
@@ -31,10 +33,12 @@ __all__ = [
     "History",
     "RunError",
     "SACConfig",
+    "SweepResult",
     "TD3Config",
     "__version__",
     "callbacks",
     "load",
+    "sweep",
 ]
 
 # Imported on first use: every actor imports this package, and needs none of them.
@@ -50,6 +54,8 @@ _HOMES = {
     "Evaluation": "training.results",
     "History": "training.results",
     "load": "agents.loading",
+    "SweepResult": "sweeps.result",
+    "sweep": "sweeps.start",
 }
 
 if not TYPE_CHECKING:

@@ -3,6 +3,7 @@
 Only the two processes hold these pipes, so there is no port to guard and no /dev/shm to fill.
 """
 
+import os
 import pickle
 import struct
 from typing import IO, Any
@@ -23,6 +24,16 @@ def receive(pipe: IO[bytes]) -> Any:
     """The next message. Raises EOFError once the other side is gone."""
     (length,) = _LENGTH.unpack(_read(pipe, _LENGTH.size))
     return pickle.loads(_read(pipe, length))
+
+
+def take_pipes() -> tuple[IO[bytes], IO[bytes]]:
+    """In the child: move the channel off the standard streams, so that prints go to the log."""
+    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    outgoing.write(GREETING)
+    outgoing.flush()
+    return incoming, outgoing
 
 
 def await_greeting(pipe: IO[bytes]) -> None:

@@ -52,7 +52,7 @@ class _Sender:
 
 
 def main() -> None:
-    incoming, outgoing = _take_pipes()
+    incoming, outgoing = channel.take_pipes()
     faulthandler.enable()
     if hasattr(signal, "SIGUSR2"):
         faulthandler.register(signal.SIGUSR2)  # The run asks where a hung actor is stuck.
@@ -83,16 +83,6 @@ def _beat(sender: _Sender, worker: Worker | ScriptWorker) -> None:
         while not worker.dismissed:
             time.sleep(PULSE_SECONDS)
             sender.pulse(worker.calls)
-
-
-def _take_pipes() -> tuple[IO[bytes], IO[bytes]]:
-    """Move the channel off the standard streams, so that an env's prints go to the log."""
-    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    outgoing.write(channel.GREETING)
-    outgoing.flush()
-    return incoming, outgoing
 
 
 def _listen(incoming: IO[bytes], commands: _Commands, worker: Worker | ScriptWorker) -> None:

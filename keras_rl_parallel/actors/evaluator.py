@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from keras_rl_parallel.actors.info import pack_info
 from keras_rl_parallel.actors.messages import EvaluatedEpisode, EvaluationJob
 from keras_rl_parallel.common.randomness import GlobalRandomStream, seed_globals
 from keras_rl_parallel.envs.checked import CheckedEnv, blocked_of
@@ -59,13 +60,10 @@ def _play(job: EvaluationJob, envs: Sequence[CheckedEnv]) -> Iterator[_Turn]:
         taken, ended = len(playing), []
         for column in list(playing):
             env = envs[column]
-            observations[column], _, terminated, truncated, _ = env.step(actions[column])
+            observations[column], _, terminated, truncated, info = env.step(actions[column])
             over = terminated or truncated
             if over or env.episode_length >= job.cap:
                 seed = playing.pop(column)
-                ended.append(
-                    EvaluatedEpisode(
-                        job.evaluation, seed, env.episode_return, env.episode_length, not over
-                    )
-                )
+                outcome = env.episode_return, env.episode_length, not over, pack_info(info)
+                ended.append(EvaluatedEpisode(job.evaluation, seed, *outcome))
         yield taken, tuple(ended)

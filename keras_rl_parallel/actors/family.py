@@ -14,10 +14,10 @@ from keras_rl_parallel.common.machine import CLOSE_SECONDS
 MARKER = "KRP_ACTOR"
 
 
-def kill_family(marker: str, groups: Collection[int] = ()) -> None:
+def kill_family(marker: str, groups: Collection[int] = (), variable: str = MARKER) -> None:
     """Kill all other processes whose marker starts with `marker`, or that are in `groups`."""
     for _ in range(3):  # One may start another while we look.
-        doomed = [p for p in psutil.process_iter() if _belongs(p, marker, groups)]
+        doomed = _members(variable, marker, groups)
         for process in doomed:
             with contextlib.suppress(psutil.Error):
                 process.kill()
@@ -26,14 +26,25 @@ def kill_family(marker: str, groups: Collection[int] = ()) -> None:
         time.sleep(0.01)
 
 
-def _belongs(process: psutil.Process, marker: str, groups: Collection[int]) -> bool:
-    try:
-        if process.pid == os.getpid() or process.status() == psutil.STATUS_ZOMBIE:
+def await_family(variable: str, marker: str, seconds: float) -> None:
+    """Give processes that are ending so long, and then kill them."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and _members(variable, marker, ()):
+        time.sleep(0.1)
+    kill_family(marker, (), variable)
+
+
+def _members(variable: str, marker: str, groups: Collection[int]) -> list[psutil.Process]:
+    def belongs(process: psutil.Process) -> bool:
+        try:
+            if process.pid == os.getpid() or process.status() == psutil.STATUS_ZOMBIE:
+                return False
+            in_group = hasattr(os, "getpgid") and os.getpgid(process.pid) in groups
+            return in_group or process.environ().get(variable, "").startswith(marker)
+        except (psutil.Error, OSError):
             return False
-        in_group = hasattr(os, "getpgid") and os.getpgid(process.pid) in groups
-        return in_group or process.environ().get(MARKER, "").startswith(marker)
-    except (psutil.Error, OSError):
-        return False
+
+    return list(filter(belongs, psutil.process_iter()))
 
 
 def janitor() -> None:

@@ -95,6 +95,7 @@ class EvaluatedEpisode(NamedTuple):
     episode_return: float
     length: int
     capped: bool
+    pickled_info: dict[str, bytes] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

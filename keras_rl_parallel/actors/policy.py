@@ -67,6 +67,18 @@ class NumpyProgram:
 
 
 @dataclasses.dataclass(frozen=True)
+class BlankProgram:
+    """No model, for exploration that takes no notice of one."""
+
+    outputs: int
+    weight_count: int = 0
+    notice: str = ""
+
+    def bind(self, weights: Array) -> Forward:
+        return lambda observations: np.zeros((len(observations), self.outputs), np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
 class Policy:
     """A program with its weights, as sent to actors."""
 

@@ -16,7 +16,12 @@ from keras_rl_parallel.actors.messages import Command, Failure, Report, Setup, S
 from keras_rl_parallel.actors.process import Janitor, ProcessActor
 from keras_rl_parallel.actors.seat import Seat
 from keras_rl_parallel.actors.watchdog import Watchdog
-from keras_rl_parallel.common.machine import CLOSE_SECONDS, tree_cpu_seconds, tree_memory
+from keras_rl_parallel.common.machine import (
+    CLOSE_SECONDS,
+    tree_cpu_seconds,
+    tree_is_running,
+    tree_memory,
+)
 from keras_rl_parallel.envs.indices import IndexLease
 from keras_rl_parallel.envs.registry import export_registrations
 from keras_rl_parallel.envs.source import CannotCopy
@@ -119,11 +124,11 @@ class ActorPool:
         """Add an event from any thread, so that the run has one queue to wait on."""
         self._events.put(event)
 
-    def receive(self) -> object | None:
+    def receive(self, wait: float = _LOOK_SECONDS) -> object | None:
         """The next event, or None after a short wait."""
         self._supervise()
         if not self._ready:
-            event = self._next_event()
+            event = self._next_event(wait)
             if not isinstance(event, _Sent):
                 return event
             if event.life == event.seat.life:
@@ -136,6 +141,10 @@ class ActorPool:
     def cpu_seconds(self) -> float:
         """What the live actors and their children have computed for."""
         return sum(tree_cpu_seconds(actor.pid) for actor in self._processes())
+
+    def is_computing(self) -> bool:
+        """Whether an actor or its child wants a core just now, even if it has to wait for one."""
+        return any(tree_is_running(actor.pid) for actor in self._processes())
 
     def dismiss(self) -> None:
         """Let the actors start closing their envs."""
@@ -169,12 +178,12 @@ class ActorPool:
     def _processes(self) -> list[ProcessActor]:
         return [seat.actor for seat in self._seats if isinstance(seat.actor, ProcessActor)]
 
-    def _next_event(self) -> object | None:
+    def _next_event(self, wait: float) -> object | None:
         seat = self._seats[0]
         if isinstance(seat.actor, LocalActor) and seat.actor.has_work and self._events.empty():
             return _Sent(seat, seat.life, seat.actor.work())
         try:
-            return self._events.get(timeout=_LOOK_SECONDS)
+            return self._events.get(timeout=wait)
         except queue.Empty:
             return None
 

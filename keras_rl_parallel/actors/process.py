@@ -1,12 +1,10 @@
 """An actor in a process of its own, as the run sees it."""
 
 import contextlib
-import json
 import os
 import queue
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -16,37 +14,11 @@ from typing import IO
 
 from keras_rl_parallel.actors import channel, family
 from keras_rl_parallel.actors.messages import Command, Failure, Pulse, Setup
+from keras_rl_parallel.common.children import THREAD_VARIABLES, python_command
 from keras_rl_parallel.common.machine import CLOSE_SECONDS
 
-# A fresh interpreter: fork hangs once TensorFlow has started, and multiprocessing's spawn would
-# run the user's script again.
-_BOOTSTRAP = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
-    "from keras_rl_parallel.actors.{} import {} as main; main()"
-)
-_THREAD_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-    "TF_NUM_INTRAOP_THREADS",
-    "TF_NUM_INTEROP_THREADS",
-)
 _LOG_TAIL_BYTES = 3000
 _PACKAGE = str(Path(__file__).parent.parent)
-
-
-def _command(module: str, function: str) -> list[str]:
-    paths = [str(Path(path).absolute()) for path in sys.path]
-    return [
-        sys.executable,
-        "-P",
-        "-u",
-        "-c",
-        _BOOTSTRAP.format(module, function),
-        json.dumps(paths),
-    ]
 
 
 class Janitor:
@@ -55,7 +27,7 @@ class Janitor:
     def __init__(self, marker: str) -> None:
         self.marker = marker
         self._process = subprocess.Popen(
-            _command("family", "janitor"),
+            python_command("actors.family", "janitor"),
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -90,7 +62,7 @@ class ProcessActor:
         self._log: IO[bytes] = log.open("a+b") if log else tempfile.TemporaryFile()  # noqa: SIM115
         self._log_start = self._log.seek(0, os.SEEK_END)
         self._process = subprocess.Popen(
-            _command("entry", "main"),
+            python_command("actors.entry", "main"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -146,7 +118,7 @@ class ProcessActor:
             "TF_CPP_MIN_LOG_LEVEL": "3",
             "PYTHONHASHSEED": "0",  # An env that iterates over a set must repeat in sync mode.
             **os.environ,
-            **dict.fromkeys(_THREAD_VARIABLES, "1"),
+            **dict.fromkeys([*THREAD_VARIABLES, "TF_NUM_INTEROP_THREADS"], "1"),
             "CUDA_VISIBLE_DEVICES": "-1",
             family.MARKER: self._marker,
         }
@@ -183,7 +155,7 @@ class ProcessActor:
             lines = self._log.read().decode(errors="replace").strip().splitlines()
             tail = "\n".join(_without_our_threads(lines))
             output = f" Its last output:\n\n{tail}" if tail else ""
-            ending = _ending(code)
+            ending = describe_exit(code, "the env")
             if self._hung_for is not None:
                 ending = (
                     f"hung for {self._hung_for:.0f} s and was killed. If the env is only slow, "
@@ -198,8 +170,8 @@ def _without_our_threads(lines: list[str]) -> list[str]:
     return [line for line in lines if line and not any(part in line for part in ours)]
 
 
-def _ending(code: int) -> str:
+def describe_exit(code: int, task: str) -> str:
     if code >= 0:
-        return f"exited with code {code} while running the env"
+        return f"exited with code {code} while running {task}"
     hint = ", perhaps for lack of memory" if code == -9 else ""
     return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"

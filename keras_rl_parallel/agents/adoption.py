@@ -14,6 +14,10 @@ from keras_rl_parallel.learner.runtime import keras, tf
 Shape = tuple[int, ...]
 
 
+class Misfit(ValueError):
+    """An algorithm or a model is not made for the env's spaces."""
+
+
 def adopt(
     given: Any,
     role: str,
@@ -35,14 +39,14 @@ def adopt(
             output = bound(bound.blank_inputs())
         except Exception as error:
             expected = _natural(spec, action_size)([(None, *shape) for shape in bound.shapes])
-            raise ValueError(
+            raise Misfit(
                 f"The {role} cannot be called on one argument of shape {expected}:\n\n"
                 f"{users_traceback(error)}"
             ) from None
     shapes = [(None, *tensor.shape[1:]) for tensor in tf.nest.flatten(output)]
     if tf.nest.is_nested(output) or shapes[0][1:] not in outputs:
         expected = "; or ".join(f"{(None, *shape)}, {what}" for shape, what in outputs.items())
-        raise ValueError(
+        raise Misfit(
             f"Expected the {role}'s output shape to be {expected}. "
             f"Received: {shapes if tf.nest.is_nested(output) else shapes[0]}"
         )
@@ -71,7 +75,7 @@ def bind(
         _takes(tensor.shape[1:], shapes[i]) for tensor, i in zip(graph.inputs, order, strict=True)
     ):
         meaning = "[observation, action]" if action_size else "the env's observations"
-        raise ValueError(
+        raise Misfit(
             f"Expected the {role}'s input shape to be {natural([(None, *s) for s in shapes])}, "
             f"for {meaning}. Received: {graph.input_shape}"
         )

@@ -14,6 +14,7 @@ import numpy as np
 
 from keras_rl_parallel.actors.exploration import Exploration
 from keras_rl_parallel.actors.policy import Program
+from keras_rl_parallel.agents.adoption import Misfit
 from keras_rl_parallel.agents.config import AgentConfig, to_json
 from keras_rl_parallel.agents.experience import new_experience, normalizes, replay_capacity
 from keras_rl_parallel.agents.live_model import LiveModel
@@ -88,13 +89,7 @@ class Agent(abc.ABC, Generic[Config]):
         env = env if isinstance(env, InspectedEnv | Spaces) else EnvSource.of(env).inspect()
         self._env = env if isinstance(env, InspectedEnv) else None
         self._spaces: Spaces = self._env.spaces if self._env else env
-        if not isinstance(actions := self._spaces.action, self._action_type):
-            others = (
-                "`krp.SAC`, `krp.TD3` or `krp.DDPG`"
-                if isinstance(actions, BoxActions)
-                else "`krp.D3QN`"
-            )
-            raise ValueError(f"{self._algorithm} cannot take the actions {actions}. Use {others}.")
+        self._check_actions(self._spaces)
         self.config = self._config_type(**self._defaults_for(self._spaces) | dict(settings))
         self._normalizes = normalizes(self.config, self._spaces)
         if self._env:
@@ -108,6 +103,13 @@ class Agent(abc.ABC, Generic[Config]):
         self._built_model: LiveModel | None = None
         if model is not None:
             self._built_model = self._new_live_model(self._adopt_network(model))
+
+    @classmethod
+    def _check_actions(cls, spaces: Spaces) -> None:
+        if not isinstance(actions := spaces.action, cls._action_type):
+            is_box = isinstance(actions, BoxActions)
+            others = "`krp.SAC`, `krp.TD3` or `krp.DDPG`" if is_box else "`krp.D3QN`"
+            raise Misfit(f"{cls._algorithm} cannot take the actions {actions}. Use {others}.")
 
     @staticmethod
     @abc.abstractmethod
@@ -274,8 +276,7 @@ class Agent(abc.ABC, Generic[Config]):
                     "`eval_every` and `on_evaluation_end`, or pass `actors=1` to allow a second."
                 )
             options = dataclasses.replace(options, actors=self._state.single_env_actors)
-        exploration = self._acting(deterministic)
-        return evaluate(env, self._live_model.policy(), exploration, options)
+        return self._evaluate_on(env, options)
 
     def restore_best(self) -> Self:
         """Go back to the run's best weights, with their critics, targets and statistics."""
@@ -351,6 +352,14 @@ class Agent(abc.ABC, Generic[Config]):
         if batch_size:
             self.config = dataclasses.replace(self.config, batch_size=batch_size)
             self._strategy = self._strategy and self._fit_batch_to(self._strategy)
+
+    def _fix_terms(self, horizon: float, evaluation_cap: int) -> None:
+        """Set what the first budget otherwise would, for runs that are to be compared."""
+        self._state.horizon, self._state.evaluation_cap = horizon, evaluation_cap
+
+    def _evaluate_on(self, env: InspectedEnv, options: EvaluateOptions) -> Evaluation:
+        exploration = self._acting(options.deterministic)
+        return evaluate(env, self._live_model.policy(), exploration, options)
 
     def _acting(self, deterministic: bool) -> Exploration:
         self._show_latest()

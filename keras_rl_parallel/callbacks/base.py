@@ -32,7 +32,7 @@ class Callback:
         """
 
     def on_evaluation_end(self, logs: Logs) -> None:
-        """`logs` has `mean`, `std`, `ci95`, `returns`, `lengths`, `capped` and `step`."""
+        """`logs` has `mean`, `std`, `ci95`, `returns`, `lengths`, `infos`, `capped` and `step`."""
 
     def on_train_end(self, logs: Logs) -> None:
         """`logs` has `step`, `updates`, `seconds`, `stop_reason` and `error`, if one ended it."""
@@ -53,6 +53,16 @@ class RunView:
     stop_reason: str = "stop_training"
 
 
+@dataclasses.dataclass
+class SweepView:
+    """Internal: the same for a sweep."""
+
+    title: str
+    summary: Callable[[], list[str]]
+    picture: Callable[[], bytes | None]
+    stop_reason: str = "stop_training"
+
+
 @dataclasses.dataclass(frozen=True)
 class Progress:
     """Internal: where the run stands, and what happened since the last such report."""
@@ -68,6 +78,11 @@ class BuiltIn(Callback):
     """Internal: a callback that also sees the run itself."""
 
     _run: RunView
+
+    @property
+    def _suits_sweeps(self) -> bool:
+        """Whether `_run` may be a `SweepView`."""
+        return False
 
     def _check_run(self, *, has_folder: bool, evaluates: bool) -> None:
         """Called before anything is started or written, so it may refuse the run."""

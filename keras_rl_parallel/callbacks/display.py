@@ -1,11 +1,10 @@
 import collections
-import contextlib
 import statistics
 import sys
-from pathlib import Path
 
 from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress, RunView
 from keras_rl_parallel.common.screen import ProgressLine
+from keras_rl_parallel.common.text import short_path
 
 _RECENT_EPISODES = 20
 
@@ -30,7 +29,7 @@ class Display(BuiltIn):
         if logs["step"]:
             self._line.say(f"  going on from step {logs['step']:,}")
         if self._run.folder:
-            self._line.say(f"  run folder: {_short(self._run.folder.path)}")
+            self._line.say(f"  run folder: {short_path(self._run.folder.path)}")
 
     def on_episode_end(self, episode: int, logs: Logs) -> None:
         self._returns.append(logs["episode_return"])
@@ -73,12 +72,6 @@ def closing_lines(run: RunView, logs: Logs) -> list[str]:
     for best in run.ranking.candidates[:1]:
         score = "last weights" if best.score is None else f"{best.monitor} {best.score:.1f}"
         file = run.ranking.best_file
-        place = f", saved as {_short(file)}" if file and run.folder else ""
+        place = f", saved as {short_path(file)}" if file and run.folder else ""
         lines.append(f"Best model: {score.replace('_', ' ')} at step {best.step:,}{place}")
     return lines
-
-
-def _short(path: Path) -> Path:
-    with contextlib.suppress(ValueError):
-        return path.relative_to(Path.cwd())
-    return path

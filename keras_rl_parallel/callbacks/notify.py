@@ -6,11 +6,11 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from keras_rl_parallel.callbacks.base import BuiltIn, Logs
+from keras_rl_parallel.callbacks.base import BuiltIn, Logs, RunView, SweepView
 from keras_rl_parallel.callbacks.display import closing_lines
 from keras_rl_parallel.common.errors import users_traceback
 
@@ -27,7 +27,7 @@ class Notification(str):
 
 
 class Notify(BuiltIn):
-    """Reports the end or the failure of a run. A failure to report is only a warning.
+    """Reports the end or the failure of a run or a sweep. A failure to report is only a warning.
 
     Args:
         target: An Apprise URL, which is never shown, logged or stored, or a function that takes
@@ -49,16 +49,23 @@ class Notify(BuiltIn):
             # Only its type: the message may quote the URL.
             warnings.warn(f"The notification was not sent ({type(error).__name__}).", stacklevel=1)
 
+    @property
+    def _suits_sweeps(self) -> bool:
+        return True
+
     def _report(self, logs: Logs) -> Notification:
-        error, history = logs["error"], self.agent.history
-        ending = "failed" if error else "ended"
-        lines = [f"{self._run.title} {ending}", *closing_lines(self._run, logs)]
-        if history.restarts:
-            lines.append(f"Actors were restarted {history.restarts:,} times.")
+        error, run = logs["error"], cast(RunView | SweepView, self._run)
+        lines = [f"{run.title} {'failed' if error else 'ended'}"]
+        if isinstance(run, SweepView):
+            lines, curve = lines + run.summary(), run.picture()
+        else:
+            lines, curve = lines + closing_lines(run, logs), _draw_curve(self.agent.history)
+            if restarts := self.agent.history.restarts:
+                lines.append(f"Actors were restarted {restarts:,} times.")
         if error:
             lines += ["", users_traceback(error)[-_LONGEST_ERROR:]]
         report = Notification("\n".join(lines))
-        report.failed, report.curve = error is not None, _draw_curve(history)
+        report.failed, report.curve = error is not None, curve
         return report
 
 

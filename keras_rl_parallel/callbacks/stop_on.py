@@ -27,6 +27,10 @@ class StopOn(BuiltIn):
         self.value = NUMBER.check("value", int(value) if isinstance(value, bool) else value)
         self.window = whole(1).check("window", window)
 
+    @property
+    def _suits_sweeps(self) -> bool:
+        return self.criterion in ("evaluation", "seconds")
+
     def _check_run(self, *, has_folder: bool, evaluates: bool) -> None:
         if self.criterion == "evaluation" and not evaluates:
             raise ValueError(

@@ -60,10 +60,11 @@ def add_evaluate(commands: Any) -> None:
     parser.set_defaults(run=_evaluate, parser=parser)
 
 
-def add_agent_flags(parser: argparse.ArgumentParser) -> None:
+def add_agent_flags(parser: argparse.ArgumentParser, *, chooses_algorithm: bool = True) -> None:
     """Each setting once, in a group for the algorithms that have it."""
     help = "Default: d3qn for discrete actions, sac for continuous ones."
-    parser.add_argument("--algorithm", type=str.lower, choices=ALGORITHMS, help=help)
+    if chooses_algorithm:
+        parser.add_argument("--algorithm", type=str.lower, choices=ALGORITHMS, help=help)
     owners: dict[str, dict[str, Any]] = collections.defaultdict(dict)
     for name, algorithm in ALGORITHMS.items():
         for field in dataclasses.fields(algorithm._config_type):

@@ -11,6 +11,7 @@ from keras_rl_parallel.cli.commands import add_evaluate, add_train
 from keras_rl_parallel.cli.doctor import add_doctor
 from keras_rl_parallel.cli.flags import Parser
 from keras_rl_parallel.cli.status import add_status_and_stop
+from keras_rl_parallel.cli.sweep import add_sweep
 from keras_rl_parallel.common.errors import DivergenceError, EnvError, RunError
 from keras_rl_parallel.common.version import VERSION
 
@@ -21,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     add_train(commands)
     add_evaluate(commands)
+    add_sweep(commands)
     add_status_and_stop(commands)
     add_doctor(commands)
     arguments, unknown = parser.parse_known_args(argv)

@@ -6,19 +6,24 @@ from typing import Any
 
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.screen import ProgressLine
+from keras_rl_parallel.common.text import gist, printable
 from keras_rl_parallel.storage.journal import read_journal
 from keras_rl_parallel.storage.ownership import read_status, request_stop
 from keras_rl_parallel.storage.run_folder import RunFolder
+from keras_rl_parallel.sweeps.folder import SweepFolder
+from keras_rl_parallel.sweeps.views import screen
+from keras_rl_parallel.sweeps.views.leaderboard import title_of
 from keras_rl_parallel.training.checkpoint import newest_description
 
 _RECENT_FAULTS = 5
+_ROWS_PER_ENV = 20
 _STOP_SECONDS = 120
 
 
 def add_status_and_stop(commands: Any) -> None:
     for name, run, help in [
-        ("status", _status, "Show how a run is doing."),
-        ("stop", _stop, "Make a run checkpoint and end, and wait until it has."),
+        ("status", _status, "Show how a run or a sweep is doing."),
+        ("stop", _stop, "Make a run or a sweep checkpoint and end, and wait until it has."),
     ]:
         parser = commands.add_parser(name, help=help, description=help)
         parser.add_argument("run_dir", metavar="RUN_DIR")
@@ -27,7 +32,9 @@ def add_status_and_stop(commands: Any) -> None:
 
 def _read(folder: RunFolder) -> dict[str, Any]:
     if (status := read_status(folder)) is None:
-        raise RunError(f"{folder.path} holds no run. Pass the folder that has its config.json.")
+        raise RunError(
+            f"{folder.path} holds no run. Pass the folder that has config.json or sweep.json."
+        )
     return status
 
 
@@ -37,9 +44,15 @@ def _status(arguments: argparse.Namespace) -> None:
     detail = {
         "running": f"process {status.get('pid')}",
         "dead": f"last heard of {_when(status.get('time'))}; go on with --resume or resume=True",
-        "failed": _gist(status.get("error") or ""),
+        "failed": gist(status.get("error") or ""),
     }.get(status["state"], status.get("stop_reason"))
     say(f"state: {status['state']}" + (f" ({detail})" if detail else ""))
+    if (sweep := SweepFolder(folder)).holds_sweep:
+        if record := sweep.read():
+            say(printable(title_of(record)))
+            running = status.get("running", []) if status["state"] == "running" else []
+            screen.show(record, running, _ROWS_PER_ENV)
+        return
     if "step" in status:
         counts = f"step {status['step']:,}, {status['episodes']:,} episodes"
         say(f"progress: {status['fraction']:.0%}, {counts}")
@@ -52,7 +65,7 @@ def _status(arguments: argparse.Namespace) -> None:
     faults = read_journal(folder.faults)
     say(f"faults: {len(faults):,}")
     for fault in faults[-_RECENT_FAULTS:]:
-        say(f"  {_when(fault['time'])}, step {fault['step']:,}: {_gist(fault['message'])}")
+        say(f"  {_when(fault['time'])}, step {fault['step']:,}: {gist(fault['message'])}")
 
 
 def _stop(arguments: argparse.Namespace) -> None:
@@ -75,10 +88,3 @@ def _stop(arguments: argparse.Namespace) -> None:
 
 def _when(seconds: float | None) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds)) if seconds else "never"
-
-
-def _gist(message: str) -> str:
-    """The first line, which says where, and the last, which in a traceback says what."""
-    lines = [line.strip() for line in message.splitlines() if line.strip()]
-    gist = " ".join(lines[:1] + (lines[-1:] if "Traceback" in message else []))
-    return "".join(letter if letter.isprintable() else " " for letter in gist[:300])

@@ -1,8 +1,9 @@
 """How many cores and how much memory this process may really use."""
 
+import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -40,25 +41,23 @@ def free_memory() -> int:
 
 def tree_memory(pid: int) -> int:
     """Resident bytes of a process and its descendants."""
-    total = 0
-    try:
-        root = psutil.Process(pid)
-        for process in [root, *root.children(recursive=True)]:
-            total += process.memory_info().rss
-    except psutil.Error:
-        pass  # One ended meanwhile; an estimate will do.
-    return total
+    return int(_tree_sum(pid, lambda process: process.memory_info().rss))
 
 
 def tree_cpu_seconds(pid: int) -> float:
-    """Processor time of a process and its descendants."""
+    return _tree_sum(pid, lambda process: sum(process.cpu_times()[:4]))
+
+
+def tree_is_running(pid: int) -> bool:
+    return _tree_sum(pid, lambda process: process.status() == psutil.STATUS_RUNNING) > 0
+
+
+def _tree_sum(pid: int, read: Callable[[psutil.Process], float]) -> float:
     total = 0.0
-    try:
+    with contextlib.suppress(psutil.Error):  # One may end meanwhile; an estimate will do.
         root = psutil.Process(pid)
         for process in [root, *root.children(recursive=True)]:
-            total += sum(process.cpu_times()[:4])
-    except psutil.Error:
-        pass
+            total += read(process)
     return total
 
 

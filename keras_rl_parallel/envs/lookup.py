@@ -68,7 +68,7 @@ def _registered(env_id: str) -> registration.EnvSpec:
 def _import(origin: str) -> ModuleType:
     is_file = origin.endswith(".py")
     if is_file and not Path(origin).is_file():
-        raise ValueError(f"The env's file does not exist: {origin}")
+        raise ValueError(f"This file does not exist: {origin}")
     try:
         return _import_file(Path(origin)) if is_file else importlib.import_module(origin)
     except (Exception, SystemExit) as error:

@@ -4,20 +4,29 @@ import contextlib
 import dataclasses
 import itertools
 import json
-import re
 import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.common.text import file_stem
 from keras_rl_parallel.common.version import VERSION
 from keras_rl_parallel.storage.atomic import write_json
 
 FORMAT_VERSION = 1
 MODEL_FORMATS = ("keras", "h5")
 _CONFIG = "config.json"
-_RESULTS = (_CONFIG, "episodes.csv", "checkpoints", "best", "best.keras", "best.h5")
+SWEEP_FILE = "sweep.json"
+_RESULTS = (_CONFIG, SWEEP_FILE, "episodes.csv", "checkpoints", "best", "best.keras", "best.h5")
+
+
+def new_paths(name: str) -> Iterator[Path]:
+    """Names for a new folder under runs/, to be tried in turn."""
+    base = Path("runs", f"{file_stem(name, 60)}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()
+    yield base
+    yield from (base.with_name(f"{base.name}-{number}") for number in itertools.count(2))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +91,7 @@ class RunFolder:
     def claim(cls, path: Path) -> "RunFolder":
         """Make `path` this run's. Raises RunError if another run has it."""
         folder = cls.at(path)
-        if not folder._try_claim():
+        if not folder.try_claim():
             raise RunError(
                 f"{path} already holds a run or files that one would overwrite. To go on with "
                 "that run, pass `resume=True` (`--resume`); otherwise choose another `run_dir`."
@@ -92,11 +101,8 @@ class RunFolder:
     @classmethod
     def claim_new(cls, name: str) -> "RunFolder":
         """Claim a new folder under runs/."""
-        stem = re.sub(r"[^\w.-]+", "_", name)[-60:].lstrip("._-")
-        base = Path("runs", f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()
-        others = (base.with_name(f"{base.name}-{number}") for number in itertools.count(2))
-        folders = map(cls, itertools.chain([base], others))
-        return next(folder for folder in folders if folder._try_claim())
+        folders = map(cls, new_paths(name))
+        return next(folder for folder in folders if folder.try_claim())
 
     def write_config(self, config: dict[str, Any]) -> None:
         header = {"format_version": FORMAT_VERSION, "version": VERSION}
@@ -116,14 +122,14 @@ class RunFolder:
                 return self.best(format)
         raise RunError(f"{self.path} has no best.keras or best.h5. Pass a run's folder or model.")
 
-    def _try_claim(self) -> bool:
+    def try_claim(self, marker: str = _CONFIG) -> bool:
         try:
             if any((self.path / name).exists() for name in _RESULTS):
                 return False
             self.logs.mkdir(parents=True, exist_ok=True)
             # Exclusive creation settles a race between two runs.
             with contextlib.suppress(FileExistsError):
-                (self.path / _CONFIG).touch(exist_ok=False)
+                (self.path / marker).touch(exist_ok=False)
                 return True
             return False
         except OSError as error:

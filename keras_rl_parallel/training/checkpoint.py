@@ -95,6 +95,23 @@ def _save_new_rows(trainee: Trainee, files: CheckpointFiles, number: int) -> lis
     return segments
 
 
+def free_replay(folder: RunFolder) -> None:
+    """Keep all of the newest checkpoint but its replay. The run then warms up again if resumed."""
+    files, description = CheckpointFiles(folder.checkpoints), newest_description(folder)
+    if description is None:
+        return
+    number = files.newest()
+    if description["segments"]:
+        number += 1
+        arrays = files.read_arrays(description.pop("files")[0])
+        arrays.pop("priorities", None)
+        counts = description["limiter"].keys() & {"steps", "updates", "requested"}
+        description["limiter"] |= dict.fromkeys(counts, 0)
+        description |= {"segments": [], "rows": [0, 0]}
+        files.commit(number, description, [files.write_arrays(f"{number:06}", arrays)])
+    files.keep_only([number])
+
+
 def identity(trainee: Trainee, learner: Learner) -> dict[str, Any]:
     """What must be the same for a checkpoint to fit."""
     return {

@@ -80,7 +80,7 @@ class _Scorecard:
     def add(self, episode: EvaluatedEpisode) -> None:
         self.played.append(episode)
         if self._file:
-            append_to_journal(self._file, episode._asdict())
+            append_to_journal(self._file, episode._replace(pickled_info=None)._asdict())
 
 
 def _play(

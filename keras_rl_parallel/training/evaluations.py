@@ -6,6 +6,7 @@ import statistics
 import warnings
 from collections.abc import Iterable, Iterator
 
+from keras_rl_parallel.actors.info import unpack_info
 from keras_rl_parallel.actors.messages import EvaluatedEpisode, EvaluationJob
 from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.training.budget import Budget
@@ -33,6 +34,7 @@ def gather(episodes: Iterable[EvaluatedEpisode], wanted: int) -> Evaluation:
         [episode.length for episode in ordered],
         sum(episode.capped for episode in ordered),
         wanted - len(ordered),
+        [unpack_info(episode.pickled_info or {}) for episode in ordered],
     )
 
 

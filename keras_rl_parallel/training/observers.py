@@ -13,6 +13,17 @@ from keras_rl_parallel.training.interrupts import Interrupts
 from keras_rl_parallel.training.options import FitOptions
 
 
+def checked_callbacks(given: Iterable[Callback] | Callback | None) -> list[Callback]:
+    callbacks = list(given) if isinstance(given, Iterable) else [given] if given else []
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise TypeError(
+                "Expected each of `callbacks` to be an instance of "
+                f"`keras_rl_parallel.callbacks.Callback`. Received: {callback!r}"
+            )
+    return callbacks
+
+
 class Observers:
     """A user's callback may take long, so Ctrl-C is let into it."""
 
@@ -22,13 +33,7 @@ class Observers:
         options: FitOptions,
         interrupts: Interrupts,
     ) -> None:
-        users = list(given) if isinstance(given, Iterable) else [given] if given else []
-        for callback in users:
-            if not isinstance(callback, Callback):
-                raise TypeError(
-                    "Expected each of `callbacks` to be an instance of "
-                    f"`keras_rl_parallel.callbacks.Callback`. Received: {callback!r}"
-                )
+        users = checked_callbacks(given)
         has_folder = options.run_dir is not None
         best = [callback for callback in users if isinstance(callback, BestModels)]
         if len(best) > 1:

@@ -8,7 +8,7 @@ from keras_rl_parallel.training.options import FitOptions, given_or
 
 # Below these step times, the forward pass is a large part of a step, and worth batching.
 _ENVS_BY_STEP_SECONDS = ((100e-6, 64), (400e-6, 8))
-_SLOW_STEP_SECONDS = 5e-3
+SLOW_STEP_SECONDS = 5e-3
 _FORWARD_SECONDS = 25e-6
 _EPISODES_PER_ENV = 4
 _UNKNOWN_EPISODE_LENGTH = 250
@@ -16,8 +16,8 @@ CHUNK_SECONDS = 0.05
 # Actors run ahead of the learner by at most about this share of the budget.
 _LEAD_SHARE = 0.015
 # An actor that takes less of a core than this mostly waits, and several can share one.
-_WAITING_SHARE = 0.4
-_MAX_WAITING_ACTORS = 32
+WAITING_SHARE = 0.4
+MOST_WAITING_ACTORS = 32
 _SYNC_MAX_ACTORS = 8
 _SYNC_MAX_SEND_EVERY = 128
 
@@ -85,7 +85,7 @@ def _affordable_evaluation(facts: Facts, envs: int) -> tuple[int, float]:
         return 10, 4
     if envs > 1 and _useful_envs(facts) > 1:
         return 20, 0.5  # Such an actor outruns the learner, and has the time to spare.
-    return (3, 10) if facts.step_seconds > _SLOW_STEP_SECONDS else (10, 4)
+    return (3, 10) if facts.step_seconds > SLOW_STEP_SECONDS else (10, 4)
 
 
 def _envs_that_budget_allows(facts: Facts) -> int:
@@ -109,9 +109,9 @@ def _useful_actors(facts: Facts, envs: int) -> int:
     ) / facts.learner_seconds_per_step
     # The learner needs a core to itself unless it would mostly wait.
     cores = facts.cores if actors_per_learner > 2 * facts.cores else facts.cores - 1
-    if facts.busy_share < _WAITING_SHARE:
+    if facts.busy_share < WAITING_SHARE:
         sharing = int(0.8 * facts.cores / max(facts.busy_share, 0.01))
-        cores = max(facts.cores, min(sharing, _MAX_WAITING_ACTORS))
+        cores = max(facts.cores, min(sharing, MOST_WAITING_ACTORS))
     return max(1, min(math.ceil(1.5 * actors_per_learner), cores, facts.actors_that_fit))
 
 

@@ -74,7 +74,7 @@ class Recorder:
         logs = {"step": step, **{name: getattr(result, name) for name in names}}
         self._history.evaluations.append(logs)
         self._view.weights = weights
-        self._observers.evaluation(logs)
+        self._observers.evaluation(logs | {"infos": result.infos})
 
     def fault(self, fault: Fault, *, counts_episodes: bool) -> None:
         self._history.restarts += 1

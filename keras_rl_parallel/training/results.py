@@ -10,6 +10,12 @@ from typing import Any
 _SMALL_T = (12.706, 4.303, 3.182, 2.776, 2.571)
 
 
+def student_t(freedom: int) -> float:
+    """How many standard errors a 95% interval reaches to each side."""
+    series = 1.96 + 2.372 / freedom + 2.822 / freedom**2 + 2.556 / freedom**3
+    return _SMALL_T[freedom - 1] if freedom <= len(_SMALL_T) else series
+
+
 @dataclasses.dataclass
 class History:
     """A run so far, over all its calls to `fit`.
@@ -52,12 +58,14 @@ class Evaluation:
     Attributes:
         capped: How many episodes were stopped because they seemed never to end.
         missing: How many episodes are left out, because faults kept breaking them.
+        infos: Each episode's last `info`; empty for one that was read back from a `run_dir`.
     """
 
     returns: list[float]
     lengths: list[int]
     capped: int = 0
     missing: int = 0
+    infos: list[dict[str, Any]] = dataclasses.field(default_factory=list, compare=False)
 
     @property
     def mean(self) -> float:
@@ -73,9 +81,7 @@ class Evaluation:
         freedom = len(self.returns) - 1
         if not freedom:
             return math.inf
-        series = 1.96 + 2.372 / freedom + 2.822 / freedom**2 + 2.556 / freedom**3
-        t = _SMALL_T[freedom - 1] if freedom <= len(_SMALL_T) else series
-        return t * self.std / math.sqrt(freedom)
+        return student_t(freedom) * self.std / math.sqrt(freedom)
 
     def __repr__(self) -> str:
         return (

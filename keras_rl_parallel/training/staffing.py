@@ -7,6 +7,7 @@ import time
 
 from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.common import machine
+from keras_rl_parallel.common.text import counted
 from keras_rl_parallel.learner.loop import Learner
 from keras_rl_parallel.training.budget import Budget
 from keras_rl_parallel.training.options import FitOptions, given_or
@@ -101,15 +102,12 @@ class Staffer:
             self._pool.staff(actors, self.plan.envs_per_actor, self.plan.evaluation_envs)
 
     def describe(self) -> str:
-        def counted(count: int, one: str, many: str) -> str:
-            return f"{count} {one if count == 1 else many}"
-
         if self.plan is None:
             return ""
-        envs = counted(self.plan.envs_per_actor, "env", "envs")
+        envs = counted(self.plan.envs_per_actor, "env")
         processes = counted(self.plan.actors, "process", "processes")
         where = f"{envs} in this process" if self._pool.is_local else f"{processes} x {envs}"
-        steps = counted(self.plan.send_every, "step", "steps")
+        steps = counted(self.plan.send_every, "step")
         return f"{where}, sending every {steps}, {self._options.mode}"
 
     @property

@@ -49,6 +49,8 @@ class DQNAgent(QAgent):
         variant: The tutorial, 1 to 5, whose defaults to take. By default 4, or 1 with no env.
     """
 
+    _output_folder: Path | None = None  # Set by a sweep, whose trials all use the same names.
+
     def __init__(self, env_name: Any = None, *, variant: int | None = None) -> None:
         if self._link:  # An actor's copy has its attributes already.
             if "_env" not in vars(self):
@@ -177,7 +179,9 @@ class DQNAgent(QAgent):
         recent = self.scores[0 if self._variant == 2 else -_AVERAGED_EPISODES :]
         self.average.append(sum(recent) / len(recent))
         if not self._link:
-            self._plot.update(self._picture_name, self.episodes, self.scores, self.average)
+            self._plot.update(
+                self._output(self._picture_name), self.episodes, self.scores, self.average
+            )
             if episode + 1 >= self.EPISODES:
                 self._plot.draw()
         return str(self.average[-1])[:5]
@@ -185,7 +189,7 @@ class DQNAgent(QAgent):
     def save(self, name: Name) -> None:
         """Write the whole model."""
         self._trainer.refresh_models()
-        _model.write_whole_model(self._trainer, self.gamma, as_path(name))
+        _model.write_whole_model(self._trainer, self.gamma, self._output(name))
         if not self._trainer.agenda:
             self._plot.draw()
 
@@ -253,6 +257,10 @@ class DQNAgent(QAgent):
         """
         self._refuse_in_actor("start actors of its own")
         return _parallel.run_parallel(self, fit_arguments)
+
+    def _output(self, name: Name) -> Path:
+        path = as_path(name)
+        return self._output_folder / path.name if self._output_folder else path
 
     def _build_model(self) -> keras.Model:
         for name in ("state_size", "action_size"):

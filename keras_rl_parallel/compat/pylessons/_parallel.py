@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from keras_rl_parallel.actors.script import Link
 from keras_rl_parallel.compat._common.engines import Hosted
-from keras_rl_parallel.compat._common.files import as_path
 from keras_rl_parallel.compat._common.host import Host, checked_fit_arguments
 from keras_rl_parallel.compat._common.shipping import ship
 from keras_rl_parallel.compat.pylessons._model import write_whole_model
@@ -95,11 +94,13 @@ class _Host(Host):
                 self._save_in_turn(repr((*given, *keywords.values())), save)
             case "model.save", (file,):
                 save = functools.partial(
-                    write_whole_model, self._trainer, agent.gamma, as_path(file)
+                    write_whole_model, self._trainer, agent.gamma, agent._output(file)
                 )
                 self._save_in_turn(file, save)
             case "model.save_weights", (file,):
-                save = functools.partial(write_weights_file, self._trainer.models[0], as_path(file))
+                save = functools.partial(
+                    write_weights_file, self._trainer.models[0], agent._output(file)
+                )
                 self._save_in_turn(file, save)
 
 

@@ -17,8 +17,10 @@ class ScorePlot:
         self._next_at = 0.0
         self._undrawn: tuple[Path, list[Any], list[Any], list[Any]] | None = None
 
-    def update(self, name: str, episodes: list[Any], scores: list[Any], average: list[Any]) -> None:
-        self._undrawn = Path(name).absolute(), episodes, scores, average
+    def update(
+        self, path: Path, episodes: list[Any], scores: list[Any], average: list[Any]
+    ) -> None:
+        self._undrawn = path.absolute(), episodes, scores, average
         if time.monotonic() >= self._next_at:
             self.draw()
 

@@ -1,0 +1,185 @@
+"""Turns a sweep file into the arguments of `sweep`."""
+
+import functools
+import sys
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from keras_rl_parallel.agents.algorithms import ALGORITHMS
+from keras_rl_parallel.cli.flags import parse_value
+from keras_rl_parallel.cli.toml_file import TomlFile, plain_key
+from keras_rl_parallel.common.settings import FLAG, NUMBER, refuse_unknown
+from keras_rl_parallel.envs import lookup
+from keras_rl_parallel.sweeps.definition import at
+from keras_rl_parallel.sweeps.options import SweepOptions, checked_fit_options
+from keras_rl_parallel.sweeps.space import Space
+
+_TOP_KEYS = ("agents", "envs", "space", "score", "fit_options", *SweepOptions.names())
+_NETWORKS = ("model", "actor", "critic")
+_RANGE_KEYS = ("low", "high", "log", "step")
+_MOVE_UP = "Move it above the first [table]: a key belongs to the table before it."
+_HINTS = {"env": "Did you mean `envs`?", "seed": "Did you mean `seeds`?"}
+
+
+def sweep_arguments(file: TomlFile) -> dict[str, Any]:
+    """An error has the `place` of the key that it is about."""
+    folder, arguments = file.path.absolute().parent, dict[str, Any]()
+    rules = {name: SweepOptions.__dataclass_fields__[name] for name in SweepOptions.names()}
+    readers = {"agents": _agents, "envs": _envs, "space": _space, "fit_options": _fit_options}
+    for key, value in _table(file.content, "the file").items():
+        with at(key):
+            refuse_unknown([key], _TOP_KEYS, "A sweep file", _HINTS)
+            if key in readers:
+                arguments[key] = readers[key](value, folder)
+            elif key == "score":
+                is_code = ".py:" in _text(value, key)
+                arguments[key] = _code(value, folder) if is_code else value
+            elif key == "run_dir":
+                is_auto = _text(value, key) == "auto"
+                arguments[key] = value if is_auto else folder / Path(value).expanduser()
+            else:
+                arguments[key] = rules[key].metadata["rule"].check(key, _value(value))
+    for key, example in (("agents", "d3qn"), ("envs", "CartPole-v1")):
+        with at(key):
+            if key not in arguments:
+                raise ValueError(f'The file has no `{key}`. Start it with {key} = ["{example}"].')
+    return arguments
+
+
+def _agents(given: Any, folder: Path) -> dict[str, Any]:
+    if not isinstance(given, dict):
+        given = {_text(name, "agents"): {} for name in _listed(given)}
+    agents = {}
+    for name, entry in given.items():
+        with at("agents", name):
+            _refuse_misplaced(name, not isinstance(entry, dict))
+            entry = {"algorithm": entry} if isinstance(entry, str) else entry
+            settings = _table(entry, f"agent {name!r}")
+        with at("agents", name, "algorithm"):
+            kind = _algorithm(_text(settings.pop("algorithm", name), "algorithm"), folder)
+        for key, value in settings.items():
+            with at("agents", name, key):
+                _refuse_misplaced(key)
+                settings[key] = _setting(key, value, folder)
+        agents[name] = functools.partial(kind, **settings)
+    return agents
+
+
+def _algorithm(name: str, folder: Path) -> Any:
+    if ":" in name:
+        return _code(name, folder)
+    if name.strip().lower() not in ALGORITHMS:
+        raise ValueError(
+            f"Expected `algorithm` to be one of {', '.join(ALGORITHMS)}, or 'file.py:ClassName'. "
+            f"Received: {name!r}"
+        )
+    return ALGORITHMS[name.strip().lower()]
+
+
+def _envs(given: Any, folder: Path) -> dict[str, str]:
+    if not isinstance(given, dict):
+        given = {_text(name, "envs").strip(): name for name in _listed(given)}
+    envs = {}
+    for name, env in given.items():
+        with at("envs", name):
+            _refuse_misplaced(name)
+            envs[name] = _beside(_text(env, "envs"), folder)
+    return envs
+
+
+def _space(given: Any, folder: Path) -> dict[str, Any]:
+    space = _table(given, "`space`")
+    for name, values in space.items():
+        with at("space", name):
+            _refuse_misplaced(name)
+            if isinstance(values, dict):
+                space[name] = _range(name, _table(values, name))
+            else:
+                space[name] = [_setting(name, value, folder) for value in _listed(values)]
+            Space({name: space[name]})
+    return space
+
+
+def _range(name: str, given: dict[str, Any]) -> Any:
+    from optuna.distributions import FloatDistribution, IntDistribution
+
+    refuse_unknown(given, _RANGE_KEYS, f"The range of `{name}`", {})
+    fields = {key: _value(value) for key, value in given.items()}
+    log = FLAG.check("log", fields.pop("log", False))
+    for key in dict.fromkeys(["low", "high", *fields]):
+        NUMBER.check(key, fields.get(key))
+    is_whole = all(isinstance(value, int) for value in fields.values())
+    try:
+        return (IntDistribution if is_whole else FloatDistribution)(**fields, log=log)
+    except ValueError as error:
+        raise ValueError(f"The range of `{name}` is impossible: {error}") from None
+
+
+def _fit_options(given: Any, folder: Path) -> dict[str, Any]:
+    options = _table(given, "`fit_options`")
+    for key, value in options.items():
+        with at("fit_options", key):
+            _refuse_misplaced(key, key != "verbose")
+            options[key] = (
+                _beside(_text(value, key), folder) if key == "eval_env" else _value(value)
+            )
+            checked_fit_options({key: options[key]})
+    return options
+
+
+def _refuse_misplaced(key: str, is_suspect: bool = True) -> None:
+    if is_suspect and key in _TOP_KEYS:
+        raise TypeError(f"`{key}` is a setting of the sweep itself. {_MOVE_UP}")
+
+
+def _setting(name: str, value: Any, folder: Path) -> Any:
+    return _code(_text(value, name), folder) if name in _NETWORKS else _value(value)
+
+
+def _value(value: Any) -> Any:
+    """A number, a flag or None may be in quotes, and a word may be in capitals."""
+    if isinstance(value, list):
+        return [_value(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    known = {"true": True, "false": False, "auto": word, "full": word, "halving": word, "pbt": word}
+    return known.get(word, parse_value(value.strip()))
+
+
+def _code(name: str, folder: Path) -> Any:
+    if ":" not in name:
+        raise ValueError(f"Expected a name like 'file.py:function'. Received: {name!r}")
+    found = lookup.find(lookup.absolute(_beside(name, folder)))
+    if name.rpartition(":")[0].endswith(".py") and found.__module__ in sys.modules:
+        # A file is loaded under a name of ours, which a worker could not import.
+        cloudpickle.register_pickle_by_value(sys.modules[found.__module__])
+    return found
+
+
+def _beside(name: str, folder: Path) -> str:
+    """A file's path is taken from the sweep file's folder, if it is there."""
+    origin, _, member = name.strip().rpartition(":")
+    path = folder / origin.replace("\\", "/")
+    return f"{path}:{member}" if origin.endswith(".py") and path.is_file() else name.strip()
+
+
+def _table(value: Any, what: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise TypeError(f"Expected {what} to be a table. Received: {value!r:.200}")
+    table = {plain_key(key): item for key, item in value.items()}
+    if len(table) < len(value):
+        raise ValueError(f"A key of {what} is given twice, in different spellings.")
+    return table
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"Expected `{name}` to be text in quotes. Received: {value!r:.200}")
+    return value

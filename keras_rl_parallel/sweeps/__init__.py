@@ -1,0 +1,1 @@
+"""Many candidates, each trained by `fit` in a worker process, and then ranked."""

@@ -1,0 +1,71 @@
+"""Everything that passes between a sweep and its workers."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from keras_rl_parallel.envs.source import InspectedEnv
+from keras_rl_parallel.sweeps.entrants import Entrant
+from keras_rl_parallel.sweeps.measure import Measure
+from keras_rl_parallel.sweeps.records import Arena, Score
+
+
+class Hello(NamedTuple):
+    """The first message to a worker."""
+
+    place: int  # The lowest number that no other live worker has, which picks its GPU.
+    registrations: dict[str, bytes]
+
+
+class Ready(NamedTuple):
+    gpus: int
+    start_cpu_seconds: float
+    bytes: int
+
+
+class Kit(NamedTuple):
+    """The user's own objects. Each job unpickles its own, so that trials share nothing."""
+
+    entrant: Entrant
+    env: InspectedEnv
+    eval_env: InspectedEnv | None
+    settings: dict[str, Any]
+    measure: Measure
+    fit_options: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Train one trial for one round."""
+
+    key: str  # The same for two jobs only if the same agent would do for both.
+    pickled_kit: bytes
+    folder: Path
+    seed: int
+    steps: int  # The run's total.
+    seconds: float | None  # For all of the job.
+    actors: int
+    arena: Arena
+    is_final: bool
+    earlier: Score | None
+
+
+class IndexRequest(NamedTuple):
+    size: int
+
+
+class Beat(NamedTuple):
+    steps: int
+
+
+@dataclasses.dataclass
+class Outcome:
+    steps: int = 0
+    restarts: int = 0
+    score: Score | None = None
+    error: str | None = None
+    is_misfit: bool = False
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    steps_per_second: float | None = None
+    kept: tuple[str, ...] = ()  # Keys of the agents that the worker still has.
+    bytes: int = 0

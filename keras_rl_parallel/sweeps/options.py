@@ -1,0 +1,86 @@
+"""The plain arguments of `sweep`, and those that it passes on to `fit`, checked."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from keras_rl_parallel.common.settings import (
+    FLAG,
+    PATH,
+    POSITIVE,
+    Rule,
+    Settings,
+    one_of,
+    refuse_unknown,
+    setting,
+    whole,
+)
+from keras_rl_parallel.training.observers import checked_callbacks
+from keras_rl_parallel.training.options import FitOptions
+
+METHODS = ("halving", "full", "pbt")
+_SWEEPS_OWN = ("steps", "episodes", "run_dir", "resume", "cluster")
+
+
+def _seeds(value: Any) -> int | tuple[int, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return whole(1).convert(value)
+    seeds = tuple(map(whole(0).convert, value))
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise ValueError
+    return seeds
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SweepOptions(Settings):
+    seeds: int | tuple[int, ...] = setting(
+        3,
+        Rule("a count of at least 1, or a list of different seeds", _seeds),
+        "How many training seeds each candidate gets, or a list of them.",
+    )
+    steps: int | None = setting(
+        None, whole(1).or_(None), "What a candidate that is never dropped trains for, per seed."
+    )
+    seconds: float | None = setting(None, POSITIVE.or_(None), "The whole sweep's time.")
+    trials: int | None = setting(
+        None,
+        whole(1).or_(None),
+        "Settings to draw from the space. By default the whole grid, or 16 if it has ranges.",
+    )
+    method: str = setting("halving", one_of(*METHODS), "One of halving, full and pbt.")
+    parallel: int | str = setting("auto", whole(1).or_("auto"), "Trials that run at once.")
+    run_dir: str = setting("auto", PATH, "The sweep's folder. Auto is a new one under runs/.")
+    resume: bool = setting(False, FLAG, "Go on with the sweep in `run_dir`, or start it.")
+    verbose: int = setting(
+        1, one_of(0, 1, 2), "0 is silent, 1 shows a live table, 2 prints plain lines."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steps is None and self.seconds is None:
+            raise ValueError("Give the sweep a budget: `steps`, `seconds` or both.")
+        if self.resume and self.run_dir == "auto":
+            raise ValueError("To resume, name the sweep's folder with `run_dir` (`--run-dir`).")
+
+    @property
+    def seed_list(self) -> list[int]:
+        return list(range(self.seeds) if isinstance(self.seeds, int) else self.seeds)
+
+
+def checked_fit_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"Expected `fit_options` to be a dict. Received: {given!r:.200}")
+    options = dict(given or {})
+    known = [name for name in FitOptions.names() if name not in _SWEEPS_OWN]
+    hints = dict.fromkeys(_SWEEPS_OWN, "The sweep sets that for each trial.")
+    refuse_unknown(options, [*known, "eval_env", "callbacks"], "`fit_options`", hints)
+    plain = FitOptions(steps=1, **{name: options[name] for name in known if name in options})
+    options |= {name: getattr(plain, name) for name in known if name in options}
+    options["callbacks"] = checked_callbacks(options.get("callbacks"))
+    if not (plain.checkpoint_every and plain.keep_best):
+        name = "keep_best" if plain.checkpoint_every else "checkpoint_every"
+        raise ValueError(
+            f"A sweep ranks best models and goes on from checkpoints, so `{name}` cannot be "
+            f"{options[name]}. Leave it out of `fit_options`."
+        )
+    return options

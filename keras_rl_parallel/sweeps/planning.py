@@ -1,0 +1,291 @@
+"""Fits a sweep to the machine and to its time: workers, actors, rounds and their steps.
+
+A round's jobs run in waves, of as many as the machine takes at once. With `seconds`, every wave of
+a round gets the same slice of time, and an env's steps are what its slowest candidate fits in one.
+"""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+
+from keras_rl_parallel.common.text import counted
+from keras_rl_parallel.sweeps import methods
+from keras_rl_parallel.sweeps.definition import Definition
+from keras_rl_parallel.sweeps.records import Arena, Candidate, Round, SweepRecord
+from keras_rl_parallel.training.plan import MOST_WAITING_ACTORS, SLOW_STEP_SECONDS, WAITING_SHARE
+
+_WORKERS_PER_CORE = 4
+_TRIALS_PER_SHARED_GPU = 4
+_START_SHARE = 0.1  # Of the sweep's time, for starting the workers that waiting envs allow.
+# Against the processor time that a worker took to start, which tells how fast the machine is.
+_SETUP_COST, _ACTOR_COST = 0.6, 0.1
+_FORWARD_SECONDS = 30e-6
+_SAVE_SECONDS = 0.5
+_LEAST_STEPS = 50
+# Exploration decays over a fifth of the horizon, so it is over halfway through the first round.
+_FIRST_ROUNDS_IN_HORIZON = 2.5
+_ROOM_IN_LAST_ROUND = 1.5  # It ends by the clock, so that no time is left over.
+_WORTH_ANOTHER_ROUND = 0.06
+_NOT_THE_BOTTLENECK = 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    cores: int
+    memory: int
+    gpus: int
+    worker_bytes: int
+    worker_start_seconds: float
+
+
+def closing_seconds(arena: Arena, actors: int, episode_length: float, *, is_final: bool) -> float:
+    """From a job's last training step to its end."""
+    turns = math.ceil(arena.ranking_episodes / actors)
+    turns += math.ceil(arena.fresh_episodes / actors) * is_final
+    playing = turns * episode_length * (arena.step_seconds + _FORWARD_SECONDS)
+    return _SAVE_SECONDS + playing + arena.start_seconds * is_final
+
+
+class Planner:
+    def __init__(self, definition: Definition, record: SweepRecord, machine: Machine) -> None:
+        self._definition = definition
+        self._options = definition.options
+        self._record = record
+        self._machine = machine
+        self._learner_seconds: dict[str, float] = {}
+        self._least_steps: dict[str, float] = {}
+        self._trial_bytes = 0
+        self._is_sync = definition.fit_options.get("mode") == "sync"
+        for candidate in record.candidates:
+            if candidate.trials and candidate.env in record.arenas:
+                self._size_up(candidate)
+        self.workers = self._count_workers()
+
+    def settle_terms(self, seconds_left: float) -> None:
+        """Choose the rounds and the evaluations. Raises ValueError if the time is too short."""
+        record, options, method = self._record, self._options, self._options.method
+        given = self._definition.fit_options.get("eval_episodes", "auto")
+        for arena in record.arenas.values():
+            is_slow = arena.step_seconds > SLOW_STEP_SECONDS and not self._is_sync
+            episodes = ((3, 4) if is_slow else (10, 20)) if given == "auto" else (given, given)
+            arena.ranking_episodes, arena.fresh_episodes = episodes
+        most = max(len(record.of_env(env, "training")) for env in self._envs)
+        usual = methods.usual_rounds(method, most, options.steps, is_timed=bool(options.seconds))
+        for rounds in range(usual, 0, -1):
+            record.shares = methods.shares_of(method, rounds)
+            first = self._plan(0, seconds_left, room=1).steps
+            if all(first[env] >= self._least_steps[env] for env in self._envs):
+                break
+        else:
+            self._refuse_if_hopeless(first, seconds_left)
+        if rounds < usual and method != "full":
+            record.note(
+                f"The budget has room for {counted(rounds, 'round')} in place of {usual}: the "
+                "first must cover a whole episode, and twice the longest warm-up."
+            )
+        for env, steps in first.items():
+            whole = steps / record.shares[0]
+            early = whole if method == "full" else _FIRST_ROUNDS_IN_HORIZON * steps
+            record.arenas[env].horizon = max(1, round(min(whole, early)))
+
+    def next_round(self, seconds_left: float) -> Round | None:
+        number, options = len(self._record.rounds), self._options
+        if not self._envs or seconds_left <= 0:
+            return None
+        if number >= len(self._record.shares):
+            spare = options.seconds and seconds_left > _WORTH_ANOTHER_ROUND * options.seconds
+            if not spare or all(self._steps_done(env) >= self._cap(number) for env in self._envs):
+                return None
+        planned = self._plan(number, seconds_left, _ROOM_IN_LAST_ROUND)
+        gains = [steps - self._steps_done(env) for env, steps in planned.steps.items()]
+        return planned if number < len(self._record.shares) or max(gains) > 1 else None
+
+    def refinement(self, steps: int) -> Round:
+        actors = {env: self._actors_for_steps(env, steps, self._field()) for env in self._envs}
+        return Round(len(self._record.rounds), dict.fromkeys(actors, steps), actors, is_final=True)
+
+    def deadlines(self, round: Round, envs: Sequence[str], seconds_left: float) -> list[float]:
+        """For jobs on these envs, in the order of starting, seconds from now."""
+        seconds = self._slice(round.number, seconds_left, round.actors, envs)
+        return [(wave + 1) * seconds for wave in self._waves(envs)]
+
+    def has_room(self, running: Sequence[str], env: str) -> bool:
+        if self._options.parallel != "auto" or not running:
+            return len(running) < self.workers
+        load = sum(map(self._load, [*running, env]))
+        return len(running) < self.workers and load <= self._machine.cores + 0.5
+
+    def rate(self, env: str, actors: int) -> float:
+        """Steps a second of one trial, by the survey and the settings alone."""
+        stepping = (self._record.arenas[env].step_seconds + _FORWARD_SECONDS) / actors
+        return 1 / (stepping + self._learner_seconds[env])
+
+    @property
+    def _envs(self) -> list[str]:
+        """Those with candidates in training, the slowest first."""
+        envs = [env for env in self._record.arenas if self._record.of_env(env, "training")]
+        return sorted(envs, key=lambda env: -self._record.arenas[env].step_seconds)
+
+    def _size_up(self, candidate: Candidate) -> None:
+        definition, env = self._definition, candidate.env
+        entrant, arena = definition.entrants[candidate.agent], self._record.arenas[env]
+        settings = definition.space.values(candidate.latest_settings)
+        seconds, replay_bytes = entrant.costs(settings, definition.envs[env].spaces)
+        episode = 0 if self._is_sync else arena.episode_length
+        least = max(_LEAST_STEPS, episode, 2 * entrant.warmup_steps(settings))
+        self._learner_seconds[env] = max(seconds, self._learner_seconds.get(env, 0))
+        self._least_steps[env] = max(least, self._least_steps.get(env, 0))
+        self._trial_bytes = max(self._trial_bytes, replay_bytes + 2 * arena.actor_bytes)
+
+    def _load(self, env: str) -> float:
+        """The cores that a trial with one actor takes."""
+        arena = self._record.arenas[env]
+        learning = self._learner_seconds[env] / arena.step_seconds
+        return max(arena.busy_share, min(1.0, arena.busy_share + learning))
+
+    def _count_workers(self) -> int:
+        machine, options, field = self._machine, self._options, self._field()
+        if isinstance(options.parallel, int):
+            return max(1, min(options.parallel, len(field)))
+        workers = machine.cores
+        if waiting := [env for env in field if self._load(env) < WAITING_SHARE]:
+            stepping = sum((options.steps or math.inf) / self.rate(env, 1) for env in waiting)
+            seconds = min(options.seconds or math.inf, stepping / machine.cores)
+            affordable = _START_SHARE * seconds * machine.cores / machine.worker_start_seconds
+            workers = int(min(workers + affordable, _WORKERS_PER_CORE * workers))
+        if machine.gpus:
+            is_shared = waiting or machine.gpus == 1
+            workers = min(workers, machine.gpus * (_TRIALS_PER_SHARED_GPU if is_shared else 1))
+        fitting = int(0.7 * machine.memory // (1.5 * machine.worker_bytes + self._trial_bytes))
+        return max(1, min(workers, fitting, len(field)))
+
+    def _field(self, number: int | None = None) -> list[str]:
+        """The env of each job, now or in a later round."""
+        record, field = self._record, []
+        for env in self._envs:
+            seeds = [len(candidate.healthy) for candidate in record.of_env(env, "training")]
+            entered = sum(bool(candidate.trials) for candidate in record.of_env(env))
+            size = methods.field_size(
+                self._options.method, entered, number or 0, len(record.shares)
+            )
+            field += [env] * sum(seeds[:size])
+        return field
+
+    def _waves(self, envs: Sequence[str]) -> list[int]:
+        waves: list[list[str]] = []
+        for env in envs:
+            open_waves = (wave for wave in waves[-2:] if self.has_room(wave, env))
+            if (wave := next(open_waves, None)) is None:
+                waves.append(wave := [])
+            wave.append(env)
+        return [number for number, wave in enumerate(waves) for _ in wave]
+
+    def _plan(self, number: int, seconds_left: float, room: float) -> Round:
+        is_final, field = number >= len(self._record.shares) - 1, self._field()
+        cap, done = self._cap(number), {env: self._steps_done(env) for env in self._envs}
+        if self._options.seconds is None:
+            actors = {env: self._actors_for_steps(env, cap - done[env], field) for env in done}
+            return Round(number, dict.fromkeys(done, int(cap)), actors, is_final)
+
+        def steps_in(seconds: float, env: str, actors: int) -> float:
+            training = seconds - self._overhead(env, actors, field, is_final=is_final)
+            return min(training * self._measured_rate(env, actors), cap - done[env])
+
+        actors = dict.fromkeys(done, 1)
+        for _ in range(2):  # More actors start more slowly, but evaluate more quickly.
+            seconds = self._slice(number, seconds_left, actors, field)
+            for env in actors:
+                counts = self._actor_counts(env, steps_in(seconds, env, 1), field, grows=True)
+                actors[env] = max(counts, key=lambda count: steps_in(seconds, env, count))
+        seconds, room = self._slice(number, seconds_left, actors, field), room if is_final else 1
+        gains = {env: max(1, room * steps_in(seconds, env, actors[env])) for env in done}
+        steps = {env: int(min(cap, done[env] + gains[env])) for env in done}
+        return Round(number, steps, actors, is_final)
+
+    def _slice(self, number: int, left: float, actors: dict[str, int], now: Sequence[str]) -> float:
+        """Seconds for each wave of this round, which leave the later rounds their share."""
+        shares = [0.0, *self._record.shares]
+        gains = [b - a for a, b in zip(shares[number:], shares[number + 1 :], strict=False)] or [1]
+        fields = [now, *(self._field(number + ahead) for ahead in range(1, len(gains)))]
+        waves = [max(self._waves(field), default=0) + 1 for field in fields]
+        overheads = [
+            max(
+                self._overhead(env, actors[env], field, is_final=field is fields[-1]) for env in now
+            )
+            for field in fields
+        ]
+        spare = max(0.0, left - math.fsum(map(math.prod, zip(waves, overheads, strict=True))))
+        unit = spare / math.fsum(map(math.prod, zip(waves, gains, strict=True)))
+        return min(overheads[0] + unit * gains[0], left / waves[0])
+
+    def _overhead(self, env: str, actors: int, field: Sequence[str], *, is_final: bool) -> float:
+        """A job's time outside training."""
+        arena, machine = self._record.arenas[env], self._machine
+        crowding = max(1.0, min(len(field), self.workers) / machine.cores)
+        setup = machine.worker_start_seconds * (_SETUP_COST + _ACTOR_COST * actors * (1 + is_final))
+        closing = closing_seconds(arena, actors, arena.episode_length, is_final=is_final)
+        return crowding * setup + arena.start_seconds + closing
+
+    def _measured_rate(self, env: str, actors: int) -> float:
+        by_candidate = [
+            statistics.median(paces)
+            for candidate in self._record.of_env(env, "training")
+            if (paces := [trial.pace for trial in candidate.healthy if trial.pace])
+        ]
+        return self.rate(env, actors) * min(by_candidate, default=1.0)
+
+    def _actors_for_steps(self, env: str, steps: float, field: Sequence[str]) -> int:
+        def seconds(actors: int) -> float:
+            return self._overhead(env, actors, field, is_final=False) + steps / self.rate(
+                env, actors
+            )
+
+        return min(self._actor_counts(env, steps, field, grows=False), key=seconds)
+
+    def _actor_counts(self, env: str, steps: float, field: Sequence[str], *, grows: bool) -> range:
+        """What a trial may have. `grows` says that each further actor adds as many `steps`."""
+        given = self._definition.fit_options.get("actors", "auto")
+        if given != "auto" or self._is_sync:
+            count = 1 if given == "auto" else max(1, given)
+            return range(count, count + 1)
+        arena, machine = self._record.arenas[env], self._machine
+        at_once, load = max(1, min(len(field), self.workers)), max(self._load(env), 0.01)
+        episodes = steps / arena.episode_length
+        most = min(
+            0.8 * machine.cores / at_once / load,
+            max(MOST_WAITING_ACTORS, machine.cores) / at_once,
+            0.2 * machine.memory / at_once / (arena.actor_bytes or 1),
+            arena.step_seconds / self._learner_seconds[env] / _NOT_THE_BOTTLENECK,
+            math.inf if grows and episodes >= 1 else episodes / 2,
+        )
+        return range(1, max(1, int(most)) + 1)
+
+    def _cap(self, number: int) -> float:
+        share = self._record.shares[min(number, len(self._record.shares) - 1)]
+        return math.ceil(share * self._options.steps) if self._options.steps else math.inf
+
+    def _steps_done(self, env: str) -> int:
+        candidates = self._record.of_env(env, "training")
+        return max((trial.steps for each in candidates for trial in each.healthy), default=0)
+
+    def _refuse_if_hopeless(self, steps: dict[str, int], seconds_left: float) -> None:
+        options, field = self._options, self._field()
+        wanted = {env: min(self._least_steps[env] / 2, self._cap(0)) for env in steps}
+        if options.seconds is None or all(steps[env] >= wanted[env] for env in steps):
+            return
+
+        def job_seconds(env: str) -> float:
+            actors = self._actors_for_steps(env, wanted[env], field)
+            training = 2 * wanted[env] / self.rate(env, actors)
+            return self._overhead(env, actors, field, is_final=True) + training
+
+        slowest = max(steps, key=job_seconds)
+        needed = (self._waves(field)[-1] + 1) * job_seconds(slowest)
+        raise ValueError(
+            f"{counted(len(field), 'trial')} need about "
+            f"{math.ceil(needed + options.seconds - seconds_left):,} s even to train a little and "
+            f"be scored, but `seconds` is {options.seconds:g}. {self.workers} run at once, and a "
+            f"step of {slowest} takes {self._record.arenas[slowest].step_seconds:.2g} s. Raise "
+            "`seconds`, or use fewer `seeds`, `trials`, agents or envs."
+        )

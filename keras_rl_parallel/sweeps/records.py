@@ -1,0 +1,142 @@
+"""All that a sweep has decided and measured, which sweep.json holds."""
+
+import dataclasses
+import statistics
+from typing import Any
+
+from keras_rl_parallel.common.text import file_stem
+from keras_rl_parallel.sweeps.space import Stored
+
+
+@dataclasses.dataclass
+class Score:
+    """How a trial stands after a round."""
+
+    values: list[float]  # For each episode that its best model played.
+    mean_return: float
+    latest: float  # The mean for its latest weights.
+    overall: float  # The mean of all its evaluations, which is higher if it learned sooner.
+    basis: str  # "shared" or "fresh" seeds, or "training" episodes.
+    model: str  # In the trial's folder.
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.values)
+
+
+@dataclasses.dataclass
+class Trial:
+    """One candidate on one training seed: a run folder."""
+
+    seed: int
+    round: int = -1  # The last that it has been through.
+    steps: int = 0
+    restarts: int = 0
+    score: Score | None = None
+    error: str | None = None
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    pace: float | None = None  # Its measured speed over the planned one.
+
+
+@dataclasses.dataclass
+class Candidate:
+    number: int
+    agent: str
+    env: str
+    settings: Stored
+    trials: list[Trial]
+    status: str = "training"  # Then finished, dropped, skipped or failed.
+    reason: str | None = None
+    round: int = -1  # The last that it was entered in.
+    parent: int | None = None
+    born_at: int = 0  # The parent's steps.
+    progress: list[list[float]] = dataclasses.field(default_factory=list)  # Steps and score.
+    refinements: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return f"{self.number:03}-{file_stem(self.agent, 30)}-{file_stem(self.env, 30)}"
+
+    @property
+    def steps(self) -> int:
+        """Per seed, of the seeds that have not failed."""
+        return round(statistics.fmean([t.steps for t in self.healthy or self.trials] or [0]))
+
+    @property
+    def healthy(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.error is None]
+
+    @property
+    def scores(self) -> list[Score]:
+        return [trial.score for trial in self.trials if trial.score]
+
+    @property
+    def latest_settings(self) -> Stored:
+        changes = (refinement["settings"] for refinement in self.refinements)
+        return self.settings | {name: value for each in changes for name, value in each.items()}
+
+
+@dataclasses.dataclass
+class Arena:
+    """An env, as a random policy found it, and the terms that all its candidates meet."""
+
+    step_seconds: float  # With its share of resets.
+    busy_share: float  # Of a core, for one copy that is stepping.
+    start_seconds: float
+    episode_length: float
+    actor_bytes: int
+    random_values: list[float]
+    random_return: float | None
+    cap: int
+    ranking_episodes: int = 0
+    fresh_episodes: int = 0
+    horizon: int = 0
+
+    @property
+    def random_score(self) -> float | None:
+        return statistics.fmean(self.random_values) if self.random_values else None
+
+
+@dataclasses.dataclass
+class Round:
+    number: int
+    steps: dict[str, int]  # By env: the total to reach, or in a refinement those to add.
+    actors: dict[str, int]
+    is_final: bool  # Its candidates are scored on fresh seeds.
+    refinement: dict[str, Any] | None = None  # The arguments of `refine`.
+    is_open: bool = True
+
+
+@dataclasses.dataclass
+class SweepRecord:
+    terms: dict[str, Any]  # What must be the same for it to resume.
+    candidates: list[Candidate]
+    arenas: dict[str, Arena] = dataclasses.field(default_factory=dict)
+    shares: list[float] = dataclasses.field(default_factory=list)  # Of `steps`, after each round.
+    rounds: list[Round] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    seconds: float = 0.0
+    is_finished: bool = False
+
+    @property
+    def open_round(self) -> Round | None:
+        return self.rounds[-1] if self.rounds and self.rounds[-1].is_open else None
+
+    def of_env(self, env: str, *statuses: str) -> list[Candidate]:
+        return [
+            c for c in self.candidates if c.env == env and (c.status in statuses or not statuses)
+        ]
+
+    def note(self, text: str) -> None:
+        self.notes += [] if text in self.notes else [text]
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "SweepRecord":
+        for candidate in stored["candidates"]:
+            for trial in candidate["trials"]:
+                trial["score"] = trial["score"] and Score(**trial["score"])
+            candidate["trials"] = [Trial(**fields) for fields in candidate["trials"]]
+        stored["candidates"] = [Candidate(**fields) for fields in stored["candidates"]]
+        stored["arenas"] = {name: Arena(**fields) for name, fields in stored["arenas"].items()}
+        stored["rounds"] = [Round(**fields) for fields in stored["rounds"]]
+        return cls(**stored)

@@ -1,0 +1,136 @@
+"""Plays one round: hands its jobs to the workers, and books what comes back."""
+
+import collections
+import json
+import time
+
+from keras_rl_parallel.common import pickling
+from keras_rl_parallel.common.text import gist
+from keras_rl_parallel.sweeps.crew import Crew, Death, Worker
+from keras_rl_parallel.sweeps.definition import Definition
+from keras_rl_parallel.sweeps.folder import SweepFolder
+from keras_rl_parallel.sweeps.messages import Job, Kit, Outcome
+from keras_rl_parallel.sweeps.planning import Planner
+from keras_rl_parallel.sweeps.records import Candidate, Round, SweepRecord, Trial
+
+_TRIES = 3
+_MOST_WARNINGS = 5
+
+Entry = tuple[Candidate, Trial]
+
+
+class RoundPlay:
+    def __init__(
+        self,
+        definition: Definition,
+        record: SweepRecord,
+        folder: SweepFolder,
+        planner: Planner,
+        crew: Crew,
+        round: Round,
+    ) -> None:
+        self._definition = definition
+        self._record = record
+        self._folder = folder
+        self._planner = planner
+        self._crew = crew
+        self._round = round
+        entries = [
+            (candidate, trial)
+            for candidate in record.candidates
+            if candidate.status == "training"
+            for trial in candidate.healthy
+            if trial.round < round.number
+        ]
+        # The slowest first, so that the round does not end on one of them.
+        self._waiting = sorted(entries, key=lambda e: -record.arenas[e[0].env].step_seconds)
+        self.running: dict[str, Entry] = {}
+        self._deadlines: collections.deque[float] = collections.deque()
+        self._deaths: collections.Counter[str] = collections.Counter()
+
+    @property
+    def is_over(self) -> bool:
+        return not (self._waiting or self.running)
+
+    @property
+    def workers_wanted(self) -> int:
+        return min(self._planner.workers, len(self._waiting) + len(self.running))
+
+    def set_deadlines(self, seconds_left: float) -> None:
+        if envs := [candidate.env for candidate, _ in self._waiting]:
+            offsets = self._planner.deadlines(self._round, envs, seconds_left)
+            self._deadlines.extend(time.monotonic() + offset for offset in offsets)
+
+    def dispatch(self) -> None:
+        while self._crew.idle:
+            busy = [candidate.env for candidate, _ in self.running.values()]
+            envs = {env for env in self._round.steps if self._planner.has_room(busy, env)}
+            if not (fitting := [entry for entry in self._waiting if entry[0].env in envs]):
+                return
+            worker, entry = self._match(fitting)
+            self._waiting = [other for other in self._waiting if other is not entry]
+            self.running[self._key(entry)] = entry
+            worker.start(self._job(entry))
+
+    def book(self, job: Job, outcome: Outcome | Death) -> Entry | None:
+        """Return the trial, unless it is to be tried again."""
+        candidate, trial = entry = self.running.pop(job.key)
+        if isinstance(outcome, Death):
+            self._deaths[job.key] += 1
+            if self._deaths[job.key] < _TRIES:
+                self._waiting.insert(0, entry)
+                return None
+            outcome = Outcome(error=outcome.message)
+        trial.round, trial.error = self._round.number, outcome.error
+        seen = dict.fromkeys([*trial.warnings, *map(gist, outcome.warnings)])
+        trial.warnings = list(seen)[:_MOST_WARNINGS]
+        if outcome.is_misfit:
+            candidate.status, candidate.reason = "skipped", outcome.error
+            self._waiting = [other for other in self._waiting if other[0] is not candidate]
+        if outcome.error is None:
+            trial.steps, trial.restarts = outcome.steps, outcome.restarts
+            trial.score = outcome.score
+            if outcome.steps_per_second:
+                trial.pace = outcome.steps_per_second / self._planner.rate(
+                    candidate.env, job.actors
+                )
+        return entry
+
+    def _match(self, entries: list[Entry]) -> tuple[Worker, Entry]:
+        """A worker keeps its latest agents, and a trial starts soonest where its agent is."""
+        keys = {self._key(entry): entry for entry in entries}
+        for worker in self._crew.idle:
+            if own := [entry for key, entry in keys.items() if key in worker.kept]:
+                return worker, own[0]
+        kept = {key for worker in self._crew.workers for key in worker.kept}
+        return self._crew.idle[0], next((keys[key] for key in keys if key not in kept), entries[0])
+
+    def _key(self, entry: Entry) -> str:
+        return json.dumps([entry[0].number, entry[1].seed, entry[0].latest_settings])
+
+    def _job(self, entry: Entry) -> Job:
+        (candidate, trial), definition, round = entry, self._definition, self._round
+        env = candidate.env
+        kit = Kit(
+            definition.entrants[candidate.agent],
+            definition.envs[env],
+            definition.eval_env,
+            definition.space.values(candidate.latest_settings),
+            definition.measure,
+            definition.fit_options,
+        )
+        seconds = self._deadlines[0] - time.monotonic() if self._deadlines else None
+        if len(self._deadlines) > 1:  # The last one also does for a job that is tried again.
+            self._deadlines.popleft()
+        return Job(
+            key=self._key(entry),
+            pickled_kit=pickling.dumps(kit),
+            folder=self._folder.trial(candidate, trial.seed).path,
+            seed=trial.seed,
+            steps=round.steps[env] + (trial.steps if round.refinement else 0),
+            seconds=seconds,
+            actors=round.actors[env],
+            arena=self._record.arenas[env],
+            is_final=round.is_final,
+            earlier=trial.score,
+        )

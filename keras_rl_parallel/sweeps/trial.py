@@ -1,0 +1,216 @@
+"""One job, inside a worker: train a trial on with `fit`, and score it."""
+
+import abc
+import contextlib
+import shutil
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from keras_rl_parallel.callbacks import BestModels, Callback
+from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
+from keras_rl_parallel.common.errors import EnvError
+from keras_rl_parallel.learner.runtime import keras
+from keras_rl_parallel.storage.atomic import replacing
+from keras_rl_parallel.storage.journal import append_to_journal, read_journal
+from keras_rl_parallel.storage.run_folder import RunFolder
+from keras_rl_parallel.sweeps.entrants import DropInEntrant, NativeEntrant
+from keras_rl_parallel.sweeps.measure import Measure
+from keras_rl_parallel.sweeps.messages import Job, Kit
+from keras_rl_parallel.sweeps.planning import closing_seconds
+from keras_rl_parallel.sweeps.records import Score
+from keras_rl_parallel.training.evaluations import FIRST_SEED
+from keras_rl_parallel.training.options import EvaluateOptions
+from keras_rl_parallel.training.results import History
+
+FIRST_FRESH_SEED = FIRST_SEED + 500_000_000
+_AVERAGED_EPISODES = 50
+_NOT_FOR_SCRIPTS = ("envs_per_actor", "eval_every", "eval_episodes")
+
+
+class Clock(BuiltIn):
+    """Times the training, and ends it early enough for the job to be over in its time."""
+
+    def __init__(self, job: Job, tell: Callable[[int], None]) -> None:
+        self._job = job
+        self._tell = tell
+        self._started = time.monotonic()
+        self._first_step = 0
+        self._marks: list[tuple[float, int]] = []  # The first steps, and the latest.
+
+    @property
+    def steps_per_second(self) -> float | None:
+        seconds = self._marks[-1][0] - self._marks[0][0] if self._marks else 0.0
+        return (self._marks[1][1] - self._marks[0][1]) / seconds if seconds > 0.5 else None
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self._first_step = logs["step"]
+
+    def _on_progress(self, progress: Progress) -> None:
+        now, job, history = time.monotonic(), self._job, self.agent.history
+        if progress.step > (self._marks[-1][1] if self._marks else self._first_step):
+            self._marks[1:] = [(now, progress.step)]
+            self._tell(progress.step)
+        if job.seconds is not None and self._marks:
+            recent = history.history["episode_length"][-10:] or [job.arena.episode_length]
+            greedy = history.evaluations[-1]["lengths"] if history.evaluations else [0]
+            length = max(statistics.fmean(recent), statistics.fmean(greedy))
+            closing = closing_seconds(job.arena, job.actors, length, is_final=job.is_final)
+            if now - self._started + closing >= job.seconds:
+                self._run.stop_reason = "the sweep's clock"
+                self.agent.stop_training = True
+
+
+class _BestByMeasure(BestModels):
+    """Writes its files only now and then: a round may be short beside the time for a save."""
+
+    measure: Measure
+
+    def on_evaluation_end(self, logs: Logs) -> None:
+        values = list(map(self.measure, logs["returns"], logs["lengths"], logs["infos"]))
+        self.agent.history.evaluations[-1]["scores"] = values
+        self._offer(logs["step"], "evaluation", statistics.fmean(values))
+
+
+class Runner(abc.ABC):
+    """Holds a trial's agent."""
+
+    is_reusable = False
+
+    def run(self, kit: Kit, job: Job, clock: Clock) -> tuple[History, Score | None]:
+        options: dict[str, Any] = {"actors": job.actors, "verbose": 0, "keep_best": 1}
+        options |= {name: value for name, value in kit.fit_options.items() if value != "auto"}
+        options |= {"steps": job.steps, "run_dir": job.folder, "resume": True}
+        history = self._train(kit, job, options | {"callbacks": [*options["callbacks"], clock]})
+        score = self._score(kit, job, history)
+        return history, self._final(kit, job, score) if score and job.is_final else score
+
+    @abc.abstractmethod
+    def _train(self, kit: Kit, job: Job, options: dict[str, Any]) -> History: ...
+
+    @abc.abstractmethod
+    def _score(self, kit: Kit, job: Job, history: History) -> Score | None: ...
+
+    @abc.abstractmethod
+    def _score_again(self, kit: Kit, job: Job, score: Score) -> None: ...
+
+    def _final(self, kit: Kit, job: Job, score: Score) -> Score:
+        """The model gets a file that nothing overwrites, and an earlier, better one stays."""
+        best = job.folder / score.model
+        earlier = job.earlier if job.earlier and job.earlier.model != score.model else None
+        self._score_again(kit, job, score)
+        score.model = f"scored/{self._model_name(job)}{best.suffix}"
+        if earlier and (earlier.model == score.model or earlier.mean > score.mean):
+            earlier.latest, earlier.overall = score.latest, score.overall
+            return earlier
+        with replacing(job.folder / score.model) as temporary:
+            shutil.copyfile(best, temporary)
+        return score
+
+    @abc.abstractmethod
+    def _model_name(self, job: Job) -> str: ...
+
+
+class NativeRunner(Runner):
+    is_reusable = True
+
+    def __init__(self, entrant: NativeEntrant, kit: Kit, job: Job) -> None:
+        self._agent = entrant.build(kit.env, job.seed, kit.settings)
+
+    def _train(self, kit: Kit, job: Job, options: dict[str, Any]) -> History:
+        users = [c for c in options["callbacks"] if isinstance(c, BestModels)]
+        best = _BestByMeasure(*[users[0].k, users[0].format] if users else [options["keep_best"]])
+        best.measure = kit.measure
+        options["callbacks"] = [best, *(c for c in options["callbacks"] if c not in users)]
+        if options.get("eval_every", "auto") is None:
+            options["eval_every"] = job.steps + 1  # A round's end always has an evaluation.
+        self._agent._fix_terms(job.arena.horizon, job.arena.cap)
+        options["eval_episodes"] = job.arena.ranking_episodes
+        return self._agent.fit(**options, eval_env=kit.eval_env and kit.eval_env.source.target)
+
+    def _score(self, kit: Kit, job: Job, history: History) -> Score:
+        if not history.evaluations:
+            raise EnvError("Faults broke every evaluation episode, so the trial has no score.")
+        best = self._agent._state.ranking.candidates[0]
+        means = [statistics.fmean(logs["scores"]) for logs in history.evaluations]
+        # A best model may be newer than the checkpoint that a killed run went on from.
+        found: Any = {"scores": [best.score], "mean": best.score}
+        for logs, mean in zip(history.evaluations, means, strict=True):
+            found = logs if mean == best.score else found
+        model = RunFolder(job.folder).find_best().name
+        overall = statistics.fmean(means)
+        return Score(found["scores"], found["mean"], means[-1], overall, "shared", model)
+
+    def _score_again(self, kit: Kit, job: Job, score: Score) -> None:
+        options = EvaluateOptions(
+            episodes=job.arena.fresh_episodes,
+            actors=job.actors,
+            seed=FIRST_FRESH_SEED,
+            max_episode_steps=job.arena.cap,
+            step_timeout=kit.fit_options.get("step_timeout", "auto"),
+            verbose=0,
+        )
+        env = kit.eval_env or self._agent._require_env("evaluate")
+        result = self._agent.restore_best()._evaluate_on(env, options)
+        score.values = list(map(kit.measure, result.returns, result.lengths, result.infos))
+        score.mean_return, score.basis = result.mean, "fresh"
+
+    def _model_name(self, job: Job) -> str:
+        return f"step-{self._agent._state.ranking.candidates[0].step}"
+
+
+class _MeasuredEpisodes(Callback):
+    """A history has no `info`, so what the user's measure makes of it is kept in a file."""
+
+    def __init__(self, job: Job, measure: Measure) -> None:
+        self._file = RunFolder(job.folder).logs / "scores.jsonl"
+        self._measure = measure
+
+    def on_episode_end(self, episode: int, logs: Logs) -> None:
+        value = self._measure(logs["episode_return"], logs["episode_length"], logs["info"])
+        append_to_journal(self._file, {"episode": episode, "score": value})
+
+    def read(self, episodes: int) -> list[float]:
+        stored = {entry["episode"]: entry["score"] for entry in read_journal(self._file)}
+        return [stored[episode] for episode in range(episodes) if episode in stored]
+
+
+class DropInRunner(Runner):
+    """Only the user's loop knows how to play, so its score is that of its training episodes."""
+
+    def __init__(self, entrant: DropInEntrant, kit: Kit, job: Job) -> None:
+        keras.utils.set_random_seed(job.seed % 2**32)
+        self._agent = entrant.build(kit.env, kit.settings)
+        self._agent._output_folder = job.folder / "files"
+        self._measured = _MeasuredEpisodes(job, kit.measure)
+        self._steps = 0
+
+    def _train(self, kit: Kit, job: Job, options: dict[str, Any]) -> History:
+        options = {name: value for name, value in options.items() if name not in _NOT_FOR_SCRIPTS}
+        options["callbacks"] += [self._measured] if kit.measure.name else []
+        with contextlib.closing(self._agent.env):
+            return self._agent.run_parallel(**options)
+
+    def _score(self, kit: Kit, job: Job, history: History) -> Score | None:
+        returns, self._steps = history.history["episode_return"], history.steps
+        values = self._measured.read(len(returns)) if kit.measure.name else returns
+        if not values:
+            return None
+        count = min(_AVERAGED_EPISODES, (len(values) + 1) // 2)
+        recent, model = values[-count:], RunFolder(job.folder).find_best().name
+        means = map(statistics.fmean, (returns[-count:], recent, values))
+        return Score(recent, next(means), next(means), next(means), "training", model)
+
+    def _score_again(self, kit: Kit, job: Job, score: Score) -> None:
+        """Nothing was selected on those episodes, so they are as good as fresh."""
+
+    def _model_name(self, job: Job) -> str:
+        return f"step-{self._steps}"
+
+
+def new_runner(kit: Kit, job: Job) -> Runner:
+    if isinstance(kit.entrant, DropInEntrant):
+        return DropInRunner(kit.entrant, kit, job)
+    assert isinstance(kit.entrant, NativeEntrant)
+    return NativeRunner(kit.entrant, kit, job)

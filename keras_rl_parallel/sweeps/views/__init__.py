@@ -1,0 +1,1 @@
+"""Ways to see a sweep. Each reads its record and its folder, and changes neither."""

@@ -1,0 +1,200 @@
+"""One HTML page that needs no other file, no script and no network."""
+
+import base64
+import html
+from collections.abc import Iterable
+
+from tqdm import tqdm
+
+from keras_rl_parallel.common.text import counted, gist
+from keras_rl_parallel.sweeps.folder import SweepFolder
+from keras_rl_parallel.sweeps.ranking import Standing, show_score, standings, title, verdict
+from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
+from keras_rl_parallel.sweeps.space import describe_settings, shown
+from keras_rl_parallel.sweeps.views import plots
+from keras_rl_parallel.sweeps.views.leaderboard import basis_of, notes, overall, reason_of, title_of
+
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #1d232a; background: #fff;
+       max-width: 76rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+h1 { font-size: 1.5rem; margin-bottom: .2rem }
+h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 1px solid #d5dae0 }
+.scroll { overflow-x: auto }
+table { border-collapse: collapse; margin: .6rem 0; font-variant-numeric: tabular-nums;
+        overflow-wrap: normal }
+th, td { padding: .25rem .7rem; text-align: left; vertical-align: top;
+         border-bottom: 1px solid #e6e9ed }
+td.number { white-space: nowrap }
+.lead { background: #e5f3e8; font-weight: 600 }
+.quiet, small { color: #5f6b77 }
+img { max-width: 100% }
+pre { white-space: pre-wrap; font-size: .8rem }
+"""
+_BASES = {"fresh": "fresh seeds", "shared": "ranking seeds", "training": "training episodes"}
+_METHOD = (
+    "A score is the mean over training seeds of what each seed's best model got. All candidates of "
+    "an env are ranked on the same evaluation seeds. Picking the best flatters it, so those that "
+    "train to the end are scored again on fresh seeds. The 95% interval is a bootstrap over seeds "
+    "and episodes, widened for how few the seeds are. Dropped candidates (hollow marks) trained "
+    "for less, so they are listed after those that went further."
+)
+
+
+class _Html(str):
+    """Markup. Any other text is escaped as it goes into an element."""
+
+
+def _tag(name: str, *parts: object, kind: str = "") -> _Html:
+    inner = "".join(p if isinstance(p, _Html) else html.escape(str(p)) for p in parts)
+    return _Html(f"<{name}{f' class={kind!r}' if kind else ''}>{inner}</{name}>")
+
+
+def _table(headings: Iterable[str], rows: Iterable[_Html]) -> _Html:
+    head = _tag("tr", *(_tag("th", heading) for heading in headings))
+    return _tag("div", _tag("table", head, *rows), kind="scroll")
+
+
+def _row(*cells: object, kind: str = "") -> _Html:
+    is_cell = [isinstance(cell, _Html) and cell.startswith("<td") for cell in cells]
+    parts = (cell if done else _tag("td", cell) for cell, done in zip(cells, is_cell, strict=True))
+    return _tag("tr", *parts, kind=kind)
+
+
+def _number(text: str) -> _Html:
+    return _tag("td", text.replace("+/-", "\N{PLUS-MINUS SIGN}"), kind="number")
+
+
+def page(record: SweepRecord, folder: SweepFolder) -> str:
+    state = "Finished" if record.is_finished and not record.open_round else "Unfinished"
+    rounds = counted(sum(not round.is_open for round in record.rounds), "round")
+    parts = [
+        _tag("h1", title_of(record)),
+        _tag(
+            "p",
+            f"{state}, after {rounds} and {tqdm.format_interval(record.seconds)}.",
+            kind="quiet",
+        ),
+        *(_tag("p", line) for line in overall(record)),
+        *_listed("Notes", notes(record)),
+        _tag("h2", "Agents by env"),
+        _grid(record),
+    ]
+    for env in record.terms["envs"]:
+        parts += _section(record, env)
+        if any(candidate.scores for candidate in record.of_env(env)):
+            parts.insert(-1, _picture(plots.as_svg(record, folder, env)))
+    parts += _listed("Lineage", [line for c in record.candidates for line in _lineage(record, c)])
+    parts += [_tag("h2", "Settings"), _settings(record), _tag("p", _METHOD, kind="quiet")]
+    head = _Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
+    head = _tag("head", head, _tag("title", title_of(record)), _tag("style", _Html(_STYLE)))
+    return f'<!DOCTYPE html>\n<html lang="en">{head}{_tag("body", *parts)}</html>\n'
+
+
+def fragment(record: SweepRecord) -> str:
+    """The rankings alone, for a notebook."""
+    return _tag("div", *(part for env in record.terms["envs"] for part in _section(record, env)))
+
+
+def _listed(heading: str, lines: list[str]) -> list[_Html]:
+    return [_tag("h2", heading), _tag("ul", *(_tag("li", x) for x in lines))] if lines else []
+
+
+def _picture(svg: str) -> _Html:
+    data = base64.b64encode(svg.encode()).decode()
+    return _Html(f'<img alt="Ranking and learning curves" src="data:image/svg+xml;base64,{data}">')
+
+
+def _grid(record: SweepRecord) -> _Html:
+    envs = record.terms["envs"]
+    ranked = {env: standings(record, env) for env in envs}
+
+    def cell(agent: str, env: str) -> _Html:
+        best = next(each for each in ranked[env] if each.candidate.agent == agent)
+        if best.score is None:
+            return _tag("td", best.candidate.status, kind="quiet")
+        score = show_score(best.score, best.ci95).replace("+/-", "\N{PLUS-MINUS SIGN}")
+        about = f"#{best.candidate.number}, {best.candidate.status}, {best.candidate.steps:,} steps"
+        kind = "lead" if best is ranked[env][0] else ""
+        return _tag("td", score, _Html("<br>"), _tag("small", about), kind=kind)
+
+    rows = [_row(agent, *(cell(agent, env) for env in envs)) for agent in record.terms["agents"]]
+    arenas = [record.arenas.get(env) for env in envs]
+    random = [show_score(arena.random_score) if arena else "" for arena in arenas]
+    pace = [f"{1000 * arena.step_seconds:,.3g} ms" if arena else "" for arena in arenas]
+    rows += [_row("random policy", *random, kind="quiet"), _row("one step", *pace, kind="quiet")]
+    name = record.terms["score"]
+    about = f"Each agent's best score, by {name}." if name else "Each agent's best return."
+    advice = "" if name or len(envs) == 1 else " Compare down a column, not along a row."
+    return _tag("div", _tag("p", about + advice, kind="quiet"), _table(["", *envs], rows))
+
+
+def _section(record: SweepRecord, env: str) -> list[_Html]:
+    ranked = standings(record, env)
+    names = list(dict.fromkeys(name for c in record.of_env(env) for name in c.latest_settings))
+
+    def row(place: int, each: Standing) -> _Html:
+        candidate, settings = each.candidate, each.candidate.latest_settings
+        return _row(
+            "" if each.score is None else place,
+            title(candidate),
+            *(_number(shown(settings[name]) if name in settings else "") for name in names),
+            _number(show_score(each.score, each.ci95)),
+            ", ".join(show_score(score.mean) for score in candidate.scores),
+            _BASES.get(basis_of(candidate) or "", ""),
+            _number(f"{candidate.steps:,}" if candidate.trials else ""),
+            _status(candidate),
+            kind="lead" if place == 1 and each.score is not None else "",
+        )
+
+    headings = ["Rank", "Agent", *names, "Score", "By seed", "Scored on", "Steps", "Status"]
+    words = verdict(record, env).replace("+/-", "\N{PLUS-MINUS SIGN}")
+    rows = (row(place, each) for place, each in enumerate(ranked, 1))
+    return [_tag("h2", env), _tag("p", words), _table(headings, rows)]
+
+
+def _status(candidate: Candidate) -> _Html:
+    reason, restarts = reason_of(candidate) or "", sum(t.restarts for t in candidate.trials)
+    status = candidate.status + (f", {counted(restarts, 'restart')}" if restarts else "")
+    if "\n" in reason.strip():
+        return _tag("details", _tag("summary", f"{status}: {gist(reason)}"), _tag("pre", reason))
+    return _tag("span", f"{status}: {reason}" if reason else status)
+
+
+def _lineage(record: SweepRecord, candidate: Candidate) -> list[str]:
+    lines = []
+    if candidate.parent is not None:
+        parent = record.candidates[candidate.parent]
+        changes = ", ".join(
+            f"{name} from {shown(parent.settings[name])} to {shown(value)}"
+            for name, value in candidate.settings.items()
+            if value != parent.settings[name]
+        )
+        lines.append(
+            f"{title(candidate)} took the weights of #{parent.number} at step "
+            f"{candidate.born_at:,}, and changed {changes}."
+        )
+    for refinement in candidate.refinements:
+        changes = describe_settings(refinement["settings"])
+        lines.append(
+            f"{title(candidate)} was refined from step {refinement['from_steps']:,}"
+            + (f", with {changes}." if changes else ".")
+        )
+    return lines
+
+
+def _settings(record: SweepRecord) -> _Html:
+    terms = record.terms
+    rows = [
+        _row(
+            f"agent {name}",
+            ", ".join(filter(None, [it["class"], describe_settings(it["settings"])])),
+        )
+        for name, it in terms["agents"].items()
+    ]
+    for name, values in terms["space"].items():
+        rows.append(
+            _row(name, ", ".join(map(shown, values)) if isinstance(values, list) else values)
+        )
+    for name in ("method", "seeds", "steps", "seconds", "trials", "score"):
+        rows += [_row(name, shown(terms[name]))] if terms[name] else []
+    return _table([], rows)

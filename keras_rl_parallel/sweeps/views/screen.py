@@ -1,0 +1,144 @@
+"""A live table on a terminal, and plain lines anywhere else."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import TYPE_CHECKING
+
+from tqdm import tqdm
+
+from keras_rl_parallel.common.screen import ProgressLine
+from keras_rl_parallel.common.text import counted, gist, printable, short_path
+from keras_rl_parallel.sweeps.folder import SweepFolder
+from keras_rl_parallel.sweeps.ranking import Standing, show_score, standings, title
+from keras_rl_parallel.sweeps.records import Candidate, SweepRecord, Trial
+from keras_rl_parallel.sweeps.space import describe_settings
+from keras_rl_parallel.sweeps.views.leaderboard import notes, reason_of, summary, title_of
+
+if TYPE_CHECKING:
+    from rich.live import Live
+    from rich.table import Table
+
+_REFRESH_SECONDS = 0.5
+_SECONDS_BETWEEN_LINES = 60.0
+_CLOSING_ROWS = 10
+_WIDTH_IN_A_FILE = 160
+
+
+class Screen:
+    def __init__(self, verbose: int) -> None:
+        self._verbose = verbose
+        self._live: Live | None = None
+        self._shown_at = time.monotonic()
+
+    def begin(self, record: SweepRecord, folder: SweepFolder) -> None:
+        self._record, self._folder = record, folder
+        self._say(title_of(record), f"  folder: {short_path(folder.path)}")
+
+    def announce(self, workers: int, gpus: int) -> None:
+        place = f"on {counted(gpus, 'GPU')}" if gpus else "on the CPU"
+        self._say(f"  {counted(workers, 'trial')} at once, {place}")
+        if self._verbose == 1 and sys.stdout.isatty():
+            from rich.live import Live
+
+            self._live = Live(auto_refresh=False, transient=True)
+            self._live.start()
+
+    def update(self, running: list[list[int]]) -> None:
+        waited = time.monotonic() - self._shown_at
+        if self._live and waited >= _REFRESH_SECONDS:
+            rows = (self._live.console.height - 9) // len(self._record.terms["envs"])
+            self._live.update(table(self._record, running, max(1, rows)), refresh=True)
+        elif not self._live and waited >= _SECONDS_BETWEEN_LINES:
+            steps = ", ".join(f"#{number} at {steps:,}" for number, _, steps in running)
+            self._say(f"{progress(self._record)}: {steps or 'starting'}")
+        else:
+            return
+        self._shown_at = time.monotonic()
+
+    def trial_ended(self, candidate: Candidate, trial: Trial) -> None:
+        who = f"{title(candidate)} on {candidate.env}, seed {trial.seed}"
+        if trial.error:
+            self._say(
+                f"{who}, {candidate.status.replace('training', 'failed')}: {gist(trial.error)}"
+            )
+        elif not self._live:
+            score = show_score(trial.score.mean) if trial.score else "no score"
+            self._say(f"{progress(self._record)}: {who}: {score} after {trial.steps:,} steps")
+            self._shown_at = time.monotonic()
+
+    def end(self, stop_reason: str | None) -> None:
+        if self._live:
+            self._live.stop()
+        if self._verbose and self._record.rounds:
+            show(self._record, [], _CLOSING_ROWS)
+            ending = "Finished" if stop_reason == "finished" else f"Stopped ({stop_reason})"
+            seconds = tqdm.format_interval(self._record.seconds)
+            self._say(f"{ending} after {seconds}. Report: {short_path(self._folder.report)}")
+
+    def _say(self, *lines: str) -> None:
+        for line in lines if self._verbose else ():
+            ProgressLine(bar=False).say(printable(line))
+
+
+def show(record: SweepRecord, running: list[list[int]], rows_per_env: int) -> None:
+    from rich.console import Console
+
+    width = None if sys.stdout.isatty() else _WIDTH_IN_A_FILE
+    console = Console(width=width, force_jupyter=False)
+    with console.capture() as captured:
+        console.print(table(record, running, rows_per_env))
+    say = ProgressLine(bar=False).say
+    say("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    for line in [*summary(record), *(f"Note: {note}" for note in notes(record))]:
+        say(printable(line))
+
+
+def progress(record: SweepRecord) -> str:
+    budget, words = record.terms["seconds"], tqdm.format_interval(record.seconds)
+    if not (round := record.open_round):
+        return words
+    trials = [t for c in record.candidates if c.status == "training" for t in c.trials]
+    done = sum(trial.round == round.number or bool(trial.error) for trial in trials)
+    stage = f"round {round.number + 1} of {max(len(record.shares), round.number + 1)}"
+    words += f" of {tqdm.format_interval(budget)}" if budget and not round.refinement else ""
+    return f"{words}, {'refining' if round.refinement else stage}, {done}/{len(trials)} trials"
+
+
+def table(record: SweepRecord, running: list[list[int]], rows_per_env: int) -> Table:
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
+    caption = Text(progress(record)) if record.open_round else None
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption=caption, collapse_padding=True)
+    for heading in ("env", "agent", "settings", "score", "random", "steps", "status"):
+        is_number = heading in ("score", "random", "steps")
+        grid.add_column(heading, justify="right" if is_number else "left", no_wrap=is_number)
+    live = {number: steps for number, _, steps in running}
+    for env in record.terms["envs"]:
+        ranked = standings(record, env)
+        wanted = sorted(ranked, key=lambda each: each.candidate.number not in live)[:rows_per_env]
+        for standing in (each for each in ranked if each in wanted):
+            cells = _cells(record, standing, live.get(standing.candidate.number))
+            grid.add_row(*(Text(printable(cell)) for cell in cells))
+        if len(ranked) > rows_per_env > 1:
+            grid.add_row("", f"{len(ranked) - rows_per_env} more")
+    return grid
+
+
+def _cells(record: SweepRecord, standing: Standing, live_steps: int | None) -> list[str]:
+    candidate, arena = standing.candidate, record.arenas.get(standing.candidate.env)
+    status = candidate.status.replace("training", "waiting" if live_steps is None else "training")
+    if (reason := reason_of(candidate)) and (status != "dropped" or "failed" in reason):
+        status += f": {gist(reason)[:120]}"
+    return [
+        candidate.env,
+        title(candidate),
+        describe_settings(candidate.latest_settings),
+        show_score(standing.score, standing.ci95),
+        show_score(arena.random_score if arena else None),
+        f"{live_steps or candidate.steps:,}" if candidate.trials else "",
+        status,
+    ]

@@ -1,0 +1,132 @@
+"""The main function of a worker process, which loads TensorFlow once and runs many jobs."""
+
+import contextlib
+import faulthandler
+import gc
+import os
+import pickle
+import queue
+import signal
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import IO
+
+import psutil
+
+from keras_rl_parallel.actors import channel
+from keras_rl_parallel.agents.adoption import Misfit
+from keras_rl_parallel.common.errors import DivergenceError, EnvError, RunError, users_traceback
+from keras_rl_parallel.envs import indices
+from keras_rl_parallel.envs.registry import import_registrations
+from keras_rl_parallel.learner.runtime import tf
+from keras_rl_parallel.sweeps.messages import Beat, Hello, IndexRequest, Job, Kit, Outcome, Ready
+from keras_rl_parallel.sweeps.trial import Clock, Runner, new_runner
+
+LAST_CHECKPOINT_SECONDS = 60.0
+_MOST_KEPT_AGENTS = 12
+_MOST_KEPT_BYTES = 128 << 20
+_BEAT_SECONDS = 0.5
+# The sweep reports restarts itself, and has the model that the loop did not get to save.
+_UNWANTED_WARNINGS = ("(?s).*The actor is restarted", "The run ended .* before `run` returned")
+
+
+class Bench:
+    """Keeps the latest agents, which spares their next round the compiling."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, tuple[Runner, int]] = {}
+
+    def run(self, job: Job, tell: Callable[[int], None]) -> Outcome:
+        outcome = Outcome()
+        with warnings.catch_warnings(record=True) as caught:
+            for message in _UNWANTED_WARNINGS:
+                warnings.filterwarnings("ignore", message)
+            try:
+                self._run(job, Clock(job, tell), outcome)
+            except Exception as error:
+                traceback.print_exc()
+                is_explained = isinstance(error, EnvError | DivergenceError | RunError | Misfit)
+                outcome.error = str(error) if is_explained else users_traceback(error)
+                outcome.is_misfit = isinstance(error, Misfit)
+        gc.collect()
+        outcome.warnings = [str(each.message) for each in caught if each.category is UserWarning]
+        outcome.kept, outcome.bytes = tuple(self._kept), psutil.Process().memory_info().rss
+        return outcome
+
+    def _run(self, job: Job, clock: Clock, outcome: Outcome) -> None:
+        kit: Kit = pickle.loads(job.pickled_kit)
+        runner = self._kept.pop(job.key)[0] if job.key in self._kept else new_runner(kit, job)
+        history, outcome.score = runner.run(kit, job, clock)
+        outcome.steps, outcome.restarts = history.steps, history.restarts
+        outcome.steps_per_second = clock.steps_per_second
+        if runner.is_reusable:
+            self._kept[job.key] = runner, kit.entrant.costs(kit.settings, kit.env.spaces)[1]
+        while (
+            len(self._kept) > _MOST_KEPT_AGENTS
+            or sum(size for _, size in self._kept.values()) > _MOST_KEPT_BYTES
+        ):
+            del self._kept[next(iter(self._kept))]
+
+
+def main() -> None:
+    incoming, outgoing = channel.take_pipes()
+    faulthandler.enable()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    hello: Hello = channel.receive(incoming)
+    jobs, grants = queue.SimpleQueue[Job](), queue.SimpleQueue[tuple[int, ...]]()
+    threading.Thread(target=_listen, args=(incoming, jobs, grants), daemon=True).start()
+    lock, told_at = threading.Lock(), 0.0
+
+    def send(message: object) -> None:
+        with lock, contextlib.suppress(OSError):  # `_listen` ends a worker that nobody hears.
+            channel.send(outgoing, message)
+
+    def ask(count: int) -> tuple[int, ...]:
+        send(IndexRequest(count))
+        if not (granted := grants.get()):
+            grants.put(())
+            raise SystemExit
+        return granted
+
+    def tell(steps: int) -> None:
+        nonlocal told_at
+        if time.monotonic() - told_at >= _BEAT_SECONDS:
+            told_at = time.monotonic()
+            send(Beat(steps))
+
+    indices.draw_from(ask)
+    import_registrations(hello.registrations)
+    send(start_runtime(hello.place))
+    gc.freeze()  # Collecting after each job need not look through TensorFlow's modules.
+    bench = Bench()
+    with contextlib.suppress(SystemExit):
+        while True:
+            send(bench.run(jobs.get(), tell))
+    os._exit(1)
+
+
+def start_runtime(place: int) -> Ready:
+    gpus = tf.config.list_physical_devices("GPU")
+    if gpus:
+        tf.config.set_visible_devices(gpus[place % len(gpus)], "GPU")
+    return Ready(len(gpus), time.process_time(), psutil.Process().memory_info().rss)
+
+
+def _listen(
+    incoming: IO[bytes], jobs: queue.SimpleQueue[Job], grants: queue.SimpleQueue[tuple[int, ...]]
+) -> None:
+    """When the sweep ends or dies, a trial in training gets to write its checkpoint."""
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            message = channel.receive(incoming)
+            if isinstance(message, Job):
+                jobs.put(message)
+            else:
+                grants.put(message)
+    signal.raise_signal(signal.SIGTERM)
+    grants.put(())
+    time.sleep(LAST_CHECKPOINT_SECONDS)
+    os._exit(1)
