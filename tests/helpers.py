@@ -1,4 +1,6 @@
+import contextlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -89,3 +91,24 @@ def is_gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+@contextlib.contextmanager
+def tensorboard_on(folder):
+    """A real TensorBoard on loopback, which has read the folder by the time that it answers."""
+    flags = ["--host=127.0.0.1", "--port=0", "--load_fast=false", "--reload_interval=0"]
+    flags += ["--reload_task=blocking", f"--logdir={folder}"]
+    code = (
+        "import sys; sys.modules['tensorflow'] = None; from tensorboard.main import *; run_main()"
+    )
+    command = [sys.executable, "-c", code, *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            found = (re.search(r"http://127\.0\.0\.1:\d+/", line) for line in process.stderr)
+            yield next(filter(None, found))[0]
+        finally:
+            process.kill()
+
+
+def names_in(folder="."):
+    return sorted(path.name for path in Path(folder).iterdir())

@@ -6,13 +6,15 @@ from pathlib import Path
 import pytest
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.sweeps.options import SweepOptions
 from keras_rl_parallel.training.options import EvaluateOptions, FitOptions
 
 ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    "settings", [krp.D3QNConfig, krp.TD3Config, krp.SACConfig, FitOptions, EvaluateOptions]
+    "settings",
+    [krp.D3QNConfig, krp.TD3Config, krp.SACConfig, FitOptions, EvaluateOptions, SweepOptions],
 )
 def test_reference_has_every_setting_as_the_code_has_it(settings):
     reference = (ROOT / "docs/reference.md").read_text()

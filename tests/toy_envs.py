@@ -193,3 +193,44 @@ class Sampled(Toy):
 
     def reward(self, action):
         return self.np_random.random()
+
+
+class Recall(Toy):
+    """`Match` with six cues, which no untrained network gets right. Six steps show each once."""
+
+    observation_space = spaces.Box(0, 1, (6,), np.float32)
+    action_space = spaces.Discrete(6)
+
+    def __init__(self, pay=1.0, seconds=0.0):
+        super().__init__(length=6)
+        self.pay, self.seconds = pay, seconds
+
+    def reset(self, *, seed=None, options=None):
+        self.hits = 0
+        return super().reset(seed=seed)
+
+    def observe(self):
+        self.cues = self.cues if self.t else self.np_random.permutation(6)
+        return np.eye(6, dtype=np.float32)[self.cues[self.t % 6]]
+
+    def reward(self, action):
+        time.sleep(self.seconds)
+        self.hits += (is_hit := int(action == self.cues[self.t]))
+        return self.pay * is_hit
+
+    def info(self):
+        return {"hits": self.hits}
+
+
+class Claiming(Recall):
+    """Cannot be made while a copy with its index is alive, and notes which process ran it."""
+
+    def __init__(self, folder, index, **options):
+        super().__init__(**options)
+        self.lock = Path(folder, f"{index}.lock")
+        self.lock.touch(exist_ok=False)
+        with Path(folder, "log").open("a") as log:
+            log.write(f"{os.getppid()} {len(list(Path(folder).glob('*.lock')))}\n")
+
+    def close(self):
+        self.lock.unlink()

@@ -26,7 +26,6 @@ class HParamsWriter:
         sessions = {
             each.candidate.name: {"agent": each.candidate.agent, "env": each.candidate.env}
             | {name: as_param(value) for name, value in each.candidate.latest_settings.items()}
-            | {"status": each.candidate.status}
             for each in scored
         }
         kinds: dict[str, int] = {}

@@ -1,0 +1,114 @@
+import textwrap
+from pathlib import Path
+
+import pytest
+from helpers import names_in, write
+from optuna.distributions import FloatDistribution, IntDistribution
+
+import keras_rl_parallel as krp
+from keras_rl_parallel.cli.main import main
+from keras_rl_parallel.cli.sweep_file import sweep_arguments
+from keras_rl_parallel.cli.toml_file import TomlFile
+
+CLEAN = """\
+# A comment that says True.
+envs = ["CartPole-v1"]
+steps = 20_000
+method = "full"
+
+[agents."café"]
+algorithm = "d3qn"
+double = false
+
+[space]
+gamma = [0.9, 0.99]
+hidden = [
+    [64, 64],
+    [128],
+]
+learning_rate = { low = 1e-4, high = 1e-2, log = true }
+n_step = { low = 1, high = 5 }
+
+[fit_options]
+eval_every = "none"
+"""
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").encode("cp1252"),
+        CLEAN.replace("\n", "\r").strip().encode(),
+        textwrap.indent(CLEAN, "\t").replace(" = ", "\u00a0=\u00a0").encode(),
+        CLEAN.replace('"full"', "\u201cFull\u201d").encode(),
+        CLEAN.replace("false", "False").replace("true", "TRUE").replace('"none"', "None").encode(),
+        CLEAN.replace("20_000", "2e4").replace("0.99", '"0.99"').replace("1e-4", '"1e-4"').encode(),
+        CLEAN.replace("learning_rate", "Learning-Rate")
+        .replace("fit_options", "fit-options")
+        .encode(),
+        CLEAN.replace('["CartPole-v1"]', '" CartPole-v1 "').replace("d3qn", "D3QN").encode(),
+    ],
+    ids=range(11),
+)
+def test_file_as_people_save_it_reads_like_the_clean_one(saved):
+    (path := Path("s.toml")).write_bytes(saved)
+    arguments = sweep_arguments(TomlFile(path))
+    agent = arguments.pop("agents")["café"]
+    assert (agent.func, agent.keywords) == (krp.D3QN, {"double": False})
+    assert arguments == {
+        "envs": {"CartPole-v1": "CartPole-v1"},
+        "steps": 20_000,
+        "method": "full",
+        "space": {
+            "gamma": [0.9, 0.99],
+            "hidden": [[64, 64], [128]],
+            "learning_rate": FloatDistribution(1e-4, 1e-2, log=True),
+            "n_step": IntDistribution(1, 5),
+        },
+        "fit_options": {"eval_every": None},
+    }
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line", "words"),
+    [
+        ("steps =", "stesp =", 3, "Did you mean `steps`"),
+        ("20_000", "-5", 3, "steps=-5"),
+        ("20_000", "20,000", 3, "100_000"),
+        ("20_000", '"20,000"', 3, "whole number"),
+        ('"full"', "full", 4, 'needs "quotes"'),
+        ("CartPole", "CartPol", 2, "Unknown env"),
+        ('["CartPole-v1"]', '["C:\\envs\\my.py:Env"]', 2, "single quotes"),
+        ('"d3qn"', '"ppo"', 7, "d3qn, ddpg, td3, sac"),
+        ("double = false", "double = 3", 8, "True or False"),
+        ("double = false", "dubble = false", 8, "Did you mean `double`"),
+        ("0.99]", "1.99]", 11, "gamma=1.99"),
+        ("gamma", "gama", 11, "Did you mean `gamma`"),
+        ("[128]", "[0]", 12, "layer sizes"),
+        ("high = 1e-2", "high = 1e-6", 16, "impossible"),
+        ("high = 5", "max = 5", 17, "no setting `max`"),
+        ("low = 1,", "low = 0,", 17, "n_step=0"),
+        ("n_step = { low = 1, high = 5 }", "gamma = [1]", 17, "given twice"),
+        ('eval_every = "none"', "seeds = 2", 20, "Move it above"),
+        ('"none"', "0", 20, "eval_every=0"),
+    ],
+)
+def test_mistake_is_named_with_its_line(old, new, line, words, capsys):
+    write("s.toml", CLEAN.replace(old, new))
+    assert main(["sweep", "s.toml"]) == 2
+    error = capsys.readouterr().err
+    assert f"s.toml, line {line}: " in error and words in error and names_in() == ["s.toml"]
+
+
+def test_paths_are_taken_from_the_files_folder():
+    write("lab/mine.py", "from toy_envs import Match\ndef worth(logs): return 7")
+    write(
+        "lab/s.toml",
+        'agents = "sac"\nenvs = ["mine.py:Match"]\nscore = "mine.py:worth"\nrun_dir = "out"',
+    )
+    arguments = sweep_arguments(TomlFile(Path("lab/s.toml")))
+    assert arguments["envs"] == {"mine.py:Match": f"{Path('lab/mine.py').absolute()}:Match"}
+    assert arguments["score"]({}) == 7 and arguments["run_dir"] == Path("lab/out").absolute()

@@ -1,0 +1,272 @@
+"""A sweep's decisions, checked without starting a worker."""
+
+import functools
+import json
+import math
+import re
+import threading
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pytest
+import toy_envs
+from helpers import names_in, tensorboard_on
+from optuna.distributions import FloatDistribution, IntDistribution
+
+import keras_rl_parallel as krp
+from keras_rl_parallel.sweeps import methods, ranking
+from keras_rl_parallel.sweeps.definition import Definition
+from keras_rl_parallel.sweeps.folder import SweepFolder
+from keras_rl_parallel.sweeps.measure import Measure
+from keras_rl_parallel.sweeps.options import SweepOptions
+from keras_rl_parallel.sweeps.planning import Machine, Planner
+from keras_rl_parallel.sweeps.records import Arena, Score
+from keras_rl_parallel.sweeps.space import Space
+from keras_rl_parallel.sweeps.views.files import Publisher
+
+GB = 1 << 30
+
+
+def defined(space=None, agents=None, envs=(toy_envs.Match,), fit_options=None, **options):
+    options = SweepOptions(**{"steps": 16_000} | options)
+    return Definition(agents or {"a": krp.D3QN}, envs, space, None, fit_options, options)
+
+
+def surveyed(definition, step_seconds=1e-5, busy_share=1.0):
+    record = definition.new_record()
+    for env in definition.envs:
+        record.arenas[env] = Arena(step_seconds, busy_share, 0.3, 20, GB // 20, [1, 3], 2, 200)
+    return record
+
+
+def planner_for(definition, cores=8, memory=64 * GB, gpus=0, **pace):
+    record = surveyed(definition, **pace)
+    return Planner(definition, record, Machine(cores, memory, gpus, GB // 2, 4.0)), record
+
+
+def scored(*candidates):
+    """Each candidate is a list of seeds, and each seed a list of episodes."""
+    definition = defined(
+        {"gamma": np.linspace(0.1, 0.9, len(candidates))}, seeds=len(candidates[0])
+    )
+    record = surveyed(definition)
+    for candidate, seeds in zip(record.candidates, candidates, strict=True):
+        candidate.status = "finished"
+        for trial, values in zip(candidate.trials, seeds, strict=True):
+            trial.steps, trial.score = 100, Score(values, 0, 0, 0, "fresh", "best.keras")
+    return definition, record
+
+
+@pytest.mark.parametrize("seeds", [1, 2, 3, 5])
+def test_interval_covers_the_true_mean_about_as_often_as_it_says(seeds):
+    rng, covered = np.random.default_rng(seeds), 0
+    for _ in range(200):
+        episodes = rng.normal(size=(seeds, 1)) * (seeds > 1) + 0.3 * rng.normal(size=(seeds, 10))
+        covered += abs(episodes.mean()) <= ranking.half_interval(episodes.tolist())
+    assert 180 <= covered <= 199
+
+
+def test_interval_of_steady_seeds_is_students():
+    # The standard error of 1, 2 and 3 is 1 / sqrt(3), and t is 4.303.
+    assert ranking.half_interval([[1] * 5, [2] * 5, [3] * 5]) == pytest.approx(2.484, rel=0.05)
+    assert ranking.half_interval([[0.1, 0.1]] * 3) == pytest.approx(0, abs=1e-12)
+    assert ranking.half_interval([[4]]) == math.inf
+
+
+@pytest.mark.parametrize(
+    ("candidates", "words"),
+    [
+        ([[[5], [7], [9]], [[6], [8], [10]]], "#1 a leads with 8 .* cannot be told apart"),
+        ([[[5], [5.1], [5.2]], [[9], [9.1], [9.2]]], "clearly ahead of #0 a.* scores 2\\.$"),
+        ([[[5, 5]], [[9, 9]]], "one training seed cannot rule out luck"),
+        ([[[2, 2]], [[2, 2]]], "#0 a leads.*cannot be told apart.*not clearly better than chance"),
+    ],
+)
+def test_verdict_says_no_more_than_the_scores_allow(candidates, words):
+    assert re.search(words, ranking.verdict(scored(*candidates)[1], "Match"))
+
+
+@pytest.mark.parametrize(
+    ("candidates", "sizes"),
+    [(1, [1]), (2, [2]), (3, [3, 2]), (16, [16, 8, 4, 2]), (200, [200, 63, 20, 6, 2])],
+)
+def test_halving_ends_with_two_finalists(candidates, sizes):
+    rounds = methods.usual_rounds("halving", candidates, 1000, is_timed=False)
+    assert [methods.field_size("halving", candidates, n, rounds) for n in range(rounds)] == sizes
+
+
+def test_first_round_outlasts_a_long_warm_up():
+    space = {"gamma": np.linspace(0.5, 0.9, 16)}
+    planner, record = planner_for(defined(space))
+    planner.settle_terms(math.inf)
+    assert planner.next_round(math.inf).steps == {"Match": 2000} and not record.notes
+    planner, record = planner_for(
+        defined(space, {"a": functools.partial(krp.D3QN, warmup_steps=3000)})
+    )
+    planner.settle_terms(math.inf)
+    assert planner.next_round(math.inf).steps == {"Match": 8000} and "2 rounds" in record.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("machine", "options", "workers"),
+    [
+        ({}, {}, 8),
+        ({"step_seconds": 0.5, "busy_share": 0.01}, {}, 32),
+        ({"step_seconds": 0.5, "busy_share": 0.01, "memory": 4 * GB}, {}, 3),
+        ({"gpus": 3}, {}, 3),
+        ({"gpus": 1}, {}, 4),
+        ({}, {"parallel": 11}, 11),
+        ({"cores": 256, "memory": 999 * GB}, {}, 48),
+    ],
+)
+def test_workers_follow_cores_memory_gpus_and_waiting(machine, options, workers):
+    definition = defined({"gamma": np.linspace(0.5, 0.9, 16)}, **options)
+    assert planner_for(definition, **machine)[0].workers == workers
+
+
+def test_env_that_takes_several_cores_runs_fewer_trials_at_once():
+    planner, _ = planner_for(defined(seeds=8), step_seconds=0.1, busy_share=3.0)
+    assert planner.has_room(["Match"], "Match") and not planner.has_room(["Match"] * 2, "Match")
+
+
+def test_timed_rounds_follow_the_measured_speed():
+    definition = defined(steps=None, seconds=1000, method="full", fit_options={"actors": 1})
+    planner, record = planner_for(definition, step_seconds=0.1, busy_share=0.01)
+    planner.settle_terms(1000)
+    record.rounds.append(first := planner.next_round(1000))
+    assert 1800 < first.steps["Match"] < 2000  # A fifth of the time at 10 a second, less set-up.
+    for trial in record.candidates[0].trials:
+        trial.steps, trial.pace = 1900, 0.5
+    last = planner.next_round(800)
+    assert last.is_final and planner.deadlines(last, ["Match"] * 3, 800) == [800] * 3
+    assert 1900 + 4000 < last.steps["Match"] < 1900 + 6000  # Room for the clock to end it.
+
+
+def test_each_agent_gets_the_settings_that_it_has():
+    space = {"gamma": [0.9, 0.5, 0.9], "double": [True, False], "hidden": [(8, 8)]}
+    record = defined(space, [krp.D3QN, krp.SAC], [toy_envs.Match, toy_envs.Aim]).new_record()
+    found = [(c.agent, c.env, c.status, len(c.settings)) for c in record.candidates]
+    assert found == [
+        *[("D3QN", "Match", "training", 3)] * 4,
+        ("SAC", "Match", "skipped", 0),
+        ("D3QN", "Aim", "skipped", 0),
+        *[("SAC", "Aim", "training", 2)] * 2,
+    ]
+
+
+def test_draws_are_different_repeatable_and_in_range():
+    def builder():
+        pass
+
+    given = {"rate": FloatDistribution(1e-5, 1e-1, log=True), "net": [builder, (8, 8), None]}
+    space = Space(given)
+    drawn = space.draw(space.names, 40, seed=3)
+    assert drawn == Space(given).draw(space.names, 40, seed=3) != space.draw(space.names, 40, 4)
+    assert 10 < sum(1e-5 <= settings["rate"] < 1e-3 for settings in drawn) < 30
+    assert {space.values(settings)["net"] for settings in drawn} == {builder, (8, 8), None}
+    grid = Space({"a": range(1000), "b": range(1000), "c": range(1000)})
+    assert len({str(settings) for settings in grid.draw(grid.names, 7, 0)}) == 7
+
+
+def test_varied_settings_always_change_and_stay_in_their_space():
+    space = Space(
+        {
+            "rate": FloatDistribution(1e-4, 1e-2, log=True),
+            "n": IntDistribution(1, 9, step=2),
+            "size": [64, 16, 32],
+            "fixed": [1, 2],
+        }
+    )
+    rng, settings = np.random.default_rng(0), {"rate": 1e-2, "n": 1, "size": 64, "fixed": 1}
+    for _ in range(200):
+        before, settings = settings, space.vary(settings, ["rate", "n", "size"], rng)
+        assert settings != before and settings["fixed"] == 1 and 1e-4 <= settings["rate"] <= 1e-2
+        assert settings["n"] in (1, 3, 5, 7, 9) and type(settings["n"]) is int
+        assert settings["size"] / before["size"] in (0.5, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"space": {"learning_rat": [1]}}, "Did you mean `learning_rate`"),
+        ({"space": {"gamma": [0.5, 1.5]}}, "gamma=1.5"),
+        ({"space": {"gamma": FloatDistribution(0.5, 2)}}, "gamma=2"),
+        ({"space": {"batch_size": FloatDistribution(16, 64)}}, "whole number"),
+        ({"space": {"gamma": 0.5}}, r"write \[0.5\]"),
+        ({"space": {"gamma": []}}, "is empty"),
+        ({"space": {"actors": [1, 2]}}, "`fit_options`"),
+        ({"space": dict.fromkeys(["gamma", "tau"], np.linspace(0.1, 1, 99))}, "29,403 trials"),
+        ({"agents": {"a": functools.partial(krp.D3QN, gama=1)}}, "Did you mean `gamma`"),
+        ({"agents": {"a": functools.partial(krp.D3QN, "CartPole-v1")}}, "positional"),
+        ({"agents": {"a": "D3QN"}}, "such as `krp.D3QN`"),
+        ({"agents": {}}, "`agents` is empty"),
+        ({"agents": {"a": krp.SAC}}, "No agent fits any env"),
+        ({"envs": ["CartPol-v1"]}, "Unknown env"),
+        ({"envs": [functools.partial(toy_envs.Toy, threading.Lock())]}, "cannot be copied"),
+        ({"steps": None}, "budget"),
+        ({"method": "grid"}, "'halving' or 'full' or 'pbt'"),
+        ({"seeds": [1, 1]}, "different seeds"),
+        ({"score": 3}, "function of an episode's logs"),
+        ({"resume": True}, "name the sweep's folder"),
+        ({"fit_options": {"steps": 5}}, "The sweep sets that"),
+        ({"fit_options": {"actors": -1}}, "actors=-1"),
+        ({"fit_options": {"checkpoint_every": None}}, "goes on from checkpoints"),
+        ({"callbacks": [krp.callbacks.BestModels()]}, "watches one run"),
+    ],
+)
+def test_bad_argument_is_refused_before_anything_starts(arguments, words):
+    with pytest.raises((ValueError, TypeError), match=words):
+        krp.sweep(**{"agents": {"a": krp.D3QN}, "envs": [toy_envs.Match], "steps": 99} | arguments)
+    assert names_in() == []
+
+
+def test_score_that_cannot_be_taken_names_what_there_is():
+    assert Measure(lambda logs: logs["info"]["x"] / logs["episode_length"])(0, 4, {"x": 2}) == 0.5
+    with pytest.raises(ValueError, match=r"had the keys \['x'\]"):
+        Measure("y")(0, 4, {"x": 2})
+    for value in (None, math.nan, "3"):
+        with pytest.raises(ValueError, match="finite number"):
+            Measure("x")(0, 4, {"x": value})
+
+
+def test_folder_of_a_newer_version_or_of_a_run_is_refused_untouched():
+    sweep = functools.partial(krp.sweep, [krp.D3QN], [toy_envs.Match], steps=99, resume=True)
+    for name, words in [
+        ("sweep.json", "newer keras_rl_parallel"),
+        ("config.json", "already holds"),
+    ]:
+        Path(name[:-5]).mkdir()
+        (file := Path(name[:-5], name)).write_text('{"format_version": 99}')
+        with pytest.raises(krp.RunError, match=words):
+            sweep(run_dir=file.parent)
+        assert names_in(file.parent) == [name]
+
+
+def test_real_tensorboard_lists_each_candidate_with_its_latest_score():
+    definition, record = scored([[1, 1]], [[5, 5]])
+    folder = SweepFolder.at("s")
+    publisher = Publisher(folder, definition.space)
+    with pytest.warns(UserWarning, match="best models"):  # These made-up trials have none.
+        publisher.everything(record)
+    record.candidates[0].trials[0].score.values = [7, 7]
+    record.candidates[0].refinements.append({"from_steps": 100, "settings": {"hidden": [8, 8]}})
+    publisher.everything(record)
+
+    with tensorboard_on("s") as url:
+        query = {"experimentName": "", "allowedStatuses": ["STATUS_UNKNOWN"], "sliceSize": 9}
+        request = (
+            url + "data/plugin/hparams/session_groups",
+            json.dumps(query).encode(),
+            {"Content-Type": "text/plain"},
+        )
+        groups = json.load(urllib.request.urlopen(urllib.request.Request(*request)))[
+            "sessionGroups"
+        ]
+    found = [
+        (g["hparams"]["gamma"], g["hparams"].get("hidden"), metric["value"])
+        for g in groups
+        for metric in g["metricValues"]
+        if metric["name"]["tag"] == "sweep/score"
+    ]
+    assert found == [(0.1, "(8, 8)", 7), (0.9, None, 5)]
