@@ -140,7 +140,9 @@ def test_timed_rounds_follow_the_measured_speed():
         trial.steps, trial.pace = 1900, 0.5
     last = planner.next_round(800)
     assert last.is_final and planner.deadlines(last, ["Match"] * 3, 800) == [800] * 3
-    assert 1900 + 4000 < last.steps["Match"] < 1900 + 6000  # Room for the clock to end it.
+    assert last.steps["Match"] == pytest.approx(
+        1900 + 2 * 4000, rel=0.01
+    )  # Room for the clock to end it.
 
 
 def test_each_agent_gets_the_settings_that_it_has():

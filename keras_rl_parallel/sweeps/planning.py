@@ -25,7 +25,7 @@ _SAVE_SECONDS = 0.5
 _LEAST_STEPS = 50
 # Exploration decays over a fifth of the horizon, so it is over halfway through the first round.
 _FIRST_ROUNDS_IN_HORIZON = 2.5
-_ROOM_IN_LAST_ROUND = 1.5  # It ends by the clock, so that no time is left over.
+_ROOM_IN_LAST_ROUND = 2  # It ends by the clock, so that no time is left over.
 _WORTH_ANOTHER_ROUND = 0.06
 _NOT_THE_BOTTLENECK = 0.5
 
@@ -74,7 +74,7 @@ class Planner:
         usual = methods.usual_rounds(method, most, options.steps, is_timed=bool(options.seconds))
         for rounds in range(usual, 0, -1):
             record.shares = methods.shares_of(method, rounds)
-            first = self._plan(0, seconds_left, room=1).steps
+            first = self._plan(0, seconds_left, ends_by_clock=False).steps
             if all(first[env] >= self._least_steps[env] for env in self._envs):
                 break
         else:
@@ -97,9 +97,10 @@ class Planner:
             spare = options.seconds and seconds_left > _WORTH_ANOTHER_ROUND * options.seconds
             if not spare or all(self._steps_done(env) >= self._cap(number) for env in self._envs):
                 return None
-        planned = self._plan(number, seconds_left, _ROOM_IN_LAST_ROUND)
-        gains = [steps - self._steps_done(env) for env, steps in planned.steps.items()]
-        return planned if number < len(self._record.shares) or max(gains) > 1 else None
+            expected = self._plan(number, seconds_left, ends_by_clock=False).steps
+            if all(steps <= self._steps_done(env) + 1 for env, steps in expected.items()):
+                return None
+        return self._plan(number, seconds_left, ends_by_clock=True)
 
     def refinement(self, steps: int) -> Round:
         actors = {env: self._actors_for_steps(env, steps, self._field()) for env in self._envs}
@@ -181,7 +182,7 @@ class Planner:
             wave.append(env)
         return [number for number, wave in enumerate(waves) for _ in wave]
 
-    def _plan(self, number: int, seconds_left: float, room: float) -> Round:
+    def _plan(self, number: int, seconds_left: float, *, ends_by_clock: bool) -> Round:
         is_final, field = number >= len(self._record.shares) - 1, self._field()
         cap, done = self._cap(number), {env: self._steps_done(env) for env in self._envs}
         if self._options.seconds is None:
@@ -198,8 +199,11 @@ class Planner:
             for env in actors:
                 counts = self._actor_counts(env, steps_in(seconds, env, 1), field, grows=True)
                 actors[env] = max(counts, key=lambda count: steps_in(seconds, env, count))
-        seconds, room = self._slice(number, seconds_left, actors, field), room if is_final else 1
-        gains = {env: max(1, room * steps_in(seconds, env, actors[env])) for env in done}
+        seconds = self._slice(number, seconds_left, actors, field)
+        gains = {env: max(1, steps_in(seconds, env, actors[env])) for env in done}
+        if is_final and ends_by_clock:
+            room = _ROOM_IN_LAST_ROUND * seconds
+            gains = {env: max(1, room * self._measured_rate(env, actors[env])) for env in done}
         steps = {env: int(min(cap, done[env] + gains[env])) for env in done}
         return Round(number, steps, actors, is_final)
 
