@@ -9,7 +9,7 @@ from keras_rl_parallel.sweeps.ranking import standings
 from keras_rl_parallel.sweeps.records import SweepRecord
 from keras_rl_parallel.sweeps.space import as_param
 
-_METRICS = ("score", "ci95", "random_score", "steps")
+_METRICS = ("score", "score_ci95", "score_random", "steps")  # TensorBoard sorts them by name.
 
 
 class HParamsWriter:
