@@ -92,6 +92,7 @@ def _listen(incoming: IO[bytes], commands: _Commands, worker: Worker | ScriptWor
             if isinstance(command, Halt):
                 worker.halted = True
             else:
+                worker.has_begun |= isinstance(command, Order) and not command.is_head_start
                 commands.put(command)
     except (EOFError, OSError):
         worker.halted = worker.dismissed = True

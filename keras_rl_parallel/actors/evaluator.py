@@ -19,6 +19,7 @@ class Evaluator:
 
     def __init__(self) -> None:
         self.jobs: collections.deque[EvaluationJob] = collections.deque()
+        self.seconds = 0.0  # Spent playing.
         self._playing: Iterator[_Turn] | None = None
         self._globals = GlobalRandomStream(0)
 
@@ -29,9 +30,16 @@ class Evaluator:
         self, envs: Sequence[CheckedEnv], *, steps: float = np.inf, seconds: float = np.inf
     ) -> _Turn:
         """Play the oldest job on, up to either limit or an episode's end, which is sent at once."""
+        started = time.monotonic()
+        try:
+            return self._advance(envs, steps, started + seconds)
+        finally:
+            self.seconds += time.monotonic() - started
+
+    def _advance(self, envs: Sequence[CheckedEnv], steps: float, deadline: float) -> _Turn:
         if self._playing is None:
             self._playing = _play(self.jobs[0], envs)
-        total, deadline = 0, time.monotonic() + seconds
+        total = 0
         with self._globals:
             for taken, ended in self._playing:
                 total += taken

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.envs.actions import ActionSpec, BoxActions
 
 LOG_STD_RANGE = (-20.0, 2.0)
 # The nearest to 1 that a squashed action is taken to be, so that it can be unsquashed.
@@ -118,3 +119,7 @@ class UniformActions(Exploration):
 
     def greedy(self) -> Exploration:
         return self.afterwards.greedy()
+
+
+def at_random(actions: ActionSpec) -> Exploration:
+    return UniformActions(ActionNoise()) if isinstance(actions, BoxActions) else EpsilonGreedy(1.0)

@@ -68,6 +68,7 @@ class Order:
     evaluations: tuple[EvaluationJob, ...] = ()
     finish_evaluations: bool = False
     first_step: int = 0  # The run's count when these steps begin, as far as it is known.
+    is_head_start: bool = False  # It ends early when the next order arrives.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +110,9 @@ class Report:
     episodes: tuple[Episode, ...] = ()
     evaluated: tuple[EvaluatedEpisode, ...] = ()
     step_seconds: float = 0.0  # What the chunk's steps took, without the policy or resets.
+    # What the actor has spent since its last report.
+    collecting_seconds: float = 0.0
+    evaluating_seconds: float = 0.0
     calls: tuple[Call, ...] = ()
     has_returned: bool = False  # The actor's script is over.
     precedes_failure: bool = False

@@ -95,7 +95,7 @@ class Link:
             "chunk": separate_steps(taken) if taken else None,
             "episodes": tuple(episodes),
             "calls": tuple(calls),
-            "step_seconds": time.monotonic() - started,
+            **dict.fromkeys(("step_seconds", "collecting_seconds"), time.monotonic() - started),
         }
 
     def serve(self, script: Callable[[], None]) -> None:
@@ -129,7 +129,7 @@ class ScriptWorker:
     has_idle_work = False
 
     def __init__(self, setup: Setup, place: str, announce: Callable[[str], None]) -> None:
-        self.halted = self.dismissed = False
+        self.halted = self.dismissed = self.has_begun = False
         self._setup = setup
         self._place = place
         self._announce = announce

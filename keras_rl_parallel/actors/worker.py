@@ -5,6 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class Worker:
     ) -> None:
         self.halted = False  # Training is over; evaluation may go on.
         self.dismissed = False  # Nobody is listening any more.
+        self.has_begun = False  # An order has arrived that ends a head start.
         self._setup = setup
         self._place = place
         self._announce = announce
@@ -71,7 +73,7 @@ class Worker:
     def use_idle_time(self) -> Iterator[Report]:
         _, evaluated = self._evaluator.advance(self._own_envs(), seconds=_IDLE_SLICE_SECONDS)
         if evaluated:
-            yield Report(self._setup.actor, None, evaluated=evaluated)
+            yield self._report(None, evaluated=evaluated)
 
     def close(self) -> None:
         for env in self._envs:
@@ -112,39 +114,49 @@ class Worker:
         if self._evaluation_indices:
             yield from self._evaluate_beside_training(order)
         remaining = order.steps
-        while remaining and not self.halted:
+        while remaining and not self._is_cut_short(order):
             if self._awaits_training_env() and self._can_borrow_training_env():
                 yield from self._evaluate_in_place_of_training(order)
             assert self._forward is not None
+            started = time.perf_counter()
             with self._globals:
                 chunk, episodes, step_seconds, error = self._collector.collect(
-                    remaining, self._forward, order.exploration, self._send_rule()
+                    remaining, self._forward, order.exploration, self._send_rule(order)
                 )
             remaining -= len(chunk)
             if self._awaits_training_env():
                 self._steps_evaluation_waited += len(chunk)
             done = not remaining and not order.finish_evaluations
-            yield Report(
-                self._setup.actor, order.ticket, done, chunk, episodes, step_seconds=step_seconds
-            )
+            timing = {
+                "step_seconds": step_seconds,
+                "collecting_seconds": time.perf_counter() - started,
+            }
+            yield self._report(order.ticket, done=done, chunk=chunk, episodes=episodes, **timing)
             if error:
                 raise error
             if done:
                 return
         if order.finish_evaluations and self._awaits_training_env():
             yield from self._evaluate_in_place_of_training(order)
-        yield Report(self._setup.actor, order.ticket, done=True)
+        yield self._report(order.ticket, done=True)
+
+    def _is_cut_short(self, order: Order) -> bool:
+        return self.halted or (order.is_head_start and self.has_begun)
+
+    def _report(self, ticket: int | None, **fields: Any) -> Report:
+        seconds, self._evaluator.seconds = self._evaluator.seconds, 0.0
+        return Report(self._setup.actor, ticket, evaluating_seconds=seconds, **fields)
 
     def _load_runtime(self, order: Order) -> None:
         """Importing one takes seconds, which must not pass for a hung step."""
         policy = order.policy or next((job.policy for job in order.evaluations), None)
-        if policy and not self._has_runtime:
+        if policy and not (self._has_runtime or order.is_head_start):
             self._announce("starting")
             policy.compile()
             self._announce("busy")
             self._has_runtime = True
 
-    def _send_rule(self) -> Callable[[bool], bool]:
+    def _send_rule(self, order: Order) -> Callable[[bool], bool]:
         deadline = math.inf if self._setup.reproducible else time.monotonic() + SEND_SECONDS
         awaited = self._awaits_training_env()
         # A successor's chunks start small and double, so that if deaths are frequent, most of its
@@ -154,7 +166,7 @@ class Worker:
         def should_send(episode_ended: bool) -> bool:
             self._turns += 1
             is_due = self._turns >= last_turn or time.monotonic() > deadline
-            return is_due or self.halted or (awaited and episode_ended)
+            return is_due or self._is_cut_short(order) or (awaited and episode_ended)
 
         return should_send
 
@@ -177,7 +189,7 @@ class Worker:
             taken, evaluated = self._evaluator.advance(self._own_envs(), steps=steps)
             steps -= taken
             if evaluated:
-                yield Report(self._setup.actor, order.ticket, evaluated=evaluated)
+                yield self._report(order.ticket, evaluated=evaluated)
 
     def _evaluate_in_place_of_training(self, order: Order) -> Iterator[Report]:
         slot = self._collector.slots[0]
@@ -201,7 +213,7 @@ class Worker:
     def _finish_jobs(self, order: Order, envs: list[CheckedEnv], leave: int) -> Iterator[Report]:
         while len(self._evaluator.jobs) > leave:
             _, evaluated = self._evaluator.advance(envs, seconds=SEND_SECONDS)
-            yield Report(self._setup.actor, order.ticket, evaluated=evaluated)
+            yield self._report(order.ticket, evaluated=evaluated)
 
     def _own_envs(self) -> list[CheckedEnv]:
         source = self._setup.eval_env or self._setup.env

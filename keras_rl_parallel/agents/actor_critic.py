@@ -8,7 +8,7 @@ import functools
 import math
 import warnings
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -115,6 +115,7 @@ def refuse_shared_weights(actor: keras.Model, critic: keras.Model) -> None:
 class ActorCritic(Agent[Config]):
     _network_role = "actor"
     _action_type = BoxActions
+    _sample_efficient: ClassVar = {"updates_per_step": 8, "layer_normalization": True}
 
     def __init__(
         self,
@@ -159,13 +160,13 @@ class ActorCritic(Agent[Config]):
     def _default_network(self) -> keras.Model:
         spec = self._spaces.observation
         inputs = networks.inputs_for(spec)
-        outputs = self._default_actor_head(networks.trunk(spec, inputs, self.config.hidden))
+        outputs = self._default_actor_head(networks.trunk(spec, inputs, self.config))
         return keras.Model(spec.nest(iter(inputs)), outputs, name="actor_network")
 
     def _default_critic(self) -> keras.Model:
         spec, action = self._spaces.observation, keras.Input((self._actions.size,))
         inputs = networks.inputs_for(spec)
-        q = keras.layers.Dense(1)(networks.trunk(spec, [*inputs, action], self.config.hidden))
+        q = keras.layers.Dense(1)(networks.trunk(spec, [*inputs, action], self.config))
         return keras.Model([spec.nest(iter(inputs)), action], q, name="critic_network")
 
     def _adopt_critic(self, critic: Any) -> BoundModel:

@@ -67,7 +67,8 @@ class Agent(abc.ABC, Generic[Config]):
     """
 
     _algorithm: ClassVar[str]
-    _config_type: type[Config]
+    _config_type: ClassVar[Any]
+    _sample_efficient: ClassVar[dict[str, Any]]  # The defaults of that preset.
     _network_role: ClassVar[str]  # The argument that takes the policy's network.
     _action_type: ClassVar[type[ActionSpec]]
 
@@ -75,7 +76,7 @@ class Agent(abc.ABC, Generic[Config]):
         self, env: Any, model: Any, strategy: Any, seed: int | None, settings: Mapping[str, Any]
     ) -> None:
         refuse_unknown(settings, self._config_type.names(), self._algorithm, _SETTING_HINTS)
-        self.config = self._config_type(**settings)
+        self.config: Config = self._config_type(**settings)
         if "learning_rate" in settings and not isinstance(self.config.optimizer, str):
             raise ValueError(
                 "A Keras optimizer brings its own learning rate. Set it there, and leave "
@@ -90,7 +91,7 @@ class Agent(abc.ABC, Generic[Config]):
         self._env = env if isinstance(env, InspectedEnv) else None
         self._spaces: Spaces = self._env.spaces if self._env else env
         self._check_actions(self._spaces)
-        self.config = self._config_type(**self._defaults_for(self._spaces) | dict(settings))
+        self.config = self._config_for(self._spaces, settings)
         self._normalizes = normalizes(self.config, self._spaces)
         if self._env:
             replay_capacity(self.config, self._spaces)
@@ -103,6 +104,11 @@ class Agent(abc.ABC, Generic[Config]):
         self._built_model: LiveModel | None = None
         if model is not None:
             self._built_model = self._new_live_model(self._adopt_network(model))
+
+    @classmethod
+    def _config_for(cls, spaces: Spaces, settings: Mapping[str, Any]) -> Any:
+        preset = cls._sample_efficient if settings.get("preset") else {}
+        return cls._config_type(**cls._defaults_for(spaces) | preset | dict(settings))
 
     @classmethod
     def _check_actions(cls, spaces: Spaces) -> None:
@@ -131,6 +137,10 @@ class Agent(abc.ABC, Generic[Config]):
 
     def _training_exploration(self, step: int) -> Exploration:
         return self._exploration(step)
+
+    def _random_steps(self, budget: int) -> int:
+        """How many of a new run's steps are all but random, if its warm-up is that long."""
+        return budget
 
     def _new_live_model(self, network: BoundModel) -> LiveModel:
         return LiveModel(network, self._spaces.observation, normalizes=self._normalizes)
@@ -331,6 +341,7 @@ class Agent(abc.ABC, Generic[Config]):
             limiter,
             prepare=self._prepare,
             exploration=self._training_exploration,
+            random_steps=self._random_steps,
             settings=lambda: to_json(self.config),
             save=self._save_candidate,
             loading_advice=lambda: loading_advice(self._models_by_role()),

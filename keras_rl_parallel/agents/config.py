@@ -53,6 +53,9 @@ class AgentConfig(Settings):
     hidden: tuple[int, ...] = setting(
         (128, 128), SIZES, "Sizes of the default network's hidden layers."
     )
+    layer_normalization: bool = setting(
+        False, FLAG, "Normalize the default networks' hidden layers, which steadies many updates."
+    )
     learning_rate: Any = setting(
         1e-3,
         LEARNING_RATE,
@@ -103,6 +106,11 @@ class AgentConfig(Settings):
         PRECISION,
         "Train the wide layers in float16 or bfloat16. True picks the one that the GPU has.",
     )
+    preset: str | None = setting(
+        None,
+        one_of("sample_efficient", None),
+        "Other defaults. With sample_efficient, many updates make up for few steps of a slow env.",
+    )
 
 
 def with_default(name: str, default: Any) -> Any:
@@ -116,6 +124,7 @@ class AgentSettings(TypedDict, total=False):
     """`AgentConfig` as keyword arguments, for editors and type checkers."""
 
     hidden: Sequence[int]
+    layer_normalization: bool
     learning_rate: Any
     gamma: float
     batch_size: int
@@ -132,6 +141,7 @@ class AgentSettings(TypedDict, total=False):
     reward_scale: float
     normalize_observations: bool
     mixed_precision: bool | str
+    preset: str | None
 
 
 def new_optimizer(config: AgentConfig, learning_rate: Any = None) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from keras_rl_parallel.learner.runtime import keras, tf
 from keras_rl_parallel.training.options import given_or
 
 _AUTO_DECAY_SHARE = 0.2
+_PRESET_DECAY_STEPS = 2000
+_NEARLY_RANDOM_SHARE = 0.1
 _AUTO_COPY_INTERVAL = 250
 # One frozen matrix is the quickest dueling head, but it grows with the square of the actions.
 _MOST_ACTIONS_FOR_ONE_MATRIX = 32
@@ -152,6 +154,7 @@ class D3QN(Agent[D3QNConfig]):
     _config_type = D3QNConfig
     _network_role = "model"
     _action_type = DiscreteActions
+    _sample_efficient: ClassVar = {"updates_per_step": 4, "layer_normalization": True}
 
     def __init__(
         self,
@@ -179,7 +182,7 @@ class D3QN(Agent[D3QNConfig]):
     def _default_network(self) -> keras.Model:
         spec, actions = self._spaces.observation, self._spaces.action.size
         inputs = networks.inputs_for(spec)
-        features = networks.trunk(spec, inputs, self.config.hidden)
+        features = networks.trunk(spec, inputs, self.config)
         if self.config.dueling:
             q = dueling_head(features, actions)
         else:
@@ -195,10 +198,16 @@ class D3QN(Agent[D3QNConfig]):
 
     def _exploration(self, step: int) -> EpsilonGreedy:
         start, end = self.config.epsilon_start, self.config.epsilon_end
-        decay_steps = self.config.epsilon_decay_steps
-        span = (
-            decay_steps
-            if isinstance(decay_steps, int)
-            else _AUTO_DECAY_SHARE * (self._state.horizon or math.inf)
-        )
+        span = self._decay_steps(self._state.horizon or math.inf)
         return EpsilonGreedy(end if step >= span else start + (end - start) * step / span)
+
+    def _random_steps(self, budget: int) -> int:
+        span = self._decay_steps(self._state.horizon or budget)
+        return int(_NEARLY_RANDOM_SHARE * span) if self.config.epsilon_start == 1 else 0
+
+    def _decay_steps(self, horizon: float) -> float:
+        given = self.config.epsilon_decay_steps
+        if isinstance(given, int):
+            return given
+        longest = _PRESET_DECAY_STEPS if self.config.preset else math.inf
+        return min(_AUTO_DECAY_SHARE * horizon, longest)

@@ -13,7 +13,7 @@ from keras_rl_parallel.training.budget import AUTO_WARMUP_SHARE, Budget
 from keras_rl_parallel.training.options import given_or
 
 _AUTO_BUFFER_SIZE = 100_000
-_AUTO_WARMUP_STEPS = 1000
+_AUTO_WARMUP_STEPS, _PRESET_WARMUP_STEPS = 1000, 250
 _PRIORITY_BYTES = 16
 _MAX_ROWS = 2**31 - 1  # Rows link to each other by int32.
 
@@ -50,7 +50,8 @@ def new_experience(
         if config.prioritized
         else UniformReplay(storage, rng, moments)
     )
-    automatic = int(min(_AUTO_WARMUP_STEPS, AUTO_WARMUP_SHARE * budget.steps_left))
+    longest = _PRESET_WARMUP_STEPS if config.preset else _AUTO_WARMUP_STEPS
+    automatic = int(min(longest, AUTO_WARMUP_SHARE * budget.steps_left))
     # A share of the episodes is not known in steps until the run gets there.
     may_end_early = config.warmup_steps == "auto" and budget.episodes is not None
     warmup = given_or(config.warmup_steps, automatic)

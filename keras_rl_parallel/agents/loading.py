@@ -28,7 +28,7 @@ from keras_rl_parallel.storage.run_folder import RunFolder
 from keras_rl_parallel.storage.weights_file import read_weights_for
 from keras_rl_parallel.training.checkpoint import newest_description
 
-_NETWORK_SETTINGS = ("hidden", "dueling", "normalize_observations")
+NETWORK_SETTINGS = ("hidden", "dueling", "layer_normalization", "normalize_observations")
 
 
 def load(
@@ -73,6 +73,9 @@ def load(
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise RunError(f"The settings stored in {file} are damaged: {error!r}.") from None
     _refuse_reshaping(settings, note["settings"])
+    if settings.get("preset") and not (saved or note)["settings"].get("preset"):
+        for name in algorithm._sample_efficient.keys() - NETWORK_SETTINGS:
+            stored.pop(name, None)
     if inspected and not inspected.spaces.fits(spaces):
         raise RunError(
             f"{file} was trained for {spaces}, but {inspected.source.name} has "
@@ -97,7 +100,7 @@ def load(
 
 
 def _refuse_reshaping(settings: dict[str, Any], stored: dict[str, Any]) -> None:
-    for name in _NETWORK_SETTINGS:
+    for name in NETWORK_SETTINGS:
         if name in settings and not np.array_equal(settings[name], stored.get(name, ())):
             raise ValueError(f"`{name}` shapes a new network, so it cannot change a saved one.")
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from keras_rl_parallel.agents.config import AgentConfig
 from keras_rl_parallel.common.randomness import GlobalRandomStream
 from keras_rl_parallel.envs.observations import ArraySpec, ObservationSpec
 from keras_rl_parallel.learner.runtime import keras, load
@@ -40,13 +41,16 @@ def inputs_for(spec: ObservationSpec) -> list[Any]:
     return [keras.Input(leaf.shape, name=name) for leaf, name in leaves]
 
 
-def trunk(spec: ObservationSpec, inputs: Sequence[Any], hidden: Sequence[int]) -> Any:
+def trunk(spec: ObservationSpec, inputs: Sequence[Any], config: AgentConfig) -> Any:
     """The features after the hidden layers. Inputs beyond the leaves join those as they are."""
     features = [_encode(leaf, x) for leaf, x in zip(spec.leaves, inputs, strict=False)]
     features += inputs[len(features) :]
     x = keras.layers.Concatenate()(features) if len(features) > 1 else features[0]
-    for number, units in enumerate(hidden, 1):
-        x = keras.layers.Dense(units, activation="relu", name=f"hidden_layer_{number}")(x)
+    for number, units in enumerate(config.hidden, 1):
+        activation = None if config.layer_normalization else "relu"
+        x = keras.layers.Dense(units, activation, name=f"hidden_layer_{number}")(x)
+        if config.layer_normalization:
+            x = keras.layers.ReLU()(keras.layers.LayerNormalization()(x))
     return x
 
 

@@ -159,7 +159,7 @@ class SAC(ActorCritic[SACConfig]):
         spec = self._spaces.observation
         with networks.seeded(self.seed + 2):
             inputs = networks.inputs_for(spec)
-            features = networks.trunk(spec, inputs, self.config.hidden)
+            features = networks.trunk(spec, inputs, self.config)
             log_std = keras.layers.Dense(self._actions.size, kernel_initializer="zeros")(features)
         action = dataclasses.replace(actor, model=uncompiled(actor.model))(inputs)
         outputs = keras.layers.Concatenate(dtype="float32")([action, log_std])

@@ -51,6 +51,7 @@ class RunView:
     weights: Snapshot
     notices: list[str]
     stop_reason: str = "stop_training"
+    time_account: Callable[[], list[str]] = list  # Where the time goes, and what to change.
 
 
 @dataclasses.dataclass

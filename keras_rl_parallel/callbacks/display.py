@@ -1,4 +1,5 @@
 import collections
+import math
 import statistics
 import sys
 
@@ -7,6 +8,7 @@ from keras_rl_parallel.common.screen import ProgressLine
 from keras_rl_parallel.common.text import short_path
 
 _RECENT_EPISODES = 20
+_SECONDS_TO_ACCOUNT = 120.0  # Advice is of little use only at the end of a run of days.
 
 
 class Display(BuiltIn):
@@ -20,6 +22,7 @@ class Display(BuiltIn):
 
     def on_train_begin(self, logs: Logs) -> None:
         self._first_step = logs["step"]
+        self._account_at = self.agent.history.seconds + _SECONDS_TO_ACCOUNT
         self._budget = f"/{logs['step'] + logs['steps']:,}" if logs["steps"] else ""
         self._line = ProgressLine(bar=self._verbose == 1 and sys.stdout.isatty())
         self._line.say(f"Training {self._run.title}")
@@ -39,13 +42,17 @@ class Display(BuiltIn):
 
     def on_train_end(self, logs: Logs) -> None:
         self._line.close()
-        for line in closing_lines(self._run, logs):
+        for line in [*self._run.time_account(), *closing_lines(self._run, logs)]:
             self._line.say(line)
 
     def _on_progress(self, progress: Progress) -> None:
         if progress.staffing != self._staffing:
             self._staffing = progress.staffing
             self._line.say(f"  actors: {progress.staffing}")
+        if self.agent.history.seconds > self._account_at:
+            self._account_at = math.inf
+            for line in self._run.time_account():
+                self._line.say(f"  {line}")
         parts = [f"step {progress.step:,}{self._budget}"]
         if self._returns:
             parts.append(f"return {statistics.fmean(self._returns):.1f}")

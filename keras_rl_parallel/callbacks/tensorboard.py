@@ -38,6 +38,8 @@ class TensorBoard(BuiltIn):
         self._file.scalars(scalars, logs["step"])
 
     def on_train_end(self, logs: Logs) -> None:
+        if lines := self._run.time_account():
+            self._file.text("bottleneck", "\n\n".join(lines), logs["step"])
         self._flush()
 
     def _on_progress(self, progress: Progress) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import queue
 import threading
+import time
 from collections.abc import Callable
 
 from keras_rl_parallel.learner.loop import BlockOutput, Learner
@@ -14,6 +15,7 @@ class BlockDone:
     ticket: int
     sample: Sample
     output: BlockOutput
+    seconds: float
     done: bool = True
 
 
@@ -60,6 +62,7 @@ class LearnerThread:
                 if callable(job):
                     job()
                 else:
-                    self._post(BlockDone(*job, self._learner.run_block(self._feed)))
+                    started, output = time.perf_counter(), self._learner.run_block(self._feed)
+                    self._post(BlockDone(*job, output, time.perf_counter() - started))
         except Exception as error:
             self._post(error)

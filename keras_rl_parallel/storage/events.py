@@ -36,6 +36,11 @@ class EventFile:
         values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
         self.add(step=step, summary={"value": values})
 
+    def text(self, tag: str, markdown: str, step: int) -> None:
+        tensor = {"dtype": "DT_STRING", "string_val": [markdown.encode()], "tensor_shape": {}}
+        value = {"tag": tag, "metadata": {"plugin_data": {"plugin_name": "text"}}, "tensor": tensor}
+        self.add(step=step, summary={"value": [value]})
+
     def add(self, **fields: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
 

@@ -13,7 +13,7 @@ from typing import Any
 from keras_rl_parallel.agents.adoption import Misfit
 from keras_rl_parallel.agents.base import Agent
 from keras_rl_parallel.agents.experience import replay_capacity
-from keras_rl_parallel.agents.loading import load
+from keras_rl_parallel.agents.loading import NETWORK_SETTINGS, load
 from keras_rl_parallel.agents.networks import image_side
 from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.settings import refuse_unknown
@@ -24,7 +24,7 @@ from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.replay.storage import Storage
 
 _NETWORKS = ("model", "actor", "critic")
-_FIXED = (*_NETWORKS, "hidden", "dueling", "normalize_observations", "optimizer")
+_FIXED = (*_NETWORKS, *NETWORK_SETTINGS, "optimizer", "preset")
 # Rough, as the first round has nothing better. Later ones go by measured speeds.
 _SECONDS_PER_UPDATE = 100e-6
 _SECONDS_PER_WEIGHT_AND_SAMPLE = 1.5e-10
@@ -90,9 +90,8 @@ class NativeEntrant(Entrant):
         return 0 if steps == "auto" else int(steps)
 
     def costs(self, settings: dict[str, Any], spaces: Spaces) -> tuple[float, int]:
-        given = self.kind._defaults_for(spaces) | self.keywords | settings
-        config_type = self.kind._config_type
-        config = config_type(**{name: given[name] for name in config_type.names() if name in given})
+        given, names = self.keywords | settings, self.kind._config_type.names()
+        config = self.kind._config_for(spaces, {name: given[name] for name in given.keys() & names})
         inputs = sum(math.prod(leaf.shape) for leaf in spaces.observation.leaves)
         weights = sum(a * b for a, b in itertools.pairwise([inputs, *config.hidden]))
         weights += _WEIGHTS_PER_PIXEL * inputs * bool(image_side(spaces.observation))

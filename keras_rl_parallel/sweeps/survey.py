@@ -8,13 +8,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from keras_rl_parallel.actors.exploration import ActionNoise, EpsilonGreedy, UniformActions
+from keras_rl_parallel.actors.exploration import at_random
 from keras_rl_parallel.actors.info import unpack_info
 from keras_rl_parallel.actors.messages import Episode, Fault, Order, Report, Setup
 from keras_rl_parallel.actors.policy import BlankProgram, Policy
 from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.common.errors import EnvError
-from keras_rl_parallel.envs.actions import BoxActions
 from keras_rl_parallel.envs.source import InspectedEnv
 from keras_rl_parallel.sweeps.definition import Definition
 from keras_rl_parallel.sweeps.measure import Measure
@@ -40,10 +39,8 @@ class Survey:
         self.error: EnvError | None = None
         self._cap = cap
         actions = env.spaces.action
-        is_box = isinstance(actions, BoxActions)
-        chance = UniformActions(ActionNoise()) if is_box else EpsilonGreedy(1.0)
         blank = Policy(BlankProgram(actions.size), np.zeros(0))
-        self._order = Order(0, _ORDER_STEPS, blank, chance)
+        self._order = Order(0, _ORDER_STEPS, blank, at_random(actions))
         setup = Setup(env.source, env.spaces, max_episode_steps=cap)
         self._pool = ActorPool(setup, local=False, step_timeout=step_timeout)
         self._episodes: list[Episode] = []

@@ -17,6 +17,7 @@ from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.learner import devices
 from keras_rl_parallel.training import checkpoint
 from keras_rl_parallel.training.budget import Budget
+from keras_rl_parallel.training.head_start import give_head_start
 from keras_rl_parallel.training.interrupts import Interrupts, Terminated
 from keras_rl_parallel.training.observers import Observers
 from keras_rl_parallel.training.options import FitOptions, given_or
@@ -136,6 +137,7 @@ class Fit:
                 options, actors=len(pool.shares) or actors
             )
         pool.staff(given_or(options.actors, 1), envs, 0)
+        self._head_start = give_head_start(self._trainee, options, pool)
 
     def _write_config(self) -> None:
         if self._folder:
@@ -215,7 +217,7 @@ class Fit:
             Controls(self._interrupts, self._stop_requested, self._checkpoint),
         )
         with contextlib.closing(run):
-            run.train()
+            run.train(self._head_start)
 
     def _close_pool(self) -> None:
         self._pool.close(CLOSE_SECONDS if self._interrupts.count < 2 else 0)

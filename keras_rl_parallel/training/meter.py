@@ -10,14 +10,14 @@ class Meter:
     def __init__(self) -> None:
         self._sums: dict[str, float] = collections.defaultdict(float)
         self._counts: dict[str, int] = collections.defaultdict(int)
-        self._events: dict[str, int] = collections.defaultdict(int)
+        self._events: dict[str, float] = collections.defaultdict(float)
         self._counting_since = time.monotonic()
 
     def average(self, name: str, total: float, count: int = 1) -> None:
         self._sums[name] += total
         self._counts[name] += count
 
-    def count(self, name: str, events: int) -> None:
+    def count(self, name: str, events: float) -> None:
         self._events[name] += events
 
     def take(self, *, last: bool) -> dict[str, float]:
@@ -28,6 +28,6 @@ class Meter:
         seconds = time.monotonic() - self._counting_since
         if seconds >= _RATE_SECONDS or (last and seconds > 0):
             scalars |= {name: events / seconds for name, events in self._events.items()}
-            self._events = collections.defaultdict(int, dict.fromkeys(self._events, 0))
+            self._events = collections.defaultdict(float, dict.fromkeys(self._events, 0))
             self._counting_since += seconds
         return scalars

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from collections.abc import Iterable
 
 from keras_rl_parallel.actors.exploration import Exploration
 from keras_rl_parallel.actors.messages import EvaluationJob, Halt, Order, Report
@@ -18,6 +19,7 @@ _ORDERS_PER_ACTOR = 2
 class _OpenOrder:
     steps_left: int
     weights: Snapshot
+    is_head_start: bool = False
 
 
 class Orders:
@@ -69,6 +71,14 @@ class Orders:
             actor, Order(ticket, steps, policy, exploration, jobs, first_step=first_step)
         )
 
+    def adopt(self, head_start: Iterable[Order], weights: Snapshot) -> None:
+        for order in head_start:
+            self._open[order.ticket] = _OpenOrder(order.steps, weights, is_head_start=True)
+            self.steps_in_flight += order.steps
+
+    def is_head_start(self, report: Report) -> bool:
+        return report.ticket in self._open and self._open[report.ticket].is_head_start
+
     def evaluate(self, number: int, weights: Snapshot, seeds: range, cap: int) -> None:
         """Spread an evaluation's episodes over the actors. They leave with the next orders."""
         self.assign(EvaluationJob(number, self._policy(weights), self._greedy, tuple(seeds), cap))
@@ -108,7 +118,7 @@ class Orders:
         self.steps_in_flight -= settled
         if report.done:
             del self._open[report.ticket]
-            self._free.append(report.actor)
+            self._free += [] if order.is_head_start else [report.actor]
         return order.weights
 
     def _policy(self, weights: Snapshot) -> Policy:

@@ -13,6 +13,7 @@ from keras_rl_parallel.training.meter import Meter
 from keras_rl_parallel.training.observers import Observers
 from keras_rl_parallel.training.results import Evaluation
 from keras_rl_parallel.training.state import Trainee
+from keras_rl_parallel.training.time_split import Situation, TimeSplit, account, bottleneck
 
 _REPORT_SECONDS = 0.5
 _REPORT_FRACTION = 0.01
@@ -30,10 +31,18 @@ class Recorder:
         self._observers = observers
         self._view = view
         self._meter = Meter()
+        self._split = TimeSplit(self._meter)
+        self.situation: Callable[[], Situation] | None = None
+        view.time_account = self._time_account
         self._started = self._reported_at = started
         self._earlier_seconds = self._history.seconds
         self._reported_fraction = -1.0
-        self._reported_step = self._history.steps
+        self._first_step = self._reported_step = self._history.steps
+
+    def start_split(self) -> TimeSplit:
+        """Leave the start-up out of it."""
+        self._split = TimeSplit(self._meter)
+        return self._split
 
     def chunk(self, report: Report, weights: Snapshot) -> None:
         """Record a chunk and its episodes, up to the one that ends the budget or the run."""
@@ -62,7 +71,8 @@ class Recorder:
             self._meter.average("episode/return", episode.episode_return)
             self._meter.average("episode/length", episode.length)
             info = unpack_info(episode.pickled_info)
-            self._observers.episode(len(columns["step"]) - 1, {**logs, "info": info})
+            with self._split.timing("callbacks"):
+                self._observers.episode(len(columns["step"]) - 1, {**logs, "info": info})
 
     def block(self, updates: int, metric_sums: dict[str, float]) -> None:
         self._meter.count("speed/updates_per_second", updates)
@@ -74,7 +84,8 @@ class Recorder:
         logs = {"step": step, **{name: getattr(result, name) for name in names}}
         self._history.evaluations.append(logs)
         self._view.weights = weights
-        self._observers.evaluation(logs | {"infos": result.infos})
+        with self._split.timing("callbacks"):
+            self._observers.evaluation(logs | {"infos": result.infos})
 
     def fault(self, fault: Fault, *, counts_episodes: bool) -> None:
         self._history.restarts += 1
@@ -93,10 +104,16 @@ class Recorder:
             self._report(note, last=False)
 
     def finish(self) -> None:
+        self._history.busy = self._split.shares
+        self._history.bottleneck = bottleneck(self._history.busy)
         self._report("", last=True)
 
     def update_seconds(self) -> None:
         self._history.seconds = self._earlier_seconds + time.monotonic() - self._started
+
+    def _time_account(self) -> list[str]:
+        has_run = self._history.steps > self._first_step
+        return account(self._split.shares, self.situation()) if self.situation and has_run else []
 
     def _report(self, note: str, *, last: bool) -> None:
         fraction, step, scalars = self._budget.fraction, self._history.steps, {}

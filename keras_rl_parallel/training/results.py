@@ -33,6 +33,9 @@ class History:
             (Ctrl-C), "terminated" (SIGTERM), "stopped" (`krp stop`), "returned" (a
             drop-in class's `run`) or "error"; None while the run goes on.
         run_dir: The run's folder, if it has one.
+        busy: The share of the last call's time for which each part was at work: `env`,
+            `transport`, `sampling`, `update`, `evaluation` and `callbacks`.
+        bottleneck: The busiest of those.
     """
 
     history: dict[str, list[Any]] = dataclasses.field(
@@ -49,6 +52,8 @@ class History:
     seconds: float = 0.0
     stop_reason: str | None = None
     run_dir: Path | None = None
+    busy: dict[str, float] = dataclasses.field(default_factory=dict, repr=False)
+    bottleneck: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Callable
 
-from keras_rl_parallel.actors.messages import Fault, Report
+from keras_rl_parallel.actors.messages import Fault, Order, Report
 from keras_rl_parallel.actors.policy import Program
 from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.common.errors import EnvError
@@ -65,10 +65,12 @@ class Run:
         self._controls = controls
         self._inbox = Inbox(pool, ordered=options.is_sync)
         self._orders = Orders(pool, self._inbox, program, trainee.exploration(0).greedy())
-        self._updates = Updates(trainee, learner, LearnerThread(learner, pool.post), self._inbox)
+        thread, self._split = LearnerThread(learner, pool.post), recorder.start_split()
+        self._updates = Updates(trainee, learner, thread, self._inbox, self._split)
         self._staffer = Staffer(
             trainee, options, budget, pool, learner, has_eval_env=eval_env is not None
         )
+        recorder.situation = self._staffer.situation
         self._evaluations: Evaluations | None = None
         self._sets_horizon = state.horizon is None or (state.horizon_is_open and options.resume)
         state.horizon_is_open = self._sets_horizon and budget.episodes is not None
@@ -80,14 +82,16 @@ class Run:
         self._collecting = True
         self._checkpointed_at = time.monotonic()
 
-    def train(self) -> None:
+    def train(self, head_start: list[Order]) -> None:
+        self._orders.adopt(head_start, self._weights)
         while not self._should_stop:
             if self._staffer.plan is None and self._staffer.has_measured:
                 self._settle_plan()
             self._staffer.revise()
             self._start_due_evaluation()
             self._updates.submit(self._staffer.order_size)
-            self._give_orders()
+            with self._split.timing("transport"):
+                self._give_orders()
             self._take_replies()
         self._collecting = False
         self._orders.halt()
@@ -171,12 +175,18 @@ class Run:
         return f"evaluating ({self._evaluations.episodes_left} episodes to go)"
 
     def _absorb(self, report: Report, wants_steps: bool) -> None:
+        # The staffer watches the actor's processor time, so it needs steps that are fresh.
+        is_stale = self._orders.is_head_start(report)
         weights = self._orders.settle(report)
+        self._split.add("env", report.collecting_seconds / len(self._pool))
+        self._split.add("evaluation", report.evaluating_seconds / len(self._pool))
         if weights and wants_steps:
             if report.chunk:
-                self._trainee.replay.add(report.chunk)
+                with self._split.timing("transport"):
+                    self._trainee.replay.add(report.chunk)
                 self._trainee.limiter.steps += len(report.chunk)
-                self._staffer.time_steps(len(report.chunk), report.step_seconds)
+                if not is_stale:
+                    self._staffer.time_steps(len(report.chunk), report.step_seconds)
             if self._trainee.host:
                 self._budget.make_room_for(len(report.episodes))
                 self._trainee.host.take(report, self._updates)

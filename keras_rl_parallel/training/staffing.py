@@ -9,10 +9,12 @@ from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.common import machine
 from keras_rl_parallel.common.text import counted
 from keras_rl_parallel.learner.loop import Learner
+from keras_rl_parallel.replay.buffers import PrioritizedReplay
 from keras_rl_parallel.training.budget import Budget
 from keras_rl_parallel.training.options import FitOptions, given_or
 from keras_rl_parallel.training.plan import CHUNK_SECONDS, Facts, Plan, make_plan
 from keras_rl_parallel.training.state import Trainee
+from keras_rl_parallel.training.time_split import Situation
 
 _EPISODES_TO_LEARN_LENGTH = 3
 
@@ -38,6 +40,7 @@ class Staffer:
         self._learner = learner
         self._has_eval_env = has_eval_env
         self._samples: list[float] = []
+        self._measured_busy_share = 1.0
         self._steps = 0
         self._seconds = 0.0
         self._first_reading: tuple[float, float] | None = None
@@ -69,11 +72,12 @@ class Staffer:
     def settle(self) -> Plan:
         options, pool, limiter = self._options, self._pool, self._trainee.limiter
         self._trainee.state.step_seconds = self._step_seconds
+        self._measured_busy_share = self._busy_share()
         facts = Facts(
             budget=self._budget,
             episode_limit=options.max_episode_steps or self._trainee.env.limit,
             step_seconds=None if options.is_sync else self._step_seconds,
-            busy_share=self._busy_share(),
+            busy_share=self._measured_busy_share,
             learner_seconds_per_step=self._learner.engine.update_seconds * limiter.updates_per_step,
             steps_per_block=math.ceil(self._learner.block_capacity / limiter.updates_per_step),
             buffer_size=self._trainee.replay.storage.capacity,
@@ -100,6 +104,17 @@ class Staffer:
         if actors > self.plan.actors:
             self.plan = dataclasses.replace(self.plan, actors=actors)
             self._pool.staff(actors, self.plan.envs_per_actor, self.plan.evaluation_envs)
+
+    def situation(self) -> Situation:
+        trainee = self._trainee
+        return Situation(
+            actors=0 if self._pool.is_local else len(self._pool),
+            cores=machine.usable_cores(),
+            busy_share=self._measured_busy_share,
+            step_seconds=self._step_seconds,
+            is_prioritized=isinstance(trainee.replay, PrioritizedReplay),
+            may_take_preset=not (trainee.host or trainee.settings()["preset"]),
+        )
 
     def describe(self) -> str:
         if self.plan is None:

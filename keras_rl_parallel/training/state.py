@@ -66,6 +66,7 @@ class Trainee:
     # Loads TensorFlow, so the run calls it while its actors are starting.
     prepare: Callable[[], tuple[Learner, Program]]
     exploration: Callable[[int], Exploration]
+    random_steps: Callable[[int], int]  # Of a first budget, those that need no model.
     settings: Callable[[], dict[str, Any]]
     save: Callable[[Candidate, Path], None]
     loading_advice: Callable[[], str]  # What loading its files will need, if anything.

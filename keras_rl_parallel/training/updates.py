@@ -12,11 +12,17 @@ from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.replay.limiter import RequestLimiter
 from keras_rl_parallel.training.inbox import Inbox
 from keras_rl_parallel.training.state import Trainee
+from keras_rl_parallel.training.time_split import TimeSplit
 
 
 class Updates:
     def __init__(
-        self, trainee: Trainee, learner: Learner, thread: LearnerThread, inbox: Inbox
+        self,
+        trainee: Trainee,
+        learner: Learner,
+        thread: LearnerThread,
+        inbox: Inbox,
+        split: TimeSplit,
     ) -> None:
         self._state = trainee.state
         self._replay = trainee.replay
@@ -24,6 +30,7 @@ class Updates:
         self._learner = learner
         self._thread = thread
         self._inbox = inbox
+        self._split = split
         self._in_flight: dict[int, int] = {}
         # Each with the limiter's count of updates that it follows.
         self._jobs: collections.deque[tuple[int, Callable[[], None]]] = collections.deque()
@@ -53,10 +60,11 @@ class Updates:
             elif count < (full if self._in_flight else 1):
                 return
             learner = self._learner
-            sample = self._replay.sample(count, learner.batch_size, learner.update.noise_size)
             ticket = self._inbox.new_ticket()
-            self._in_flight[ticket] = count
-            self._thread.submit(ticket, sample)
+            with self._split.timing("sampling"):
+                sample = self._replay.sample(count, learner.batch_size, learner.update.noise_size)
+                self._in_flight[ticket] = count
+                self._thread.submit(ticket, sample)
 
     def absorb(self, block: BlockDone) -> tuple[int, dict[str, float]]:
         """Take in a block's results. Return its number of updates and its metrics' sums."""
@@ -69,7 +77,9 @@ class Updates:
                 "smaller observations and rewards (`reward_scale`)."
             )
         del self._in_flight[block.ticket]
-        self._replay.record_errors(block.sample, errors[:count])
+        self._split.add("update", block.seconds)
+        with self._split.timing("sampling"):
+            self._replay.record_errors(block.sample, errors[:count])
         self._count(count, weights)
         return count, dict(zip(self._learner.update.metrics, sums.tolist(), strict=True))
 
