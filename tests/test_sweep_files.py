@@ -82,6 +82,7 @@ def test_file_as_people_save_it_reads_like_the_clean_one(saved):
         ('"full"', "full", 4, 'needs "quotes"'),
         ("CartPole", "CartPol", 2, "Unknown env"),
         ('["CartPole-v1"]', '["C:\\envs\\my.py:Env"]', 2, "single quotes"),
+        ('method = "full"', 'run_dir = "runs\\test"', 4, "single quotes"),
         ('"d3qn"', '"ppo"', 7, "d3qn, ddpg, td3, sac"),
         ("double = false", "double = 3", 8, "True or False"),
         ("double = false", "dubble = false", 8, "Did you mean `double`"),
@@ -101,6 +102,17 @@ def test_mistake_is_named_with_its_line(old, new, line, words, capsys):
     assert main(["sweep", "s.toml"]) == 2
     error = capsys.readouterr().err
     assert f"s.toml, line {line}: " in error and words in error and names_in() == ["s.toml"]
+
+
+def test_drop_in_keys_keep_their_capitals_and_a_range_follows_its_setting():
+    text = """
+        envs = "CartPole-v1"
+        space = { TAU = [0.5], gamma = { low = 0, high = 1 } }
+        agents.mine = { algorithm = "keras_rl_parallel.compat.pylessons:DQNAgent", EPISODES = 5 }
+    """
+    arguments = sweep_arguments(TomlFile(write("s.toml", text)))
+    assert arguments["space"] == {"TAU": [0.5], "gamma": FloatDistribution(0, 1)}
+    assert arguments["agents"]["mine"].keywords == {"EPISODES": 5}
 
 
 def test_paths_are_taken_from_the_files_folder():

@@ -15,13 +15,13 @@ from helpers import names_in, tensorboard_on
 from optuna.distributions import FloatDistribution, IntDistribution
 
 import keras_rl_parallel as krp
-from keras_rl_parallel.sweeps import methods, ranking
+from keras_rl_parallel.sweeps import methods, ranking, selection
 from keras_rl_parallel.sweeps.definition import Definition
 from keras_rl_parallel.sweeps.folder import SweepFolder
 from keras_rl_parallel.sweeps.measure import Measure
 from keras_rl_parallel.sweeps.options import SweepOptions
 from keras_rl_parallel.sweeps.planning import Machine, Planner
-from keras_rl_parallel.sweeps.records import Arena, Score
+from keras_rl_parallel.sweeps.records import Arena, Round, Score
 from keras_rl_parallel.sweeps.space import Space
 from keras_rl_parallel.sweeps.views.files import Publisher
 
@@ -96,6 +96,27 @@ def test_halving_ends_with_two_finalists(candidates, sizes):
     assert [methods.field_size("halving", candidates, n, rounds) for n in range(rounds)] == sizes
 
 
+def test_seed_that_fails_counts_as_a_random_policy():
+    definition, record = scored([[9], [3]], [[9], [3]])
+    for candidate in record.candidates:
+        candidate.status = "training"
+    record.candidates[0].trials[1].score, record.candidates[0].trials[1].error = None, "Diverged."
+    selection.close_round(definition, record, Round(0, {}, {}, is_final=True))
+    found = [(each.candidate.number, each.score) for each in ranking.standings(record, "Match")]
+    assert found == [(1, 6), (0, 5.5)]
+
+
+def test_resuming_on_other_terms_is_refused():
+    record = surveyed(defined(envs={"e": toy_envs.Match}))
+    defined(envs={"e": toy_envs.Match}, fit_options={"actors": 3}).check_resumes(record, "s")
+    with pytest.raises(krp.RunError, match="other `spaces`"):
+        defined(envs={"e": "CartPole-v1"}).check_resumes(record, "s")
+    with pytest.raises(krp.RunError, match="other `max_episode_steps`"):
+        defined(None, None, {"e": toy_envs.Match}, {"max_episode_steps": 3}).check_resumes(
+            record, "s"
+        )
+
+
 def test_first_round_outlasts_a_long_warm_up():
     space = {"gamma": np.linspace(0.5, 0.9, 16)}
     planner, record = planner_for(defined(space))
@@ -167,6 +188,7 @@ def test_draws_are_different_repeatable_and_in_range():
     assert drawn == Space(given).draw(space.names, 40, seed=3) != space.draw(space.names, 40, 4)
     assert 10 < sum(1e-5 <= settings["rate"] < 1e-3 for settings in drawn) < 30
     assert {space.values(settings)["net"] for settings in drawn} == {builder, (8, 8), None}
+    assert space.store("net", builder) == "<builder>"
     grid = Space({"a": range(1000), "b": range(1000), "c": range(1000)})
     assert len({str(settings) for settings in grid.draw(grid.names, 7, 0)}) == 7
 
@@ -204,7 +226,7 @@ def test_varied_settings_always_change_and_stay_in_their_space():
         ({"agents": {"a": "D3QN"}}, "such as `krp.D3QN`"),
         ({"agents": {}}, "`agents` is empty"),
         ({"agents": {"a": krp.SAC}}, "No agent fits any env"),
-        ({"envs": ["CartPol-v1"]}, "Unknown env"),
+        ({"envs": ["CartPol-v1"]}, "^Unknown env"),
         ({"envs": [functools.partial(toy_envs.Toy, threading.Lock())]}, "cannot be copied"),
         ({"steps": None}, "budget"),
         ({"method": "grid"}, "'halving' or 'full' or 'pbt'"),

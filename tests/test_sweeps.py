@@ -88,6 +88,10 @@ def test_halving_finds_the_planted_best_and_refines_it(tmp_path):
     with pytest.raises(ValueError, match="`hidden` cannot change"):
         again.refine(300, hidden=(8,))
 
+    with pytest.raises(krp.RunError, match=r"(?s)ranking is as it was.*finite"):
+        again.refine(300, learning_rate=1e30)
+    assert again.leaderboard == rows
+
     # This rate wrecks the weights. The third is a dropped one, which has no replay any more.
     refined = again.refine(600, top=3, learning_rate=30.0, n_step=2).leaderboard
     assert (refined[0]["number"], refined[0]["score"], refined[0]["steps"]) == (2, 6, 1800)
@@ -152,10 +156,14 @@ def test_full_sweep_skips_misfits_survives_failures_and_ranks_by_the_users_score
     assert hostile in capsys.readouterr().out
 
 
+class Mine(krp.D3QN):
+    pass
+
+
 def test_pbt_hands_the_planted_bests_weights_on_and_records_the_lineage():
     agents = {"a": functools.partial(LEARNER, learning_rate=1e-9)}
     result = krp.sweep(
-        agents | {"b": LEARNER},
+        agents | {"b": functools.partial(Mine, **LEARNER.keywords)},
         [toy_envs.Recall],
         space={"gamma": optuna.distributions.FloatDistribution(0, 0.5)},
         trials=1,
@@ -169,6 +177,7 @@ def test_pbt_hands_the_planted_bests_weights_on_and_records_the_lineage():
     assert (rows[0]["status"], rows[0]["steps"]) == ("dropped", 500) and rows[0]["model"].is_file()
     assert rows[2]["parent"] == 1 and rows[2]["settings"] != rows[1]["settings"]
     assert [row["steps"] for row in rows.values() if row["status"] == "finished"] == [2000] * 2
+    assert type(result.best()) is Mine
     child, parent = (next(result.run_dir.glob(f"trials/00{n}-*/seed-0")) for n in (2, 1))
     assert (episode_steps(child)[:70] == episode_steps(parent)[:70]).all()
     gamma = json.loads((child / "config.json").read_text())["settings"]["gamma"]

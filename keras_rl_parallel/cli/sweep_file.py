@@ -11,6 +11,7 @@ from keras_rl_parallel.agents.algorithms import ALGORITHMS
 from keras_rl_parallel.cli.flags import parse_value
 from keras_rl_parallel.cli.toml_file import TomlFile, plain_key
 from keras_rl_parallel.common.settings import FLAG, NUMBER, refuse_unknown
+from keras_rl_parallel.compat.pylessons import DQNAgent
 from keras_rl_parallel.envs import lookup
 from keras_rl_parallel.sweeps.definition import at
 from keras_rl_parallel.sweeps.options import SweepOptions, checked_fit_options
@@ -27,12 +28,16 @@ def sweep_arguments(file: TomlFile) -> dict[str, Any]:
     """An error has the `place` of the key that it is about."""
     folder, arguments = file.path.absolute().parent, dict[str, Any]()
     rules = {name: SweepOptions.__dataclass_fields__[name] for name in SweepOptions.names()}
-    readers = {"agents": _agents, "envs": _envs, "space": _space, "fit_options": _fit_options}
-    for key, value in _table(file.content, "the file").items():
+    readers = {"agents": _agents, "envs": _envs, "fit_options": _fit_options}
+    content = _table(file.content, "the file")
+    for key, value in sorted(content.items(), key=lambda entry: entry[0] == "space"):
         with at(key):
             refuse_unknown([key], _TOP_KEYS, "A sweep file", _HINTS)
             if key in readers:
                 arguments[key] = readers[key](value, folder)
+            elif key == "space":
+                kinds = [agent.func for agent in arguments.get("agents", {}).values()]
+                arguments[key] = _space(value, folder, exact=any(map(_is_drop_in, kinds)))
             elif key == "score":
                 is_code = ".py:" in _text(value, key)
                 arguments[key] = _code(value, folder) if is_code else value
@@ -59,12 +64,19 @@ def _agents(given: Any, folder: Path) -> dict[str, Any]:
             settings = _table(entry, f"agent {name!r}")
         with at("agents", name, "algorithm"):
             kind = _algorithm(_text(settings.pop("algorithm", name), "algorithm"), folder)
+        if _is_drop_in(kind):
+            settings = {key: it for key, it in entry.items() if plain_key(key) != "algorithm"}
         for key, value in settings.items():
             with at("agents", name, key):
                 _refuse_misplaced(key)
                 settings[key] = _setting(key, value, folder)
         agents[name] = functools.partial(kind, **settings)
     return agents
+
+
+def _is_drop_in(kind: Any) -> bool:
+    """Its keys are taken as they are: it has both `EPISODES` and `episodes`."""
+    return isinstance(kind, type) and issubclass(kind, DQNAgent)
 
 
 def _algorithm(name: str, folder: Path) -> Any:
@@ -89,8 +101,8 @@ def _envs(given: Any, folder: Path) -> dict[str, str]:
     return envs
 
 
-def _space(given: Any, folder: Path) -> dict[str, Any]:
-    space = _table(given, "`space`")
+def _space(given: Any, folder: Path, *, exact: bool) -> dict[str, Any]:
+    space = dict(given) if exact and isinstance(given, dict) else _table(given, "`space`")
     for name, values in space.items():
         with at("space", name):
             _refuse_misplaced(name)
@@ -110,7 +122,9 @@ def _range(name: str, given: dict[str, Any]) -> Any:
     log = FLAG.check("log", fields.pop("log", False))
     for key in dict.fromkeys(["low", "high", *fields]):
         NUMBER.check(key, fields.get(key))
-    is_whole = all(isinstance(value, int) for value in fields.values())
+    kinds = [agent._config_type.__dataclass_fields__.get(name) for agent in ALGORITHMS.values()]
+    is_fraction = any(field and "int" not in str(field.type) for field in kinds)
+    is_whole = not is_fraction and all(isinstance(value, int) for value in fields.values())
     try:
         return (IntDistribution if is_whole else FloatDistribution)(**fields, log=log)
     except ValueError as error:
@@ -182,4 +196,6 @@ def _listed(value: Any) -> list[Any]:
 def _text(value: Any, name: str) -> str:
     if not isinstance(value, str):
         raise TypeError(f"Expected `{name}` to be text in quotes. Received: {value!r:.200}")
+    if any(letter < " " for letter in value):
+        raise ValueError(f"`{name}` reads as {value!r}. Write a path with / or in 'single quotes'.")
     return value

@@ -172,8 +172,16 @@ class Conductor:
                 self._save()
                 with self._interrupts:
                     self._audience.trial_ended(*entry)
-        selection.refuse_total_failure(record)
+        error = selection.total_failure(record)
+        if error and not round.refinement:  # The round stays open.
+            raise RunError(
+                "Every trial failed. Mend the cause, and go on with `resume=True` (`--resume`). "
+                f"The first failed with:\n\n{error}"
+            )
         selection.close_round(self._definition, record, round)
+        if error:
+            selection.finish(record)
+            raise RunError(f"The refinement failed, so the ranking is as it was.\n\n{error}")
         self._save()
         selection.tidy(record, self._folder)
 

@@ -95,7 +95,10 @@ class Definition:
         terms = {
             "agents": {name: describe(entrant) for name, entrant in self.entrants.items()},
             "envs": self.env_names,
+            "spaces": {name: str(env.spaces) for name, env in self.envs.items()},
             "space": self.space.describe(),
+            "eval_env": self.eval_env and self.eval_env.source.name,
+            **{name: self.fit_options.get(name) for name in ("max_episode_steps", "eval_episodes")},
             "seeds": options.seed_list,
             "score": self.measure.name,
             **{name: getattr(options, name) for name in ("steps", "seconds", "trials", "method")},
@@ -122,14 +125,24 @@ class Definition:
 
     def check_resumes(self, record: SweepRecord, path: object) -> None:
         """Its time may be changed, but not taken away or added."""
+        for name in self.broken_envs.keys() & record.arenas.keys():
+            raise EnvError(self.broken_envs[name])
         for name, ours in self.terms.items():
             theirs = record.terms.get(name)
+            if name == "spaces":  # An env that could not be made at first has no candidates.
+                theirs, ours = (
+                    {env: it.get(env) for env in record.arenas} for it in (theirs or {}, ours)
+                )
             if theirs != ours and not (name == "seconds" and theirs and ours):
                 advice = "To train its winners on, use `refine`. " if name == "steps" else ""
                 raise RunError(
                     f"Cannot resume {path} with other `{name}`. The sweep has: {theirs}. This call "
                     f"has: {ours}. {advice}Call it as before, or choose another `run_dir`."
                 )
+
+    def settings_of(self, candidate: Candidate) -> dict[str, Any]:
+        layers = [candidate.settings, *(each["settings"] for each in candidate.refinements)]
+        return {name: value for layer in layers for name, value in self.space.values(layer).items()}
 
     def check_changes(self, candidates: list[Candidate], changes: Mapping[str, Any]) -> None:
         agents = list(dict.fromkeys(candidate.agent for candidate in candidates))
@@ -203,6 +216,7 @@ class Definition:
 def _inspected(env: Any, name: str | None = None) -> InspectedEnv:
     source = EnvSource.of(env)
     source = dataclasses.replace(source, name=name or source.name)
+    inspected = source.inspect()
     try:
         source.portable()
     except CannotCopy as error:
@@ -210,7 +224,7 @@ def _inspected(env: Any, name: str | None = None) -> InspectedEnv:
             f"The env {source.name} cannot be copied into worker processes ({error}). Pass a class "
             "or function that makes a new env and opens its own connections."
         ) from None
-    return source.inspect()
+    return inspected
 
 
 def _agent_name(agent: Any) -> str:

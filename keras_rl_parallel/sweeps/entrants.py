@@ -13,8 +13,9 @@ from typing import Any
 from keras_rl_parallel.agents.adoption import Misfit
 from keras_rl_parallel.agents.base import Agent
 from keras_rl_parallel.agents.experience import replay_capacity
-from keras_rl_parallel.agents.loading import NETWORK_SETTINGS, load
+from keras_rl_parallel.agents.loading import NETWORK_SETTINGS
 from keras_rl_parallel.agents.networks import image_side
+from keras_rl_parallel.agents.saving import read_snapshot
 from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.settings import refuse_unknown
 from keras_rl_parallel.compat.pylessons import DQNAgent
@@ -22,6 +23,7 @@ from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.source import InspectedEnv
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.replay.storage import Storage
+from keras_rl_parallel.storage.model_file import read_note
 
 _NETWORKS = ("model", "actor", "critic")
 _FIXED = (*_NETWORKS, *NETWORK_SETTINGS, "optimizer", "preset")
@@ -30,6 +32,7 @@ _SECONDS_PER_UPDATE = 100e-6
 _SECONDS_PER_WEIGHT_AND_SAMPLE = 1.5e-10
 _WEIGHTS_PER_PIXEL = 300
 _DROP_IN_SECONDS_PER_STEP = 2e-3
+_DROP_IN_DIALS = ("EPISODES", "batch_size", "train_start", "gamma", "epsilon_min", "TAU")
 _DROP_IN_REPLAY_ROWS = 10_000
 
 
@@ -100,17 +103,20 @@ class NativeEntrant(Entrant):
         replay = replay_capacity(config, spaces) * Storage.row_bytes(spaces)
         return networks * update * config.updates_per_step, replay
 
-    def build(self, env: InspectedEnv, seed: int, settings: dict[str, Any]) -> Agent[Any]:
+    def build(self, env: InspectedEnv, seed: int | None, settings: dict[str, Any]) -> Agent[Any]:
         is_ours = self.kind.__module__.startswith("keras_rl_parallel.")
         # A subclass may want to look at the env, or wrap it.
         given = env if is_ours else env.source.target
         return self.kind(given, **self.keywords | settings | {"seed": seed})
 
     def load(self, model: Path, env: InspectedEnv, settings: dict[str, Any]) -> Agent[Any]:
-        given = self.keywords | settings
-        networks = {name: given[name] for name in _NETWORKS if given.get(name) is not None}
         # Copies, or loading would overwrite the weights of the user's own model.
-        return load(model, env.source.target, **pickle.loads(pickling.dumps(networks)))
+        entrant, settings = pickle.loads(pickling.dumps((self, settings)))
+        agent: Agent[Any] = entrant.build(env, None, settings)
+        note = read_note(model) or {}
+        agent._build_other_models()
+        agent._resume(read_snapshot(model), note["steps"], note["horizon"], None)
+        return agent
 
 
 class DropInEntrant(Entrant):
@@ -131,9 +137,8 @@ class DropInEntrant(Entrant):
             raise Misfit(f"{self.kind.__name__} cannot take the actions {spaces.action}.")
 
     def can_change(self, name: str, value: Any) -> bool:
-        """Flags and arguments may shape the network or the memory."""
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        return is_number and (name not in self.parameters or isinstance(value, float))
+        """A flag or a whole number of the user's own may shape the network."""
+        return isinstance(value, float) or name in _DROP_IN_DIALS
 
     def warmup_steps(self, settings: dict[str, Any]) -> int:
         return int((self.keywords | settings).get("train_start", 0))

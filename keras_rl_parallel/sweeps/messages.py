@@ -47,7 +47,7 @@ class Job:
     actors: int
     arena: Arena
     is_final: bool
-    earlier: Score | None
+    earlier: Score | None  # It stays, with its model, unless the new score is as good.
 
 
 class IndexRequest(NamedTuple):

@@ -131,7 +131,7 @@ class Planner:
     def _size_up(self, candidate: Candidate) -> None:
         definition, env = self._definition, candidate.env
         entrant, arena = definition.entrants[candidate.agent], self._record.arenas[env]
-        settings = definition.space.values(candidate.latest_settings)
+        settings = definition.settings_of(candidate)
         seconds, replay_bytes = entrant.costs(settings, definition.envs[env].spaces)
         episode = 0 if self._is_sync else arena.episode_length
         least = max(_LEAST_STEPS, episode, 2 * entrant.warmup_steps(settings))

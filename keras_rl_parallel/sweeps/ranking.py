@@ -88,6 +88,8 @@ def verdict(record: SweepRecord, env: str) -> str:
             words.append(f"It is ahead of {rival}, but one training seed cannot rule out luck.")
         else:
             words.append(f"It is clearly ahead of {rival}.")
+    if failed := len(first.candidate.trials) - len(first.candidate.healthy):
+        words.append(f"{failed} of the leader's {len(first.candidate.trials)} seeds failed.")
     if (random := record.arenas[env].random_score) is not None:
         is_level = first.score - first.ci95 <= random
         remark = ", so it is not clearly better than chance" if is_level else ""

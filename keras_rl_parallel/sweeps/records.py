@@ -7,6 +7,8 @@ from typing import Any
 from keras_rl_parallel.common.text import file_stem
 from keras_rl_parallel.sweeps.space import Stored
 
+SCORED_MODELS = "scored/"
+
 
 @dataclasses.dataclass
 class Score:
@@ -16,8 +18,12 @@ class Score:
     mean_return: float
     latest: float  # The mean for its latest weights.
     overall: float  # The mean of all its evaluations, which is higher if it learned sooner.
-    basis: str  # "shared" or "fresh" seeds, or "training" episodes.
+    basis: str  # "shared" or "fresh" seeds, "training" episodes, or "random" for a failed trial.
     model: str  # In the trial's folder.
+
+    @property
+    def is_final(self) -> bool:
+        return self.model.startswith(SCORED_MODELS)
 
     @property
     def mean(self) -> float:

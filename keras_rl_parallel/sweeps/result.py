@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from keras_rl_parallel.callbacks import Callback
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.settings import whole
+from keras_rl_parallel.sweeps import selection
 from keras_rl_parallel.sweeps.audience import Audience
 from keras_rl_parallel.sweeps.conductor import Conductor
 from keras_rl_parallel.sweeps.definition import Definition
@@ -43,7 +44,7 @@ class SweepResult:
         """A dict for each candidate, best first within each env."""
         values = self._definition.space.values
         rows = leaderboard(self._record, self._folder)
-        return [row | {"settings": values(row["settings"])} for row in rows]
+        return [row | {"settings": row["settings"] | values(row["settings"])} for row in rows]
 
     @property
     def verdicts(self) -> dict[str, str]:
@@ -84,7 +85,7 @@ class SweepResult:
         leader, definition = leaders[0], self._definition
         model = best_model(leader, self._folder)
         assert model is not None
-        settings = definition.space.values(leader.latest_settings)
+        settings = definition.settings_of(leader)
         return definition.entrants[leader.agent].load(model, definition.envs[leader.env], settings)
 
     def refine(self, steps: int, top: int = 1, **settings: Any) -> Self:
@@ -107,10 +108,7 @@ class SweepResult:
             for candidate in winners(record, envs, top):
                 names = definition.setting_names[candidate.agent]
                 changes = {name: value for name, value in stored.items() if name in names}
-                candidate.refinements.append({"from_steps": candidate.steps, "settings": changes})
-                candidate.status, candidate.reason = "training", None
-                for trial in candidate.trials:
-                    trial.error = None
+                selection.begin_refinement(candidate, changes)
 
         audience = Audience(definition, self._folder, self._callbacks)
         conductor = Conductor(definition, self._folder, audience, started)

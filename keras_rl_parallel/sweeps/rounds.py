@@ -115,13 +115,18 @@ class RoundPlay:
             definition.entrants[candidate.agent],
             definition.envs[env],
             definition.eval_env,
-            definition.space.values(candidate.latest_settings),
+            definition.settings_of(candidate),
             definition.measure,
             definition.fit_options,
         )
         seconds = self._deadlines[0] - time.monotonic() if self._deadlines else None
         if len(self._deadlines) > 1:  # The last one also does for a job that is tried again.
             self._deadlines.popleft()
+        # A score on the ranking seeds is for a model that the run's own ranking protects.
+        score = trial.score
+        is_protected = score and (
+            score.is_final or (round.refinement and score.basis == "training")
+        )
         return Job(
             key=self._key(entry),
             pickled_kit=pickling.dumps(kit),
@@ -132,5 +137,5 @@ class RoundPlay:
             actors=round.actors[env],
             arena=self._record.arenas[env],
             is_final=round.is_final,
-            earlier=trial.score,
+            earlier=trial.score if is_protected else None,
         )

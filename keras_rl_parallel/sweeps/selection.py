@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.common.text import gist
 from keras_rl_parallel.sweeps import methods
 from keras_rl_parallel.sweeps.definition import Definition
 from keras_rl_parallel.sweeps.folder import SweepFolder
-from keras_rl_parallel.sweeps.ranking import score_of
-from keras_rl_parallel.sweeps.records import Candidate, Round, SweepRecord
+from keras_rl_parallel.sweeps.ranking import score_of, title
+from keras_rl_parallel.sweeps.records import Candidate, Round, Score, SweepRecord
 from keras_rl_parallel.sweeps.space import Stored
 from keras_rl_parallel.training.checkpoint import free_replay, newest_description
 
@@ -16,7 +16,7 @@ def close_round(definition: Definition, record: SweepRecord, round: Round) -> No
     round.is_open = False
     for candidate in record.candidates:
         if candidate.status == "training":
-            _note_result(candidate, round)
+            _note_result(record, candidate, round)
 
     def vary(parent: Candidate, rng: np.random.Generator) -> Stored:
         entrant, settings = definition.entrants[parent.agent], parent.settings
@@ -30,12 +30,40 @@ def close_round(definition: Definition, record: SweepRecord, round: Round) -> No
             methods.replace_the_weak(record, env, round.number + 1, vary)
 
 
-def _note_result(candidate: Candidate, round: Round) -> None:
+def _note_result(record: SweepRecord, candidate: Candidate, round: Round) -> None:
+    if round.refinement and not candidate.healthy:
+        _undo_refinement(record, candidate)
+        return
     candidate.round = round.number
-    if (score := score_of(candidate)) is not None and candidate.healthy:
-        candidate.progress.append([candidate.steps, score])
-    if not candidate.healthy and not round.refinement:
+    if not candidate.healthy:
         candidate.status, candidate.reason = "failed", candidate.trials[0].error
+        return
+    arena = record.arenas[candidate.env]
+    for trial in candidate.trials:
+        # Left out of the mean, a seed that diverges would help its candidate.
+        if trial.error and trial.score is None and arena.random_score is not None:
+            means = arena.random_return or 0.0, arena.random_score, arena.random_score
+            trial.score = Score([arena.random_score], *means, basis="random", model="")
+    if (score := score_of(candidate)) is not None:
+        candidate.progress.append([candidate.steps, score])
+
+
+def begin_refinement(candidate: Candidate, changes: Stored) -> None:
+    before = [candidate.status, candidate.reason, [trial.error for trial in candidate.trials]]
+    candidate.refinements.append(
+        {"from_steps": candidate.steps, "settings": changes, "before": before}
+    )
+    candidate.status, candidate.reason = "training", None
+    for trial in candidate.trials:
+        trial.error = None if trial.score and trial.score.model else trial.error
+
+
+def _undo_refinement(record: SweepRecord, candidate: Candidate) -> None:
+    error = gist(candidate.trials[0].error or "")
+    record.note(f"A refinement of {title(candidate)} failed, and was undone: {error}")
+    candidate.status, candidate.reason, errors = candidate.refinements.pop()["before"]
+    for trial, earlier in zip(candidate.trials, errors, strict=True):
+        trial.error = earlier
 
 
 def finish(record: SweepRecord) -> None:
@@ -74,14 +102,9 @@ def retry_failures(record: SweepRecord) -> None:
                 trial.error, trial.round = None, round.number - 1
 
 
-def refuse_total_failure(record: SweepRecord) -> None:
-    """The round stays open, so that the sweep can be resumed."""
+def total_failure(record: SweepRecord) -> str | None:
+    """The first trial's error, if no trial of the round is left."""
     training = [candidate for candidate in record.candidates if candidate.status == "training"]
-    if any(candidate.healthy for candidate in training):
-        return
     if not training:
         raise ValueError(f"No agent fits any env. {record.candidates[-1].reason}")
-    raise RunError(
-        "Every trial failed. Mend the cause, and go on with `resume=True` (`--resume`). The first "
-        f"failed with:\n\n{training[0].trials[0].error}"
-    )
+    return None if any(each.healthy for each in training) else training[0].trials[0].error

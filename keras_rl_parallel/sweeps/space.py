@@ -104,10 +104,10 @@ class Space:
             return value
         if isinstance(value, list | tuple) and all(isinstance(v, numbers.Real) for v in value):
             return [self.store(name, item) for item in value]
-        known = [label for (owner, label), _ in self._objects.items() if owner == name]
+        known = {label: it for (owner, label), it in self._objects.items() if owner == name}
         title = getattr(value, "__name__", type(value).__name__).strip("<>")
         labels = itertools.chain([f"<{title}>"], (f"<{title} {n}>" for n in itertools.count(2)))
-        label = next(label for label in labels if label not in known)
+        label = next(label for label in labels if known.get(label, value) is value)
         self._objects[name, label] = value
         return label
 

@@ -6,6 +6,7 @@ import shutil
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from keras_rl_parallel.callbacks import BestModels, Callback
@@ -19,7 +20,7 @@ from keras_rl_parallel.sweeps.entrants import DropInEntrant, NativeEntrant
 from keras_rl_parallel.sweeps.measure import Measure
 from keras_rl_parallel.sweeps.messages import Job, Kit
 from keras_rl_parallel.sweeps.planning import closing_seconds
-from keras_rl_parallel.sweeps.records import Score
+from keras_rl_parallel.sweeps.records import SCORED_MODELS, Score
 from keras_rl_parallel.training.evaluations import FIRST_SEED
 from keras_rl_parallel.training.options import EvaluateOptions
 from keras_rl_parallel.training.results import History
@@ -82,6 +83,8 @@ class Runner(abc.ABC):
         options: dict[str, Any] = {"actors": job.actors, "verbose": 0, "keep_best": 1}
         options |= {name: value for name, value in kit.fit_options.items() if value != "auto"}
         options |= {"steps": job.steps, "run_dir": job.folder, "resume": True}
+        if job.earlier and not job.earlier.is_final:
+            _keep_model(job, job.earlier, "dropped", overwrite=False)
         history = self._train(kit, job, options | {"callbacks": [*options["callbacks"], clock]})
         score = self._score(kit, job, history)
         return history, self._final(kit, job, score) if score and job.is_final else score
@@ -97,15 +100,12 @@ class Runner(abc.ABC):
 
     def _final(self, kit: Kit, job: Job, score: Score) -> Score:
         """The model gets a file that nothing overwrites, and an earlier, better one stays."""
-        best = job.folder / score.model
-        earlier = job.earlier if job.earlier and job.earlier.model != score.model else None
         self._score_again(kit, job, score)
-        score.model = f"scored/{self._model_name(job)}{best.suffix}"
-        if earlier and (earlier.model == score.model or earlier.mean > score.mean):
+        earlier, name = job.earlier, self._model_name(job)
+        if earlier and (Path(earlier.model).stem == name or earlier.mean > score.mean):
             earlier.latest, earlier.overall = score.latest, score.overall
             return earlier
-        with replacing(job.folder / score.model) as temporary:
-            shutil.copyfile(best, temporary)
+        _keep_model(job, score, name)
         return score
 
     @abc.abstractmethod
@@ -207,6 +207,14 @@ class DropInRunner(Runner):
 
     def _model_name(self, job: Job) -> str:
         return f"step-{self._steps}"
+
+
+def _keep_model(job: Job, score: Score, name: str, *, overwrite: bool = True) -> None:
+    best = job.folder / score.model
+    score.model = f"{SCORED_MODELS}{name}{best.suffix}"
+    if overwrite or not (job.folder / score.model).exists():
+        with replacing(job.folder / score.model) as temporary:
+            shutil.copyfile(best, temporary)
 
 
 def new_runner(kit: Kit, job: Job) -> Runner:

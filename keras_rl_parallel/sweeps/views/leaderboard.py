@@ -49,7 +49,9 @@ def leaderboard(record: SweepRecord, folder: SweepFolder) -> list[dict[str, Any]
 
 
 def best_model(candidate: Candidate, folder: SweepFolder) -> Path | None:
-    scored = [(trial.score, trial.seed) for trial in candidate.trials if trial.score]
+    scored = [
+        (trial.score, trial.seed) for trial in candidate.trials if trial.score and trial.score.model
+    ]
     if not scored:
         return None
     score, seed = max(scored, key=lambda pair: pair[0].mean)
@@ -57,7 +59,7 @@ def best_model(candidate: Candidate, folder: SweepFolder) -> Path | None:
 
 
 def basis_of(candidate: Candidate) -> str | None:
-    bases = {score.basis for score in candidate.scores}
+    bases = {score.basis for score in candidate.scores} - {"random"}
     return "shared" if "shared" in bases else next(iter(bases), None)
 
 
@@ -113,7 +115,7 @@ def notes(record: SweepRecord) -> list[str]:
     """What a reader should know before trusting the ranking."""
     found, wanted = list(record.notes), record.terms["steps"]
     bases = {score.basis for candidate in record.candidates for score in candidate.scores}
-    if "training" in bases and len(bases) > 1:
+    if "training" in bases and bases & {"shared", "fresh"}:
         found.append(
             "Drop-in agents are scored on their training episodes, in which they explore, and the "
             "others on greedy ones. That favours the others."

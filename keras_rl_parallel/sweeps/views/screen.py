@@ -73,7 +73,8 @@ class Screen:
             self._live.stop()
         if self._verbose and self._record.rounds:
             show(self._record, [], _CLOSING_ROWS)
-            ending = "Finished" if stop_reason == "finished" else f"Stopped ({stop_reason})"
+            endings = {"finished": "Finished", "stopped": "Stopped on request"}
+            ending = endings.get(str(stop_reason), f"Stopped ({stop_reason})")
             seconds = tqdm.format_interval(self._record.seconds)
             self._say(f"{ending} after {seconds}. Report: {short_path(self._folder.report)}")
 
