@@ -20,7 +20,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-speed: $(VENV)/installed
+speed: $(VENV)/installed-benchmarks
 	$(BIN)/python benchmarks/speed.py
 
 learning: $(VENV)/installed-benchmarks

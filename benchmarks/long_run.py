@@ -8,8 +8,8 @@ import sys
 import tempfile
 import time
 
-import workloads as small
 from slow_env import summed_pss_megabytes
+from workloads import SMALL
 
 import keras_rl_parallel as krp
 from keras_rl_parallel.training.run import Run
@@ -45,10 +45,10 @@ def main() -> int:
 
     Run._checkpoint_if_due = timed
     agent = krp.D3QN(
-        small.ENV,
-        hidden=small.HIDDEN,
-        batch_size=small.BATCH_SIZE,
-        updates_per_step=small.UPDATES_PER_STEP,
+        SMALL.env,
+        hidden=SMALL.hidden,
+        batch_size=SMALL.batch_size,
+        updates_per_step=SMALL.updates_per_step,
         buffer_size=BUFFER_SIZE,
     )
     memory = Memory(steps)

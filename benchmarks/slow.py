@@ -7,9 +7,9 @@ import argparse
 import sys
 from pathlib import Path
 
+from peers import python_for
 from rows import HERE, Rows, add_row_flags, print_table
 from slow_env import STEPS_PER_ENV_AND_SECOND
-from speed import install_peers
 
 
 def main() -> int:
@@ -18,7 +18,7 @@ def main() -> int:
     add_row_flags(parser, "slow")
     arguments = parser.parse_args()
     rows, script = Rows(arguments.results, fresh=arguments.fresh), HERE / "slow_row.py"
-    python = install_peers(arguments.peers.absolute())
+    python = python_for("stable_baselines3", arguments.peers)
     few = rows.measure(script, {"library": "ours", "envs": 16})
     peer = rows.measure(script, {"library": "stable_baselines3", "envs": 16}, python)
     many = rows.measure(script, {"library": "ours", "envs": 64})

@@ -3,8 +3,8 @@
 import time
 
 import rows
-import workloads as small
 from slow_env import Slow, summed_pss_megabytes
+from workloads import SMALL
 
 WINDOW_SECONDS = 30
 
@@ -34,9 +34,9 @@ def ours(envs: int) -> None:
 
     agent = krp.D3QN(
         Slow,
-        hidden=small.HIDDEN,
-        batch_size=small.BATCH_SIZE,
-        updates_per_step=small.UPDATES_PER_STEP,
+        hidden=SMALL.hidden,
+        batch_size=SMALL.batch_size,
+        updates_per_step=SMALL.updates_per_step,
         warmup_steps=100,
         double=False,
         dueling=False,
@@ -57,11 +57,11 @@ def peer(envs: int) -> None:
     model = DQN(
         "MlpPolicy",
         vector,
-        policy_kwargs={"net_arch": small.HIDDEN},
-        batch_size=small.BATCH_SIZE,
-        buffer_size=small.BUFFER_SIZE,
+        policy_kwargs={"net_arch": SMALL.hidden},
+        batch_size=SMALL.batch_size,
+        buffer_size=SMALL.buffer_size,
         train_freq=1,
-        gradient_steps=int(envs * small.UPDATES_PER_STEP),
+        gradient_steps=int(envs * SMALL.updates_per_step),
         learning_starts=100,
     )
     model.learn(

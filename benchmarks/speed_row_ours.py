@@ -1,71 +1,53 @@
-"""One row of speed.py: keras_rl_parallel on the small workload, run folder and TensorBoard on."""
+"""One row of speed.py: a workload with our run folder, checkpoints and TensorBoard on."""
 
 import time
 
 import psutil
 import rows
-import workloads as small
+import workloads
+from speed_agent import agent_for
 
-import keras_rl_parallel as krp
+from keras_rl_parallel.callbacks.base import BuiltIn, Progress
 
 
-class Stopwatch(krp.callbacks.Callback):
-    def __init__(self, untimed_steps: float) -> None:
-        self.untimed_steps = untimed_steps
-        self.first_update_at: float | None = None
-        self.start: tuple[float, int, int] | None = None
-        self.actor_bytes = 0
+class Stopwatch(BuiltIn):
+    """It runs until the last checkpoint is written. Updates are counted too, as steps may lead."""
 
-    def on_episode_end(self, episode: int, logs: dict) -> None:
-        if self.start:
-            return
+    start: tuple[float, float, int, int] | None = None
+    actor_bytes = 0
+
+    def _on_progress(self, progress: Progress) -> None:
         history = self.agent.history
-        if self.first_update_at is None and history.updates:
-            self.first_update_at = time.time()
-        if history.steps >= self.untimed_steps:
+        if not self.start and history.steps >= untimed_steps and history.updates:
             actors = psutil.Process().children()
             self.actor_bytes = max((actor.memory_info().rss for actor in actors), default=0)
-            self.start = (time.time(), history.steps, history.updates)
+            self.start = time.time(), time.process_time(), history.steps, history.updates
 
 
 given = rows.inputs()
-full = given.get("all_of_d3qn", False)
-agent = krp.D3QN(
-    small.ENV,
-    seed=given["seed"],
-    hidden=small.HIDDEN,
-    batch_size=small.BATCH_SIZE,
-    updates_per_step=small.UPDATES_PER_STEP,
-    learning_rate=small.LEARNING_RATE,
-    reward_scale=small.REWARD_SCALE,
-    buffer_size=small.BUFFER_SIZE,
-    warmup_steps=small.WARMUP_STEPS,
-    target_update_interval=small.TARGET_INTERVAL_UPDATES,
-    epsilon_end=small.EPSILON_END,
-    epsilon_decay_steps=int(small.EPSILON_DECAY_SHARE * given["steps"]),
-    double=full,
-    dueling=full,
-    prioritized=full,
-    n_step=3 if full else 1,
-)
-watch = Stopwatch(small.UNTIMED_SHARE * given["steps"])
+work = workloads.WORKLOADS[given["workload"]]
+if rows_to_fill := given.get("replay"):
+    work = work._replace(buffer_size=rows_to_fill, warmup_steps=rows_to_fill)
+untimed_steps = work.warmup_steps + workloads.UNTIMED_SHARE * work.steps
+agent, watch = agent_for(work, given["seed"], given.get("all_of_d3qn", False)), Stopwatch()
 history = agent.fit(
-    given["steps"],
+    work.warmup_steps + work.steps,
     actors=given.get("actors", "auto"),
-    eval_every=given.get("eval_every"),
+    eval_every=None,
     callbacks=[watch],
     verbose=0,
 )
-started_at, steps, updates = watch.start
-seconds = time.time() - started_at
-best = krp.load(history.run_dir / "best.keras", env=small.ENV)
+started_at, cpu, steps, updates = watch.start
+seconds, cpu = time.time() - started_at, time.process_time() - cpu
+steps = min(history.steps - steps, (history.updates - updates) / work.updates_per_step)
+storage = agent._experience[0].storage
+stored = storage.rows * storage.row_bytes(agent._spaces)
 rows.report(
     {
-        "steps_per_second": round((history.steps - steps) / seconds),
-        "updates_per_step": round((history.updates - updates) / (history.steps - steps), 4),
-        "startup_seconds": round(watch.first_update_at - given["launched_at"], 2),
+        "steps_per_second": round(steps / seconds, 1),
+        "cpu_microseconds_per_step": round(1e6 * cpu / steps, 1),
+        "megabytes_beside_storage": round((psutil.Process().memory_info().rss - stored) / 1e6),
         "actor_megabytes": round(watch.actor_bytes / 1e6, 1),
-        "peak_return": small.peak_return(history.history["episode_return"]),
-        "score": best.evaluate(100, verbose=0).mean,
+        "busy": {part: round(share, 2) for part, share in history.busy.items()},
     }
 )

@@ -7,8 +7,8 @@ import argparse
 import sys
 from pathlib import Path
 
+from peers import python_for
 from rows import HERE, Rows, add_row_flags, print_table
-from speed import install_peers
 
 OURS, PEER, CLOCK = (HERE / f"sweeps_row_{name}.py" for name in ("ours", "peer", "clock"))
 REPEATS, SEEDS = 5, 3
@@ -44,7 +44,7 @@ def compare_methods(rows: Rows, arguments: argparse.Namespace) -> bool:
 
 
 def compare_time(rows: Rows, arguments: argparse.Namespace) -> bool:
-    python = install_peers(arguments.peers.absolute())
+    python = python_for("stable_baselines3", arguments.peers)
     ours = rows.measure(OURS, {"method": "halving", "seeds": [0]})["seconds"]
     theirs = rows.measure(PEER, {"seed": 0}, python)["seconds"]
     print(

@@ -1,16 +1,14 @@
-"""The "small" workload, which every library runs: plain DQN, 64-64, on CartPole."""
+"""What every library runs for the throughput table. DQN is plain unless a row says otherwise."""
 
-import numpy as np
+import importlib
+import time
+from typing import NamedTuple
 
-ENV = "CartPole-v1"
-HIDDEN = [64, 64]
-BATCH_SIZE = 64
-UPDATES_PER_STEP = 0.25
+import gymnasium
+
 LEARNING_RATE = 1e-3
 # With values near 100, plain DQN's Huber loss all but ignores the rare falls, and learning stalls.
 REWARD_SCALE = 0.1
-BUFFER_SIZE = 100_000
-WARMUP_STEPS = 1_000
 TARGET_INTERVAL_UPDATES = 250
 EPSILON_END = 0.02
 EPSILON_DECAY_SHARE = 0.2
@@ -18,6 +16,48 @@ EPSILON_DECAY_SHARE = 0.2
 UNTIMED_SHARE = 0.2
 
 
-def peak_return(returns: list[float]) -> int:
-    """The best mean of 100 training episodes in a row."""
-    return round(float(np.convolve(returns, np.ones(100) / 100, "valid").max()))
+class Workload(NamedTuple):
+    algorithm: str
+    env: str
+    hidden: list[int]
+    batch_size: int
+    updates_per_step: float
+    steps: int  # A run of about ten seconds, for us.
+    warmup_steps: int = 1000
+    buffer_size: int = 100_000
+
+
+WORKLOADS = {
+    "small": Workload("DQN", "CartPole-v1", [64, 64], 64, 0.25, 500_000),
+    "wide": Workload("DQN", "CartPole-v1", [256, 256], 64, 0.5, 60_000),
+    "td3": Workload("TD3", "Pendulum-v1", [256, 256], 256, 1, 4000, 256),
+    "sac": Workload("SAC", "Pendulum-v1", [256, 256], 256, 1, 3000, 256),
+    "minatar": Workload("DQN", "MinAtar/Breakout-v1", [128], 64, 0.25, 30_000),
+    "atari": Workload("DQN", "ALE/Breakout-v5", [512], 32, 0.25, 2000, 128, 10_000),
+    "computing": Workload("DQN", "computing", [64, 64], 64, 0.05, 8000, 256),
+}
+SMALL = WORKLOADS["small"]
+
+
+class Computing(gymnasium.Wrapper):
+    """Works for 2 ms of processor time at each step."""
+
+    def step(self, action: int) -> tuple:
+        end = time.thread_time() + 0.002
+        while time.thread_time() < end:
+            pass
+        return super().step(action)
+
+
+def make_env(name: str) -> gymnasium.Env:
+    """With no checker, which would slow a peer down."""
+    if name == "computing":
+        return Computing(make_env("CartPole-v1"))
+    if name.startswith("MinAtar") and name not in gymnasium.registry:
+        importlib.import_module("minatar.gym").register_envs()
+    if not name.startswith("ALE"):
+        return gymnasium.make(name, disable_env_checker=True)
+    ale = importlib.import_module("ale_py")
+    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+    env = gymnasium.make(name, frameskip=1, disable_env_checker=True)
+    return gymnasium.wrappers.FrameStackObservation(gymnasium.wrappers.AtariPreprocessing(env), 4)

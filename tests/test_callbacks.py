@@ -37,6 +37,7 @@ def test_tensorboards_own_reader_finds_every_curve(finished):
         *("episode/return", "episode/length", "learner/loss", "learner/q"),
         *("evaluation/return", "evaluation/return_std", "evaluation/length"),
         *("policy/epsilon", "policy/lag", "replay/size", "faults/restarts"),
+        *(f"busy/{part}" for part in history.busy),
         *("speed/steps_per_second", "speed/updates_per_second"),
         *("actors/0/steps_per_second", "actors/1/steps_per_second"),
     }

@@ -8,14 +8,13 @@ import numpy as np
 
 from keras_rl_parallel.agents.base import Agent
 from keras_rl_parallel.envs.observations import split_leaves
+from keras_rl_parallel.learner.loop import Learner
 from keras_rl_parallel.learner.programs import trial_observations
 from keras_rl_parallel.replay.buffers import Sample
 from keras_rl_parallel.replay.storage import Transitions
 
 
-def seconds_per_update(agent: Agent[Any], seconds: float = 1.0) -> float:
-    """It trains the agent's learner on noise, so pass an agent made for the purpose."""
-    learner, _ = agent._prepare()
+def made_up_sample(agent: Agent[Any], learner: Learner) -> Sample:
     spaces, rng = agent._spaces, np.random.default_rng(0)
     shape = (learner.block_capacity, learner.batch_size)
     observations = trial_observations(spaces.observation, shape[0] * shape[1])
@@ -28,7 +27,13 @@ def seconds_per_update(agent: Agent[Any], seconds: float = 1.0) -> float:
     steps = Transitions(leaves, actions, rng.random(shape, np.float32), 0.9 * ones, leaves)
     noise = rng.standard_normal((*shape, learner.update.noise_size), np.float32)
     statistics = learner.weights()[: learner.statistics_size]
-    sample = Sample(steps, ones, ones, 0, noise, statistics)
+    return Sample(steps, ones, ones, 0, noise, statistics)
+
+
+def seconds_per_update(agent: Agent[Any], seconds: float = 1.0) -> float:
+    """It trains the agent's learner on noise, so pass an agent made for the purpose."""
+    learner, _ = agent._prepare()
+    sample = made_up_sample(agent, learner)
     with contextlib.closing(learner.new_feed()) as feed:
         feed.put(sample)
         ends: list[float] = []  # The first block compiles, and is not counted.

@@ -1,0 +1,33 @@
+"""Our agent for a workload."""
+
+import functools
+from typing import Any
+
+import workloads
+
+import keras_rl_parallel as krp
+
+
+def agent_for(work: workloads.Workload, seed: int, all_of_d3qn: bool = False) -> Any:
+    is_stock = work.env in ("CartPole-v1", "Pendulum-v1")
+    env = work.env if is_stock else functools.partial(workloads.make_env, work.env)
+    settings = {
+        "hidden": work.hidden,
+        "batch_size": work.batch_size,
+        "updates_per_step": work.updates_per_step,
+        "buffer_size": work.buffer_size,
+        "warmup_steps": work.warmup_steps,
+        "learning_rate": workloads.LEARNING_RATE,
+        "n_step": 3 if all_of_d3qn else 1,
+    }
+    if work.algorithm != "DQN":
+        return getattr(krp, work.algorithm)(env, seed=seed, **settings)
+    return krp.D3QN(
+        env,
+        seed=seed,
+        reward_scale=workloads.REWARD_SCALE,
+        target_update_interval=workloads.TARGET_INTERVAL_UPDATES,
+        epsilon_end=workloads.EPSILON_END,
+        **dict.fromkeys(("double", "dueling", "prioritized"), all_of_d3qn),
+        **settings,
+    )
