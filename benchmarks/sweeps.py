@@ -16,7 +16,7 @@ CLOCK_SECONDS = 300
 
 
 def compare_methods(rows: Rows, arguments: argparse.Namespace) -> bool:
-    lines, shares, ties, agreements = [], [], [], 0
+    lines, shares, ties, agreements, same_choices = [], [], [], 0, 0
     for repeat in range(REPEATS):
         seeds = list(range(SEEDS * repeat, SEEDS * (repeat + 1)))
         full, halving = (
@@ -28,6 +28,7 @@ def compare_methods(rows: Rows, arguments: argparse.Namespace) -> bool:
         shares.append(halving["steps"] / full["steps"])
         ties.append(sum(row["score"] >= least for row in full["leaderboard"][1:]))
         agreements += found["score"] >= least
+        same_choices += in_full["score"] >= least
         lines.append(
             [
                 f"{shares[-1]:.3f}",
@@ -39,7 +40,10 @@ def compare_methods(rows: Rows, arguments: argparse.Namespace) -> bool:
         )
     header = ["Halving's share of the steps", "Full winner", "Others in its interval"]
     print_table([*header, "Halving's winner", "The same settings in the full sweep"], lines)
-    print(f"Halving's winner reaches the full winner's interval in {agreements} of {REPEATS}.\n")
+    print(
+        f"Within the full winner's interval, of {REPEATS}: {agreements} by halving's own score, "
+        f"and {same_choices} by its settings' score in the full sweep.\n"
+    )
     return max(shares) <= 1 / 3 and max(ties) <= 4 and agreements >= 4
 
 

@@ -1,168 +1,35 @@
-"""What every agent can do. An algorithm adds its settings, networks and update."""
+"""What every agent can do."""
 
 from __future__ import annotations
 
-import abc
 import dataclasses
 import os
-import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
-import numpy as np
-
-from keras_rl_parallel.actors.exploration import Exploration
-from keras_rl_parallel.actors.policy import Program
-from keras_rl_parallel.agents.adoption import Misfit
-from keras_rl_parallel.agents.config import AgentConfig, to_json
-from keras_rl_parallel.agents.experience import new_experience, normalizes, replay_capacity
-from keras_rl_parallel.agents.live_model import LiveModel
-from keras_rl_parallel.agents.portability import loading_advice
+from keras_rl_parallel.agents.core import AgentCore, Config
 from keras_rl_parallel.agents.predict import choose_actions
-from keras_rl_parallel.agents.saving import read_snapshot, save_agent
 from keras_rl_parallel.callbacks import Callback
-from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import DivergenceError, RunError
-from keras_rl_parallel.common.settings import PATH, refuse_unknown, whole
-from keras_rl_parallel.envs.actions import ActionSpec, BoxActions
-from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
-from keras_rl_parallel.envs.spaces import Spaces
-from keras_rl_parallel.learner.bound import BoundModel
-from keras_rl_parallel.learner.devices import is_in_scope, outside_any_scope, resolve_strategy
-from keras_rl_parallel.learner.loop import Learner, Update
-from keras_rl_parallel.learner.network import Network
-from keras_rl_parallel.learner.runtime import keras, tf
+from keras_rl_parallel.common.settings import PATH
+from keras_rl_parallel.learner.devices import outside_any_scope
+from keras_rl_parallel.learner.runtime import keras
 from keras_rl_parallel.learner.weights import Snapshot
-from keras_rl_parallel.replay.buffers import UniformReplay
-from keras_rl_parallel.replay.limiter import Limiter
 from keras_rl_parallel.storage.ranking import Candidate
-from keras_rl_parallel.storage.run_folder import RunFolder
-from keras_rl_parallel.training import checkpoint
 from keras_rl_parallel.training.budget import Budget
-from keras_rl_parallel.training.evaluate import evaluate
 from keras_rl_parallel.training.fit import Fit
 from keras_rl_parallel.training.options import EvaluateOptions, FitOptions
 from keras_rl_parallel.training.results import Evaluation, History
-from keras_rl_parallel.training.state import RunState, Trainee
 
-Config = TypeVar("Config", bound=AgentConfig)
 Auto = Literal["auto"]
 
-# For weights that the user loads, whose statistics a first chunk should not replace.
-_STEPS_BEHIND_GIVEN_STATISTICS = 10_000
-_SETTING_HINTS = {
-    "lr": "Did you mean `learning_rate`?",
-    "model": "Pass the networks as `actor` and `critic`.",
-    **dict.fromkeys(("actor", "critic"), "Pass the Q-network as `model`."),
-    **dict.fromkeys(("noise", "noise_std"), "That is for DDPG and TD3 (`--algorithm td3`)."),
-    **dict.fromkeys(FitOptions.names(), "Pass it to `fit` instead."),
-}
 
-
-class Agent(abc.ABC, Generic[Config]):
+class Agent(AgentCore[Config]):
     """Attributes:
     config: The settings.
     stop_training: Set it to True in a callback to end the run cleanly.
     """
-
-    _algorithm: ClassVar[str]
-    _config_type: ClassVar[Any]
-    _sample_efficient: ClassVar[dict[str, Any]]  # The defaults of that preset.
-    _network_role: ClassVar[str]  # The argument that takes the policy's network.
-    _action_type: ClassVar[type[ActionSpec]]
-
-    def __init__(
-        self, env: Any, model: Any, strategy: Any, seed: int | None, settings: Mapping[str, Any]
-    ) -> None:
-        refuse_unknown(settings, self._config_type.names(), self._algorithm, _SETTING_HINTS)
-        self.config: Config = self._config_type(**settings)
-        if "learning_rate" in settings and not isinstance(self.config.optimizer, str):
-            raise ValueError(
-                "A Keras optimizer brings its own learning rate. Set it there, and leave "
-                "`learning_rate` out."
-            )
-        seed = whole(0).or_(None).check("seed", seed)
-        self.stop_training = False
-        self._state = RunState(secrets.randbelow(2**31) if seed is None else seed)
-        self._rng = np.random.default_rng(self._state.seed)
-        # `load` passes an env that it has inspected, or only the spaces if it has none.
-        env = env if isinstance(env, InspectedEnv | Spaces) else EnvSource.of(env).inspect()
-        self._env = env if isinstance(env, InspectedEnv) else None
-        self._spaces: Spaces = self._env.spaces if self._env else env
-        self._check_actions(self._spaces)
-        self.config = self._config_for(self._spaces, settings)
-        self._normalizes = normalizes(self.config, self._spaces)
-        if self._env:
-            replay_capacity(self.config, self._spaces)
-        self._batch_size_is_users = "batch_size" in settings
-        strategy = tf.distribute.get_strategy() if strategy is None and is_in_scope() else strategy
-        self._strategy = None if strategy is None else self._fit_batch_to(strategy)
-        self._learner: Learner | None = None
-        self._experience: tuple[UniformReplay, Limiter] | None = None
-        self._is_training = False
-        self._built_model: LiveModel | None = None
-        if model is not None:
-            self._built_model = self._new_live_model(self._adopt_network(model))
-
-    @classmethod
-    def _config_for(cls, spaces: Spaces, settings: Mapping[str, Any]) -> Any:
-        preset = cls._sample_efficient if settings.get("preset") else {}
-        return cls._config_type(**cls._defaults_for(spaces) | preset | dict(settings))
-
-    @classmethod
-    def _check_actions(cls, spaces: Spaces) -> None:
-        if not isinstance(actions := spaces.action, cls._action_type):
-            is_box = isinstance(actions, BoxActions)
-            others = "`krp.SAC`, `krp.TD3` or `krp.DDPG`" if is_box else "`krp.D3QN`"
-            raise Misfit(f"{cls._algorithm} cannot take the actions {actions}. Use {others}.")
-
-    @staticmethod
-    @abc.abstractmethod
-    def _defaults_for(spaces: Spaces) -> dict[str, Any]:
-        """Settings that suit these spaces better than the config's own defaults."""
-
-    @abc.abstractmethod
-    def _default_network(self) -> keras.Model: ...
-
-    @abc.abstractmethod
-    def _adopt_network(self, given: Any) -> BoundModel: ...
-
-    @abc.abstractmethod
-    def _new_update(self, network: BoundModel) -> Update:
-        """Called in the strategy's scope."""
-
-    @abc.abstractmethod
-    def _exploration(self, step: int) -> Exploration: ...
-
-    def _training_exploration(self, step: int) -> Exploration:
-        return self._exploration(step)
-
-    def _random_steps(self, budget: int) -> int:
-        """How many of a new run's steps are all but random, if its warm-up is that long."""
-        return budget
-
-    def _new_live_model(self, network: BoundModel) -> LiveModel:
-        return LiveModel(network, self._spaces.observation, normalizes=self._normalizes)
-
-    def _models_by_role(self) -> dict[str, keras.Model]:
-        return {self._network_role: self._live_model.network.model}
-
-    def _build_other_models(self) -> None:
-        """Build any models beside the policy, which must happen outside the strategy's scope."""
-
-    def _show_latest(self) -> None:
-        self._live_model.show(self._state.latest)
-
-    @property
-    def seed(self) -> int:
-        """The seed that was given, or the one drawn in its place."""
-        return self._state.seed
-
-    @property
-    def history(self) -> History:
-        """The run so far."""
-        return self._state.history
 
     @property
     def model(self) -> keras.Model:
@@ -309,147 +176,3 @@ class Agent(abc.ABC, Generic[Config]):
         self._show_latest()
         latest = Snapshot(self._shown_weights(), self.history.updates)
         self._save_candidate(Candidate(latest, self.history.steps, "last"), file)
-
-    @property
-    def _live_model(self) -> LiveModel:
-        if self._built_model is None:
-            self._built_model = self._new_live_model(self._adopt_network(self._default_network))
-        return self._built_model
-
-    def _shown_weights(self) -> Array:
-        """The latest weights, with whatever the user has set in `model` since."""
-        live, latest = self._live_model, self._state.latest
-        return (
-            np.hstack([live.weights(), latest.weights[live.size :]]) if latest else live.weights()
-        )
-
-    def _trainee(self, budget: Budget) -> Trainee:
-        env = self._require_env("fit")
-        if self._experience is None or not self._experience[1].steps:
-            self._experience = new_experience(self.config, env.spaces, self.seed, budget)
-            if self._state.latest:
-                self._adopt_statistics(self._state.latest.weights, self.history.steps)
-        return self._trainee_with(*self._experience)
-
-    def _trainee_with(self, replay: UniformReplay, limiter: Limiter) -> Trainee:
-        return Trainee(
-            self,
-            self._algorithm,
-            self._require_env("fit"),
-            self._state,
-            replay,
-            limiter,
-            prepare=self._prepare,
-            exploration=self._training_exploration,
-            random_steps=self._random_steps,
-            settings=lambda: to_json(self.config),
-            save=self._save_candidate,
-            loading_advice=lambda: loading_advice(self._models_by_role()),
-            read_snapshot=read_snapshot,
-        )
-
-    def _restore(self, folder: RunFolder) -> None:
-        trainee = self._trainee(Budget(None, None))
-        checkpoint.check_fits(trainee, folder)
-        checkpoint.restore(trainee, folder)
-
-    def _resume(
-        self, weights: Snapshot, steps: int, horizon: float | None, batch_size: int | None
-    ) -> None:
-        """Take a saved model's place in its run."""
-        self.history.steps, self.history.updates = steps, weights.updates
-        self._state.latest, self._state.horizon = weights, horizon
-        self._show_latest()
-        if batch_size:
-            self.config = dataclasses.replace(self.config, batch_size=batch_size)
-            self._strategy = self._strategy and self._fit_batch_to(self._strategy)
-
-    def _fix_terms(self, horizon: float, evaluation_cap: int) -> None:
-        """Set what the first budget otherwise would, for runs that are to be compared."""
-        self._state.horizon, self._state.evaluation_cap = horizon, evaluation_cap
-
-    def _evaluate_on(self, env: InspectedEnv, options: EvaluateOptions) -> Evaluation:
-        exploration = self._acting(options.deterministic)
-        return evaluate(env, self._live_model.policy(), exploration, options)
-
-    def _acting(self, deterministic: bool) -> Exploration:
-        self._show_latest()
-        exploration = self._exploration(self.history.steps)
-        return exploration.greedy() if deterministic else exploration
-
-    def _require_env(self, method: str) -> InspectedEnv:
-        if self._env is None:
-            raise ValueError(f"`{method}` needs an env. Load with `krp.load(path, env=...)`.")
-        return self._env
-
-    def _fit_batch_to(self, strategy: Any) -> Any:
-        """Resolve the strategy, and make sure that a batch splits evenly over its replicas."""
-        strategy = resolve_strategy(strategy)
-        size, replicas = self.config.batch_size, strategy.num_replicas_in_sync
-        even = size + -size % replicas
-        if even != size and self._batch_size_is_users:
-            raise ValueError(
-                f"Expected `batch_size` to split evenly over {replicas} replicas. "
-                f"Received: batch_size={size}. Try {even}."
-            )
-        self.config = dataclasses.replace(self.config, batch_size=even)
-        return strategy
-
-    def _prepare(self) -> tuple[Learner, Program]:
-        """Build the learner, and give it any weights that the user has set since the last call."""
-        self._show_latest()
-        live, latest, weights = self._live_model, self._state.latest, self._shown_weights()
-        program, is_edited = live.program, latest is None or (latest.weights != weights).any()
-        if is_edited:
-            self._adopt_statistics(weights, max(self.history.steps, _STEPS_BEHIND_GIVEN_STATISTICS))
-        if self._learner is None or is_edited:
-            self._learner = self._learner or self._new_learner()
-            # Without the targets if the user has set weights, so that the targets copy those.
-            self._learner.load_weights(weights[: self._learner.trained_size if is_edited else None])
-        self._state.latest = Snapshot(self._learner.weights(), self.history.updates)
-        self._show_latest()  # Now, or it would later overwrite what the user sets meanwhile.
-        return self._learner, program
-
-    @outside_any_scope()
-    def _new_learner(self) -> Learner:
-        live = self._live_model
-        self._strategy = strategy = self._strategy or self._fit_batch_to(None)
-        self._build_other_models()
-        with strategy.scope():
-            update = self._new_update(live.network)
-            normalizer = Network(live.normalizer) if live.normalizer else None
-        learner = Learner(
-            update,
-            strategy,
-            self._spaces,
-            self.config.batch_size,
-            normalizer=normalizer,
-            mixed_precision=self.config.mixed_precision,
-        )
-        learner.start_at(self.history.updates)
-        return learner
-
-    def _adopt_statistics(self, weights: Array, steps: int) -> None:
-        """Make the running statistics go on from those that these weights were trained with."""
-        if self._experience and (moments := self._experience[0].moments):
-            moments.adopt(weights[: moments.size], steps)
-
-    def _save_candidate(self, candidate: Candidate, path: Path) -> None:
-        note = self._note(candidate.step, candidate.snapshot.updates)
-        weights = candidate.snapshot.weights[: self._learner and self._learner.trained_size]
-        save_agent(self._live_model, self._models_by_role(), weights, note, path)
-
-    def _weight_shapes(self) -> dict[str, list[list[int]]]:
-        models = self._models_by_role().items()
-        return {role: [list(weight.shape) for weight in model.weights] for role, model in models}
-
-    def _note(self, steps: int, updates: int) -> dict[str, Any]:
-        return {
-            "algorithm": self._algorithm,
-            "spaces": dataclasses.asdict(self._spaces),
-            "settings": to_json(self.config),
-            "weight_shapes": self._weight_shapes(),
-            "steps": steps,
-            "updates": updates,
-            "horizon": self._state.stored_horizon,
-        }

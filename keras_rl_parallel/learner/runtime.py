@@ -5,6 +5,7 @@ Modules take `tf` and `keras` from here, so importing them costs nothing.
 
 import contextlib
 import functools
+import gc
 import importlib
 import logging
 import os
@@ -16,6 +17,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from keras_rl_parallel.common.machine import usable_cores
+
+_spare_cores = 1
 
 
 @contextlib.contextmanager
@@ -67,10 +70,30 @@ def _uninterrupted() -> Iterator[None]:
         handler(signal.SIGINT, None)
 
 
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Importing makes a million objects, which Python would search for garbage again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.freeze()  # Both calls together move everything to the oldest generation.
+            gc.unfreeze()
+            gc.enable()
+
+
+def want_every_core() -> None:
+    """For large matrices. It has an effect only before TensorFlow starts."""
+    global _spare_cores
+    _spare_cores = 0
+
+
 @functools.cache
 def load() -> dict[str, Any]:
     wants_logs = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") in ("0", "1")
-    with _uninterrupted(), contextlib.nullcontext() if wants_logs else hushed():
+    with _uninterrupted(), _uncollected(), contextlib.nullcontext() if wants_logs else hushed():
         modules = {name: importlib.import_module(name) for name in ("tensorflow", "keras")}
         backend = modules["keras"].backend.backend()
         if backend != "tensorflow":
@@ -96,7 +119,7 @@ def _configure(tensorflow: Any) -> None:
     with contextlib.suppress(RuntimeError):
         if not threads_chosen:
             # TensorFlow ignores container limits, and would fight the actors for the last core.
-            config.threading.set_intra_op_parallelism_threads(max(1, usable_cores() - 1))
+            config.threading.set_intra_op_parallelism_threads(max(1, usable_cores() - _spare_cores))
     for gpu in config.list_physical_devices("GPU"):
         with contextlib.suppress(RuntimeError, ValueError):
             config.experimental.set_memory_growth(gpu, True)
