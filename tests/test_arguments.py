@@ -93,3 +93,23 @@ def test_editors_and_signatures_show_what_the_dataclasses_hold():
         parameters = inspect.signature(method).parameters
         for field in dataclasses.fields(options):
             assert parameters[field.name].default == field.default
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "updates"), [(krp.D3QN, toy_envs.Match, 2), (krp.SAC, toy_envs.Aim, 4)]
+)
+def test_preset_changes_defaults_only_and_survives_a_file(algorithm, env, updates):
+    agent = algorithm(env, preset="sample_efficient", hidden=(8,))
+    assert (agent.config.updates_per_step, agent.config.hidden) == (updates, (8,))
+    assert (
+        algorithm(env, preset="sample_efficient", updates_per_step=1).config.updates_per_step == 1
+    )
+    assert "LayerNormalization" in agent._live_model.network.describe()
+    assert not agent._live_model.program.notice  # Actors still run it in NumPy.
+    agent.save("preset.keras")
+    assert krp.load("preset.keras").config == agent.config
+    algorithm(env, hidden=(8,)).save("plain.keras")
+    later = krp.load("plain.keras", preset="sample_efficient").config
+    assert (later.updates_per_step, later.layer_normalization) == (updates, False)
+    with pytest.raises(ValueError, match="sample_efficient"):
+        algorithm(env, preset="fast")

@@ -28,8 +28,14 @@ def plan(step_seconds, steps=1_000_000, facts=None, **options):
 
 
 def test_very_fast_env_gets_one_actor_with_many_envs():
-    fast = plan(10e-6)
+    fast = plan(15e-6, facts={"learner_seconds_per_step": 25e-6})
     assert (fast.actors, fast.envs_per_actor, fast.send_every) == (1, 64, 256)
+
+
+def test_one_env_trains_where_that_keeps_the_learner_busy_and_evaluation_is_still_batched():
+    fast = plan(10e-6, facts={"learner_seconds_per_step": 200e-6})
+    assert (fast.actors, fast.envs_per_actor, fast.evaluation_envs) == (1, 1, 20)
+    assert plan(10e-6, actors=1, envs_per_actor=1).evaluation_envs == 0
 
 
 def test_slow_env_gets_every_core_single_steps_and_little_evaluation():
@@ -47,7 +53,8 @@ def test_auto_respects_cores_memory_and_budget():
     assert plan(0.1, facts={"cores": 1}).actors == 1
     assert plan(0.1, facts={"actors_that_fit": 3}).actors == 3
     assert plan(0.1, steps=10_000).actors == 5  # Four episodes of 500 steps each.
-    assert plan(10e-6, steps=20_000).envs_per_actor == 5
+    quick = {"learner_seconds_per_step": 20e-6}
+    assert plan(10e-6, steps=20_000, facts=quick).envs_per_actor == 5
 
 
 def test_given_numbers_are_kept():

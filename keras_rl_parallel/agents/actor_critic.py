@@ -115,7 +115,7 @@ def refuse_shared_weights(actor: keras.Model, critic: keras.Model) -> None:
 class ActorCritic(Agent[Config]):
     _network_role = "actor"
     _action_type = BoxActions
-    _sample_efficient: ClassVar = {"updates_per_step": 8, "layer_normalization": True}
+    _sample_efficient: ClassVar = {"updates_per_step": 4, "layer_normalization": True}
 
     def __init__(
         self,

@@ -25,9 +25,9 @@ from keras_rl_parallel.learner.runtime import keras, tf
 from keras_rl_parallel.training.options import given_or
 
 _AUTO_DECAY_SHARE = 0.2
-_PRESET_DECAY_STEPS = 2000
+_PRESET_DECAY_SHARE, _PRESET_DECAY_STEPS = 0.05, 5000
 _NEARLY_RANDOM_SHARE = 0.1
-_AUTO_COPY_INTERVAL = 250
+_AUTO_COPY_INTERVAL, _PRESET_COPY_INTERVAL = 250, 100
 # One frozen matrix is the quickest dueling head, but it grows with the square of the actions.
 _MOST_ACTIONS_FOR_ONE_MATRIX = 32
 
@@ -105,9 +105,8 @@ class D3QNUpdate(Update):
         self._config = config
         self._online, self._target = Network(model), Network(model)
         self._descent = Descent([self._online], new_optimizer(config), config.max_grad_norm, seed)
-        self._interval = given_or(
-            config.target_update_interval, _AUTO_COPY_INTERVAL if config.tau == 1 else 1
-        )
+        copies = _PRESET_COPY_INTERVAL if config.preset else _AUTO_COPY_INTERVAL
+        self._interval = given_or(config.target_update_interval, copies if config.tau == 1 else 1)
         self.trained = [self._online]
         self.targets = [(self._target, self._online)]
         self.descents = [self._descent]
@@ -154,7 +153,7 @@ class D3QN(Agent[D3QNConfig]):
     _config_type = D3QNConfig
     _network_role = "model"
     _action_type = DiscreteActions
-    _sample_efficient: ClassVar = {"updates_per_step": 4, "layer_normalization": True}
+    _sample_efficient: ClassVar = {"updates_per_step": 2, "layer_normalization": True}
 
     def __init__(
         self,
@@ -209,5 +208,5 @@ class D3QN(Agent[D3QNConfig]):
         given = self.config.epsilon_decay_steps
         if isinstance(given, int):
             return given
-        longest = _PRESET_DECAY_STEPS if self.config.preset else math.inf
-        return min(_AUTO_DECAY_SHARE * horizon, longest)
+        shorter = max(_PRESET_DECAY_SHARE * horizon, _PRESET_DECAY_STEPS)
+        return min(_AUTO_DECAY_SHARE * horizon, shorter if self.config.preset else math.inf)

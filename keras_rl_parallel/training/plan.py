@@ -10,6 +10,8 @@ from keras_rl_parallel.training.options import FitOptions, given_or
 _ENVS_BY_STEP_SECONDS = ((100e-6, 64), (400e-6, 8))
 SLOW_STEP_SECONDS = 5e-3
 _FORWARD_SECONDS = 25e-6
+_TURN_SECONDS = 50e-6  # The forward pass, and all else that a turn of an actor's envs costs once.
+_ACTOR_SHARE = 0.6  # Of the learner's time for a step, which leaves room for evaluation.
 _EPISODES_PER_ENV = 4
 _UNKNOWN_EPISODE_LENGTH = 250
 CHUNK_SECONDS = 0.05
@@ -66,13 +68,16 @@ def make_plan(options: FitOptions, facts: Facts, *, has_eval_env: bool) -> Plan:
         # These only save time on forward passes, so they get twice as many episodes each.
         envs = max(1, min(envs, room // (2 * actors), facts.buffer_size // (4 * actors)))
 
-    automatic_episodes, training_per_evaluation_step = _affordable_evaluation(facts, envs)
+    # Evaluation learns nothing, so it gains from batching even where training has no need to.
+    is_free = options.envs_per_actor == "auto" and facts.can_copy and room > 1
+    batch = max(envs, _batchable_envs(facts)) if is_free else envs
+    automatic_episodes, training_per_evaluation_step = _affordable_evaluation(facts, batch)
     episodes = given_or(options.eval_episodes, automatic_episodes)
-    shares_env = envs == 1 and (actors == 1 or not has_eval_env)
+    shares_env = batch == 1 and (actors == 1 or not has_eval_env)
     return Plan(
         actors=actors,
         envs_per_actor=envs,
-        evaluation_envs=0 if shares_env else min(envs, math.ceil(episodes / actors)),
+        evaluation_envs=0 if shares_env else min(batch, math.ceil(episodes / actors)),
         send_every=_send_every(options, facts, actors, envs),
         eval_episodes=episodes,
         training_per_evaluation_step=training_per_evaluation_step,
@@ -83,7 +88,7 @@ def _affordable_evaluation(facts: Facts, envs: int) -> tuple[int, float]:
     """Episodes in an evaluation, and training steps for each of its steps."""
     if facts.step_seconds is None:
         return 10, 4
-    if envs > 1 and _useful_envs(facts) > 1:
+    if envs > 1 and _batchable_envs(facts) > 1:
         return 20, 0.5  # Such an actor outruns the learner, and has the time to spare.
     return (3, 10) if facts.step_seconds > SLOW_STEP_SECONDS else (10, 4)
 
@@ -95,6 +100,13 @@ def _envs_that_budget_allows(facts: Facts) -> int:
 
 
 def _useful_envs(facts: Facts) -> int:
+    """No more than keep the learner busy: with few, episodes end sooner, and teach more a step."""
+    spare = _ACTOR_SHARE * facts.learner_seconds_per_step - (facts.step_seconds or 0)
+    needed = math.ceil(_TURN_SECONDS / spare) if spare > 0 else math.inf
+    return int(min(needed, _batchable_envs(facts)))
+
+
+def _batchable_envs(facts: Facts) -> int:
     if facts.is_local or facts.step_seconds is None:
         return 1
     return next((envs for below, envs in _ENVS_BY_STEP_SECONDS if facts.step_seconds < below), 1)
