@@ -66,7 +66,8 @@ def test_history_csv_and_callbacks_agree(finished):
     for name, column in history.history.items():
         assert [float(row[name]) for row in rows] == column == [e[name] for e in spy.episodes]
     assert [episode["episode"] for episode in spy.episodes] == list(range(len(rows)))
-    assert spy.evaluations == history.evaluations
+    for told, kept in zip(spy.evaluations, history.evaluations, strict=True):
+        assert told == kept | {"infos": [{}] * len(kept["returns"])}
     assert [name for name, _ in spy.events] == ["begin", "end"]
 
 
