@@ -80,6 +80,7 @@ def test_file_as_people_save_it_reads_like_the_clean_one(saved):
         ("20_000", "20,000", 3, "100_000"),
         ("20_000", '"20,000"', 3, "whole number"),
         ('"full"', "full", 4, 'needs "quotes"'),
+        ('method = "full"', "```toml", 4, "came with the copy"),
         ("CartPole", "CartPol", 2, "Unknown env"),
         ('["CartPole-v1"]', '["C:\\envs\\my.py:Env"]', 2, "single quotes"),
         ('method = "full"', 'run_dir = "runs\\test"', 4, "single quotes"),

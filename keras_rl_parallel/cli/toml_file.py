@@ -16,6 +16,7 @@ _TEXT_OR_PYTHON_WORD = re.compile(
     r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*'|#.*)|\b(True|False|None)\b""", re.I
 )
 _HINTS = (
+    (r"^\s*```", "Remove the lines of ``` that came with the copy."),
     (r'"[^"]*\\', "Write a path with / or in 'single quotes'."),
     (r"\d,\d{3}\b", "Write numbers as 100000 or 100_000."),
     (r"[=\[,]\s*-?\.\d|\d\.(?!\d)", "A decimal point needs a digit on each side."),
