@@ -191,8 +191,23 @@ def test_one_two_and_four_replicas_give_the_same_weights(optimizer):
 
 def test_optimizing_one_flat_vector_changes_nothing(monkeypatch):
     flat = trained(learning_rate=1e-3)
-    monkeypatch.setattr(descent, "_ELEMENTWISE_OPTIMIZERS", ())
+    monkeypatch.setattr(descent, "_MOST_WEIGHTS_TO_JOIN", 0)
     np.testing.assert_allclose(trained(learning_rate=1e-3), flat, atol=1e-6)
+    np.testing.assert_allclose(trained(learning_rate=1e-3, strategy=replicas(2)), flat, atol=1e-5)
+
+
+def test_compiling_only_the_optimizer_changes_nothing(monkeypatch):
+    def convolutional():
+        keras.utils.set_random_seed(0)
+        steps = [keras.layers.Reshape((2, 1)), keras.layers.Conv1D(4, 1), keras.layers.Flatten()]
+        return keras.Sequential([keras.Input((2,)), *steps, keras.layers.Dense(2)])
+
+    in_the_graph = trained(model=convolutional(), learning_rate=1e-3)
+    monkeypatch.setattr(descent, "_MOST_WEIGHTS_TO_JOIN", 0)
+    compiled = trained(model=convolutional(), learning_rate=1e-3)
+    np.testing.assert_allclose(compiled, in_the_graph, atol=1e-5)
+    learner = small_agent(model=convolutional())._prepare()[0]
+    assert learner.update.descents[0].compiles_optimizer and not learner.engine.uses_xla
 
 
 def test_agents_with_different_networks_and_replicas_share_a_process():

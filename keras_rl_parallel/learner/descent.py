@@ -11,6 +11,7 @@ from keras_rl_parallel.learner.weights import flatten, unflatten
 from keras_rl_parallel.replay.storage import Transitions
 
 _ELEMENTWISE_OPTIMIZERS = ("Adam", "Adamax", "Nadam", "RMSprop", "SGD")
+_MOST_WEIGHTS_TO_JOIN = 30_000  # Checkpoints depend on it: it decides the shapes of the slots.
 _LARGEST_LOSS_SCALE = 2.0**15
 _UPDATES_TO_DOUBLE_LOSS_SCALE = 2000
 
@@ -56,6 +57,7 @@ class Descent:
     ) -> None:
         self.optimizer = optimizer
         self.compiles_gradients = False
+        self.compiles_optimizer = False
         self.scales_loss = False
         self._strategy = tf.distribute.get_strategy()
         self._variables = [variable for weights in trained for variable in weights.trainable]
@@ -64,9 +66,11 @@ class Descent:
         self._loss_scale = keras.Variable(_LARGEST_LOSS_SCALE, trainable=False, name="loss_scale")
         self._schedule_offset = _shift_schedule(optimizer, updates_apart)
         self._updates_apart = updates_apart
-        # Optimizing one vector takes a fraction of the kernels, which is much of a small update.
+        # One vector takes a fraction of the kernels, to compile and to run. For a large one,
+        # joining and splitting it cost more than that saves.
         self._flat = None
-        if _is_elementwise(optimizer, self._variables):
+        is_small = sum(weights.size for weights in trained) <= _MOST_WEIGHTS_TO_JOIN
+        if is_small and _is_elementwise(optimizer, self._variables):
             self._flat = keras.Variable(flatten(self._variables).numpy(), name="flat")
         optimizer.build(self._variables if self._flat is None else [self._flat])
 
@@ -95,19 +99,10 @@ class Descent:
         local = self._strategy.experimental_local_results
         if self.scales_loss:
             gradient = self._unscaled(gradient)
-        with self._strategy.scope():
-            # True for one GPU inside XLA, where a replica would sum through a needless collective.
-            if (
-                tf.__internal__.distribute.strategy_supports_no_merge_call()
-                and len(local(gradient)) == 1
-            ):
-                self._apply(self._clipped(gradient))
-            else:
-                self._on_replicas(self._sum_and_apply, gradient)
-        if self._flat is not None:
-            parts = unflatten(self._flat.value, self._variables)
-            for variable, part in zip(self._variables, parts, strict=True):
-                variable.assign(part)
+        if self.compiles_optimizer and self._flat is None:
+            tf.function(self._descend, jit_compile=True, autograph=False)(gradient)
+        else:
+            self._descend(gradient)
         for variable, value in zip(changed, new_values, strict=True):
             variable.assign(local(value)[0])
         return {name: tf.concat(local(value), axis=0) for name, value in values.items()}
@@ -130,6 +125,21 @@ class Descent:
         if self._flat is not None:
             self._flat.assign(flatten(self._variables))
 
+    def _descend(self, gradient: Any) -> None:
+        with self._strategy.scope():
+            # True for one GPU inside XLA, where a replica would sum through a needless collective.
+            if (
+                tf.__internal__.distribute.strategy_supports_no_merge_call()
+                and self._strategy.num_replicas_in_sync == 1
+            ):
+                self.optimizer.apply(self._clipped(gradient))
+            else:
+                self._on_replicas(self._sum_and_apply, gradient)
+        if self._flat is not None:
+            parts = unflatten(self._flat.value, self._variables)
+            for variable, part in zip(self._variables, parts, strict=True):
+                variable.assign(part)
+
     def _gradients(
         self, loss: Loss, batch: Batch, passes: TrainingPasses
     ) -> tuple[Any, dict[str, Any]]:
@@ -140,15 +150,19 @@ class Descent:
             if self.scales_loss:
                 share *= self._loss_scale.value
         found = zip(tape.gradient(share, self._variables), self._variables, strict=True)
-        gradients = [tf.zeros(v.shape) if gradient is None else gradient for gradient, v in found]
-        return flatten(gradients), {**values, "loss": losses}
+        parts = [tf.zeros(v.shape) if part is None else part for part, v in found]
+        # An embedding's is sparse.
+        parts = [tf.cast(tf.convert_to_tensor(part), tf.float32) for part in parts]
+        return parts if self._flat is None else [flatten(parts)], {**values, "loss": losses}
 
     def _unscaled(self, gradient: Any) -> Any:
         """Small gradients vanish in float16 unless scaled up. One that overflows is dropped."""
-        parts = self._strategy.experimental_local_results(gradient)
+        parts = tf.nest.flatten(self._strategy.experimental_local_results(gradient))
         is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(part)) for part in parts])
         scale = tf.convert_to_tensor(self._loss_scale.value)
-        gradient = self._on_replicas(lambda part: tf.where(is_finite, part / scale, 0.0), gradient)
+        gradient = self._on_replicas(
+            lambda own: [tf.where(is_finite, part / scale, 0.0) for part in own], gradient
+        )
         factor = tf.where(is_finite, 2 ** (1 / _UPDATES_TO_DOUBLE_LOSS_SCALE), 0.5)
         self._loss_scale.assign(tf.clip_by_value(scale * factor, 1.0, _LARGEST_LOSS_SCALE))
         return gradient
@@ -161,22 +175,19 @@ class Descent:
     def _sum_and_apply(self, gradient: Any) -> None:
         replica = tf.distribute.get_replica_context()
         if replica.num_replicas_in_sync == 1:
-            self._apply(self._clipped(gradient))
+            self.optimizer.apply(self._clipped(gradient))
             return
         # Keras clips on each replica and then sums. With the whole gradient on one replica, an
         # optimizer's own clipping acts on the sum too.
-        is_first = tf.cast(tf.equal(replica.replica_id_in_sync_group, 0), gradient.dtype)
-        self._apply(self._clipped(replica.all_reduce("SUM", gradient)) * is_first)
+        is_first = tf.cast(tf.equal(replica.replica_id_in_sync_group, 0), tf.float32)
+        total = self._clipped(replica.all_reduce("SUM", gradient))
+        self.optimizer.apply([part * is_first for part in total])
 
-    def _clipped(self, gradient: Any) -> Any:
-        limit = self._max_grad_norm
-        return (
-            gradient if limit is None else gradient * (limit / tf.maximum(tf.norm(gradient), limit))
-        )
-
-    def _apply(self, gradient: Any) -> None:
-        parts = unflatten(gradient, self._variables) if self._flat is None else [gradient]
-        self.optimizer.apply(parts)
+    def _clipped(self, gradient: list[Any]) -> list[Any]:
+        if (limit := self._max_grad_norm) is None:
+            return gradient
+        share = limit / tf.maximum(tf.linalg.global_norm(gradient), limit)
+        return [part * share for part in gradient]
 
 
 def _is_elementwise(optimizer: keras.Optimizer, variables: list[keras.Variable]) -> bool:

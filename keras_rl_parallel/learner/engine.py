@@ -23,6 +23,7 @@ _FIRST_GPU_WITH_BFLOAT16 = (8, 0)
 @dataclasses.dataclass(frozen=True)
 class Engine:
     uses_xla: bool
+    compiles_only_optimizer: bool
     dtype_policy: str | None
     scales_loss: bool
     update_seconds: float
@@ -41,7 +42,7 @@ def choose_engine(
     layers = [layer for bound in bounds.values() for layer in bound.layers]
     on_gpu, notices = devices.uses_gpu(strategy), []
 
-    uses_xla = all(each.xla_can_compile for each in surveys.values())
+    can_use_xla = uses_xla = all(each.xla_can_compile for each in surveys.values())
     if not uses_xla:
         notices.append("XLA lacks an op of this model, so updates run in a slower graph loop")
     if not on_gpu and any(each.has_convolution for each in surveys.values()):
@@ -60,6 +61,7 @@ def choose_engine(
     flops = _FLOPS_PER_MULTIPLICATION_AND_NETWORK * multiplications * batch_size
     return Engine(
         uses_xla=uses_xla,
+        compiles_only_optimizer=can_use_xla and not uses_xla and strategy.num_replicas_in_sync == 1,
         dtype_policy=f"mixed_{half}" if half else None,
         scales_loss="float16" in (half, *(layer.compute_dtype for layer in layers)),
         update_seconds=_SECONDS_PER_UPDATE + flops / (_GPU_FLOPS if on_gpu else _CPU_FLOPS),

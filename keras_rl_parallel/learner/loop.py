@@ -89,6 +89,7 @@ class Learner:
         self.is_fused = is_fused = engine.uses_xla and strategy.num_replicas_in_sync == 1
         for descent in update.descents:
             descent.compiles_gradients = engine.uses_xla and not is_fused
+            descent.compiles_optimizer = engine.compiles_only_optimizer
             descent.scales_loss = engine.scales_loss
         self._compiled_block = tf.function(self.block, jit_compile=is_fused, autograph=False)
         self._next_block: Any = None
