@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,15 @@ def inputs() -> Row:
 
 def report(result: Row) -> None:
     Path("result.json").write_text(json.dumps(result))
+
+
+def calls_per_second(call: Callable[[], object], seconds: float) -> float:
+    call()
+    calls, started = 0, time.perf_counter()
+    while time.perf_counter() - started < seconds:
+        call()
+        calls += 1
+    return calls / (time.perf_counter() - started)
 
 
 def print_table(header: list[str], lines: list[list[str]]) -> None:

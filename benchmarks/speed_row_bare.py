@@ -1,25 +1,32 @@
 """One row of speed.py: a workload's compiled loop alone, on one block that stays in memory."""
 
-import time
+import math
 
 import rows
 import workloads
 from speed_agent import agent_for
 
 from keras_rl_parallel.agents.timing import made_up_sample
-from keras_rl_parallel.learner.runtime import tf
 
 SECONDS = 5
-SIDE = 1024
 
 
-def calls_per_second(call, seconds: float) -> float:
-    call()
-    calls, started = 0, time.perf_counter()
-    while time.perf_counter() - started < seconds:
-        call()
-        calls += 1
-    return calls / (time.perf_counter() - started)
+def pass_costs(network) -> tuple[int, int]:
+    """Multiplications for one sample: to run a network, and to run it and take its gradient."""
+    layers = [layer for layer in network.bound.layers if hasattr(layer, "kernel")]
+    costs = [math.prod([*layer.kernel.shape, *layer.output.shape[1:-1]]) for layer in layers]
+    return sum(costs), 3 * sum(costs) - costs[0]  # The input needs no gradient.
+
+
+def multiplications(algorithm: str, trained) -> float:
+    run, train = pass_costs(trained[0])
+    if algorithm == "DQN":
+        return run + train
+    run_critic, train_critic = pass_costs(trained[1])
+    for_critics = run + 2 * run_critic + 2 * train_critic
+    if algorithm == "TD3":
+        return for_critics + (train + 2 * run_critic) / 2
+    return for_critics + train + 4 * run_critic
 
 
 given = rows.inputs()
@@ -31,13 +38,12 @@ feed.put(made_up_sample(agent, learner))
 block = next(feed.iterator)
 feed.close()
 with learner.tracing():
-    blocks = calls_per_second(lambda: learner._compiled_block(block).weights.numpy(), SECONDS)
-matrix = tf.ones((SIDE, SIDE))
-products = calls_per_second(lambda: tf.matmul(matrix, matrix).numpy(), 1)
+    blocks = rows.calls_per_second(lambda: learner._compiled_block(block).weights.numpy(), SECONDS)
+samples_per_step = work.batch_size * work.updates_per_step
+flops_per_sample = 2 * multiplications(work.algorithm, learner.update.trained)
 rows.report(
     {
         "steps_per_second": round(blocks * learner.block_capacity / work.updates_per_step, 1),
-        "threads": tf.config.threading.get_intra_op_parallelism_threads(),
-        "matrix_gigaflops": round(products * 2 * SIDE**3 / 1e9, 1),
+        "flops_per_step": samples_per_step * flops_per_sample,
     }
 )

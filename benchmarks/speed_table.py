@@ -19,14 +19,18 @@ class Line(NamedTuple):
     ours: str
     other: str
     ratio: float
-    target: float
+    target: float | None
     is_ceiling: bool = False
 
     @property
     def is_met(self) -> bool:
+        if self.target is None:
+            return True
         return self.ratio <= self.target if self.is_ceiling else self.ratio >= self.target
 
     def cells(self) -> list[str]:
+        if self.target is None:
+            return [*self[:3], f"{self.ratio:.2f}", "", ""]
         target = f"{'at most' if self.is_ceiling else 'at least'} {self.target:g}"
         return [*self[:3], f"{self.ratio:.2f}", target, "yes" if self.is_met else "**no**"]
 
@@ -45,7 +49,7 @@ def compare(
     field: str,
     ours: list[Row],
     other: list[Row],
-    target: float,
+    target: float | None,
     *,
     most: bool = False,
 ) -> Line:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import peers
-from rows import HERE, Rows
+from rows import HERE, Row, Rows
 from speed_table import Entry, Line, compare, interleaved, median, spread
 
 RATE = "steps_per_second"
@@ -50,6 +50,7 @@ def fastest(rows: Rows, workload: str, library: str, root: Path) -> Entry:
 
 def throughput(workload: str, rows: Rows, root: Path) -> list[Line]:
     entries = {"ours": ours(workload), "bare": Entry("speed_row_bare.py", {"workload": workload})}
+    entries["matrix"] = Entry("speed_row_matrix.py", {"beside": workload})
     entries |= {library: fastest(rows, workload, library, root) for library in TARGETS[workload]}
     entries |= {"all": ours(workload, all_of_d3qn=True)} if workload == "small" else {}
     runs, lines = interleaved(rows, entries), []
@@ -58,9 +59,17 @@ def throughput(workload: str, rows: Rows, root: Path) -> list[Line]:
         name = f"{workload}, steps a second: {peers.NAMES[library]}, {envs} envs"
         lines.append(compare(name, RATE, runs["ours"], runs[library], target))
     lines.append(compare(f"{workload}: the bare loop", RATE, runs["ours"], runs["bare"], 0.85))
+    lines.append(matrix_share(workload, runs))
     if "all" in runs:
         lines.append(compare("small with all of D3QN: plain", RATE, runs["all"], runs["ours"], 0.6))
     return lines
+
+
+def matrix_share(workload: str, runs: dict[str, list[Row]]) -> Line:
+    flops = runs["bare"][0]["flops_per_step"]
+    reached = [{"rate": run[RATE] * flops / 1e9} for run in runs["ours"]]
+    most = [{"rate": run["flops"] / 1e9} for run in runs["matrix"]]
+    return compare(f"{workload}, GFLOP/s: large matrix products", "rate", reached, most, None)
 
 
 def computing(rows: Rows, root: Path) -> list[Line]:
