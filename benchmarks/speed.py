@@ -8,6 +8,7 @@ import functools
 import sys
 from pathlib import Path
 
+import speed_chart
 import speed_solving
 import speed_throughput
 from rows import HERE, Rows, add_row_flags, print_table
@@ -27,12 +28,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--peers", type=Path, default=HERE.parent / ".peers")
+    parser.add_argument("--chart", type=Path, help="Also draw the chart, into this file.")
     add_row_flags(parser, "speed")
     arguments = parser.parse_args()
     rows = Rows(arguments.results, fresh=arguments.fresh)
     lines = [line for part in arguments.parts for line in PARTS[part](rows, arguments.peers)]
     header = ["Measure: against", "Ours", "The other", "Ratio", "Target", "Met"]
     print_table(header, [line.cells() for line in lines])
+    if arguments.chart:
+        speed_chart.draw(lines, arguments.chart)
     missed = [line.measure for line in lines if not line.is_met]
     is_allowed = len(missed) == 1 and "the preset's" in missed[0]  # It is to win two of the three.
     return int(bool(missed) and not is_allowed)

@@ -21,6 +21,7 @@ class Line(NamedTuple):
     ratio: float
     target: float | None
     is_ceiling: bool = False
+    rivalry: tuple[str, ...] = ()  # The workload and the peer, if the chart shows this line.
 
     @property
     def is_met(self) -> bool:

@@ -57,7 +57,8 @@ def throughput(workload: str, rows: Rows, root: Path) -> list[Line]:
     for library, target in TARGETS[workload].items():
         envs = entries[library].inputs["envs"]
         name = f"{workload}, steps a second: {peers.NAMES[library]}, {envs} envs"
-        lines.append(compare(name, RATE, runs["ours"], runs[library], target))
+        line = compare(name, RATE, runs["ours"], runs[library], target)
+        lines.append(line._replace(rivalry=(workload, library)))
     lines.append(compare(f"{workload}: the bare loop", RATE, runs["ours"], runs["bare"], 0.85))
     lines.append(matrix_share(workload, runs))
     if "all" in runs:
