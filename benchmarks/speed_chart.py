@@ -35,8 +35,9 @@ def draw(lines: list[Line], file: Path) -> None:
             place += 1
         place += 0.7
     axes.set_xscale("log")
-    axes.set_xlim(0.7, 40)
     axes.set_xticks([1, 2, 5, 10, 20], ["as fast", "2x", "5x", "10x", "20x"])
+    ratios = [line.ratio for line in lines if line.rivalry]
+    axes.set_xlim(0.9 * min([1, *ratios]), 1.5 * max([20, *ratios]))
     axes.minorticks_off()
     axes.set_yticks(list(ticks), list(ticks.values()))
     axes.tick_params(axis="y", length=0)
