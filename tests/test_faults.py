@@ -98,15 +98,36 @@ def test_close_that_always_hangs_does_not_hold_up_making_the_agent(monkeypatch):
         small_agent(Stubborn)
 
 
-def test_others_go_on_while_a_reset_hangs(tmp_path):
+def test_reset_that_hangs_is_a_fault(tmp_path):
     class Stuck(toy_envs.Match):
         def reset(self, **options):
             if toy_envs.is_first(tmp_path / "flag"):
                 time.sleep(300)
             return super().reset(**options)
 
-    history = small_agent(Stuck).fit(2000, actors=2, step_timeout=3, **IN_FOLDER)
-    assert history.restarts == 1 and faults()[0]["step"] > 1000
+    with pytest.warns(UserWarning, match="(?s)hung for.*in reset"):
+        history = small_agent(Stuck).fit(20, actors=1, step_timeout=1, **QUIET)
+    assert (history.steps, history.restarts) == (20, 1)
+
+
+def test_others_go_on_while_a_reset_hangs(tmp_path):
+    class StuckUntilAnotherIsFar(toy_envs.Match):
+        steps_in_process = 0
+
+        def reset(self, **options):
+            if toy_envs.is_first(tmp_path / "flag"):
+                while not (tmp_path / "far").exists():
+                    time.sleep(0.01)
+            return super().reset(**options)
+
+        def step(self, action):
+            StuckUntilAnotherIsFar.steps_in_process += 1
+            if StuckUntilAnotherIsFar.steps_in_process == 1000:
+                (tmp_path / "far").touch()
+            return super().step(action)
+
+    history = small_agent(StuckUntilAnotherIsFar).fit(2000, actors=2, step_timeout=60, **QUIET)
+    assert (history.steps, history.restarts) == (2000, 0) and (tmp_path / "far").exists()
 
 
 @pytest.mark.parametrize("options", [{"actors": 0}, {"actors": 1}, {"actors": 2, "mode": "sync"}])
