@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import json
 import os
@@ -182,8 +183,11 @@ def test_on_a_terminal_progress_is_a_bar():
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 100))
     command = [sys.executable, "-m", "keras_rl_parallel", "train", "toy_envs:Match", "--steps=500"]
-    subprocess.run(command, stdout=terminal, env=user_environment(), check=True)
-    shown = os.read(screen, 100_000).decode()
+    shown = b""
+    with subprocess.Popen(command, stdout=terminal, env=user_environment()) as process:
+        os.close(terminal)
+        with contextlib.suppress(OSError):  # That is how a terminal ends.
+            while more := os.read(screen, 4096):
+                shown += more
     os.close(screen)
-    os.close(terminal)
-    assert "\r100%|" in shown and "00:00 left" in shown
+    assert process.returncode == 0 and b"\r100%|" in shown and b"00:00 left" in shown
