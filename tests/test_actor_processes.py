@@ -33,6 +33,7 @@ def test_actors_are_processes_without_tensorflow_and_with_their_own_indices_and_
     assert len(set(by_env)) == 6
 
 
+@pytest.mark.slow
 def test_script_with_its_own_env_and_no_main_guard_runs_once_and_quietly():
     write("json.py", "1 / 0")  # Nothing in the working directory may get in an actor's way.
     script = write(

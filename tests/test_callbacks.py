@@ -176,6 +176,7 @@ def test_off_a_terminal_progress_is_plain_lines(capsys):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
+@pytest.mark.slow
 def test_on_a_terminal_progress_is_a_bar():
     import pty
     import termios

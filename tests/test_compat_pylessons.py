@@ -253,6 +253,7 @@ def test_env_speaks_the_old_api_and_is_seeded():
     assert agent.env.step(0)[2] and agent.env.was_cut
 
 
+@pytest.mark.slow
 def test_env_registered_with_the_old_gym_package_trains_here_and_in_actors():
     script = """
         import gym, legacy_users

@@ -230,6 +230,7 @@ def test_policies_and_noise_have_their_distributions():
     assert (before.std(), kicks.mean(), kicks.std()) == pytest.approx((3, 0, 1.5), abs=0.08)
 
 
+@pytest.mark.slow
 def test_fit_with_actors_learns_tells_callbacks_and_resumes():
     def train(steps):
         annealed = policy.LinearAnnealedPolicy(policy.EpsGreedyQPolicy(), "eps", 1, 0, 0, 300)

@@ -74,6 +74,7 @@ def test_best_model_trains_on_with_its_critics(agent):
         np.testing.assert_equal(target.variables[0].numpy(), online.variables[0].numpy())
 
 
+@pytest.mark.slow
 def test_files_act_in_stock_keras_and_with_no_env(runs):
     expected = {}
     for name, agent in runs.items():

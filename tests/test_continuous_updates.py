@@ -136,6 +136,7 @@ def trained_on(count, algorithm, models):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.slow
 def test_one_two_and_four_replicas_give_the_same_weights(algorithm):
     one, two, four = (trained_on(count, algorithm, {}) for count in (1, 2, 4))
     np.testing.assert_allclose([two, four], [one, one], atol=1e-5, rtol=0)
@@ -144,6 +145,7 @@ def test_one_two_and_four_replicas_give_the_same_weights(algorithm):
 @pytest.mark.parametrize(
     ("algorithm", "count"), [(krp.D3QN, 4), (krp.DDPG, 2), (krp.TD3, 2), (krp.SAC, 2)]
 )
+@pytest.mark.slow
 def test_replicas_agree_on_prebuilt_models_with_batch_norm(algorithm, count):
     one = trained_on(1, algorithm, prebuilt_with_batch_norm(algorithm))
     models = prebuilt_with_batch_norm(algorithm)

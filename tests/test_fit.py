@@ -49,6 +49,7 @@ def test_termination_does_not_bootstrap():
 
 
 @pytest.mark.parametrize(("actors", "ratio"), [(0, 0.3), (1, 2.0), (4, 0.3), (4, 2.0)])
+@pytest.mark.slow
 def test_updates_per_step_holds_throughout(actors, ratio):
     leads = []
 
@@ -76,6 +77,7 @@ def sync_run(seed=3, **options):
 @pytest.mark.parametrize(
     "options", [{"actors": 3}, {"actors": 2, "envs_per_actor": 2}, {"actors": 0}]
 )
+@pytest.mark.slow
 def test_sync_runs_repeat_whatever_the_timing_and_evaluation(options):
     first, second = (sync_run(eval_every=200, **options) for _ in range(2))
     assert first == second and len(first[2]) == 5

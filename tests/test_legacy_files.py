@@ -69,6 +69,7 @@ def mean_return(name, act):
         ("keon_cartpole-dqn.h5", [20.015583, 19.850958], 86.75),
     ],
 )
+@pytest.mark.slow
 def test_tutorial_files_give_their_outputs_and_returns_and_train_on(file, output, score):
     agent = keon.DQNAgent(4, 2) if "keon" in file else pylessons.DQNAgent()
     agent.load(SAMPLES / file)
@@ -87,6 +88,7 @@ def test_tutorial_files_give_their_outputs_and_returns_and_train_on(file, output
 
 
 @needs_samples
+@pytest.mark.slow
 def test_keras_rl_files_give_their_outputs_and_returns_and_train_on():
     dqn, ddpg = rl_dqn(), rl_ddpg()
     dqn.load_weights(SAMPLES / "dqn_CartPole-v0_weights.h5f")

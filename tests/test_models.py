@@ -224,6 +224,7 @@ def test_best_model_trains_on_from_its_place(faded):
     assert [logs["step"] for logs in history.evaluations] == [100, 150]
 
 
+@pytest.mark.slow
 def test_stock_keras_loads_the_best_model_without_this_package(faded):
     shutil.copy(faded[2], name := faded[2].name)
     script = f"""
@@ -303,6 +304,7 @@ def test_predict_reads_observations_as_training_does():
         small_agent("FrozenLake-v1").predict(99)
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_tensorflows_import_is_raised_after_it():
     script = """
         import signal, sys

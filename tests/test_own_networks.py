@@ -70,6 +70,7 @@ def test_custom_layer_acts_in_litert_and_loads_with_custom_objects(capsys):
     )
 
 
+@pytest.mark.slow
 def test_subclassed_model_acts_in_tensorflow_without_litert_and_saves_as_h5(capsys, monkeypatch):
     monkeypatch.setattr(runtimes, "LITERT_MODULE", "not_installed.interpreter")
     agent = small_agent(model=(model := Subclassed()))
@@ -83,6 +84,7 @@ def test_subclassed_model_acts_in_tensorflow_without_litert_and_saves_as_h5(caps
         assert loaded.predict(CUES).tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_op_that_xla_lacks_trains_in_the_graph_loop_and_a_lambda_resumes(capsys):
     def build():
         def in_python(x):

@@ -52,6 +52,7 @@ def files_of(folder):
 
 
 @pytest.mark.parametrize(("buffer_size", "small_segment"), [(100_000, 1 << 20), (300, 0)])
+@pytest.mark.slow
 def test_stopped_sync_run_resumes_with_its_whole_state_and_no_gap(
     buffer_size, small_segment, monkeypatch
 ):
@@ -162,6 +163,7 @@ def test_full_disk_leaves_the_checkpoint_before(stored, monkeypatch):
     assert files_of("run/checkpoints") == before
 
 
+@pytest.mark.slow
 def test_run_outlasts_a_disk_that_really_fills_with_no_dev_shm():
     if subprocess.run("unshare -rm mount -t tmpfs none /dev/shm", shell=True).returncode:
         pytest.skip("cannot mount in a namespace here")

@@ -67,6 +67,7 @@ def status(capsys):
 
 
 @pytest.mark.parametrize(("name", "code"), [("SIGINT", 130), ("SIGTERM", 143)])
+@pytest.mark.slow
 def test_signal_checkpoints_and_stops_while_envs_are_mid_step(name, code, capsys):
     with detached_run(freeze=True) as run:
         run.send_signal(getattr(signal, name))
@@ -88,6 +89,7 @@ def test_killed_run_leaves_no_process_shows_as_dead_and_resumes(capsys):
     assert f"state: finished (steps)\nprogress: 100%, step {total:,}" in status(capsys)
 
 
+@pytest.mark.slow
 def test_machine_that_sleeps_is_not_taken_for_a_hang(capsys):
     with detached_run("--step-timeout=2", freeze=False) as run:
         everyone = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
@@ -101,6 +103,7 @@ def test_machine_that_sleeps_is_not_taken_for_a_hang(capsys):
     assert "faults: 0" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_killed_evaluation_goes_on_from_its_finished_episodes():
     source = """
         import os, time, toy_envs
@@ -123,6 +126,7 @@ def test_killed_evaluation_goes_on_from_its_finished_episodes():
     assert Path("seeds").read_text().split() == list("012334")
 
 
+@pytest.mark.slow
 def test_krp_stop_ends_a_detached_run(capsys):
     with detached_run(freeze=False) as run:
         assert f"state: running (process {run.pid})" in status(capsys)

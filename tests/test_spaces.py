@@ -225,6 +225,7 @@ def test_stacked_frames_are_stored_once_and_come_back_whole(axis):
         )
 
 
+@pytest.mark.slow
 def test_atari_game_runs_end_to_end():
     pytest.importorskip("ale_py")
 
@@ -264,6 +265,7 @@ def statistics_of(agent):
     return np.hstack(agent.model.get_weights()[:2])
 
 
+@pytest.mark.slow
 def test_normalization_follows_all_actors_into_files_resume_and_restore_best():
     def make():
         return small_agent(lambda: Distant(), normalize_observations=True)

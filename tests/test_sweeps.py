@@ -35,6 +35,7 @@ def replay_rows(run):
     return json.loads(newest.read_text())["rows"][1]
 
 
+@pytest.mark.slow
 def test_halving_finds_the_planted_best_and_refines_it(tmp_path):
     spy, notices = Spy(), []
     arguments = {"space": RATES, "seeds": 1, "steps": 1200, "parallel": 2, "run_dir": "s 100% ?#"}
@@ -160,6 +161,7 @@ class Mine(krp.D3QN):
     pass
 
 
+@pytest.mark.slow
 def test_pbt_hands_the_planted_bests_weights_on_and_records_the_lineage():
     agents = {"a": functools.partial(LEARNER, learning_rate=1e-9)}
     result = krp.sweep(
@@ -205,6 +207,7 @@ class Tutorial(DQNAgent):
             self.save("mine.h5")
 
 
+@pytest.mark.slow
 def test_pylessons_subclass_is_a_candidate_whose_attributes_the_space_sets():
     sweep = functools.partial(krp.sweep, {"mine": Tutorial}, [toy_envs.Recall], seeds=1, steps=1200)
     with pytest.raises(TypeError, match=r"no setting `rates`. Did you mean `rate`"):

@@ -53,6 +53,7 @@ def test_more_actors_are_advised_only_where_they_can_help(actors, busy_share, wo
     assert len(lines) == 2 and words in lines[1]
 
 
+@pytest.mark.slow
 def test_warm_up_begins_while_tensorflow_loads_and_its_steps_count_once():
     script = """
         import json, sys, time
