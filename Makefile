@@ -3,16 +3,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test test-slow lint speed learning
+.PHONY: train test test-slow test-cluster lint speed learning
 
 train: $(VENV)/installed
 	$(BIN)/krp train CartPole-v1
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not slow"
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not slow and not cluster"
 
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m slow
+
+test-cluster: $(VENV)/installed-dev
+	$(BIN)/pytest -m cluster -rsfE
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -18,9 +18,10 @@ import keras_rl_parallel as krp
 from keras_rl_parallel.sweeps import methods, ranking, selection
 from keras_rl_parallel.sweeps.definition import Definition
 from keras_rl_parallel.sweeps.folder import SweepFolder
+from keras_rl_parallel.sweeps.machine import Machine
 from keras_rl_parallel.sweeps.measure import Measure
 from keras_rl_parallel.sweeps.options import SweepOptions
-from keras_rl_parallel.sweeps.planning import Machine, Planner
+from keras_rl_parallel.sweeps.planning import Planner
 from keras_rl_parallel.sweeps.records import Arena, Round, Score
 from keras_rl_parallel.sweeps.space import Space
 from keras_rl_parallel.sweeps.views.files import Publisher

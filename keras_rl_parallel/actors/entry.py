@@ -10,9 +10,7 @@ import threading
 import time
 from typing import IO
 
-from keras_rl_parallel.actors import channel, family
 from keras_rl_parallel.actors.messages import (
-    PULSE_SECONDS,
     Failure,
     Halt,
     Order,
@@ -25,6 +23,7 @@ from keras_rl_parallel.actors.worker import Worker
 from keras_rl_parallel.common.errors import EnvError, users_traceback
 from keras_rl_parallel.common.machine import CLOSE_SECONDS
 from keras_rl_parallel.envs.registry import import_registrations
+from keras_rl_parallel.processes import channel, family
 
 _Commands = queue.SimpleQueue[Staffing | Order | None]
 
@@ -36,8 +35,10 @@ class _Sender:
         self.phase = "starting"
         self._pipe = pipe
         self._lock = threading.Lock()
+        self.reported_at = 0.0
 
     def send(self, message: object) -> None:
+        self.reported_at = time.monotonic()
         with self._lock:
             channel.send(self._pipe, message)
 
@@ -62,7 +63,7 @@ def main() -> None:
     worker = new_worker(setup, f"actor {setup.actor}", sender.announce)
     commands: _Commands = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(incoming, commands, worker), daemon=True).start()
-    threading.Thread(target=_beat, args=(sender, worker), daemon=True).start()
+    threading.Thread(target=_beat, args=(sender, worker, setup.pulse_seconds), daemon=True).start()
     try:
         _serve(worker, commands, sender)
     except BrokenPipeError:
@@ -78,11 +79,12 @@ def main() -> None:
         _kill_children()
 
 
-def _beat(sender: _Sender, worker: Worker | ScriptWorker) -> None:
+def _beat(sender: _Sender, worker: Worker | ScriptWorker, seconds: float) -> None:
     with contextlib.suppress(OSError, ValueError):
         while not worker.dismissed:
-            time.sleep(PULSE_SECONDS)
-            sender.pulse(worker.calls)
+            time.sleep(seconds)
+            if time.monotonic() - sender.reported_at > seconds:  # A report shows life too.
+                sender.pulse(worker.calls)
 
 
 def _listen(incoming: IO[bytes], commands: _Commands, worker: Worker | ScriptWorker) -> None:

@@ -11,6 +11,9 @@ from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.replay.chunk import Chunk
 
 PULSE_SECONDS = 0.25
+SEND_SECONDS = 0.1
+# Each message over a cluster is a call of Ray's, which costs far more than a pipe.
+_REMOTE_SECONDS = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +31,16 @@ class Setup:
     registrations: dict[str, bytes] = dataclasses.field(default_factory=dict)
     script: bytes | None = None  # A loop to run in place of stepping `env`.
     episodes: int | None = None  # What is left of the script's share.
+    is_remote: bool = False
+
+    @property
+    def pulse_seconds(self) -> float:
+        return _REMOTE_SECONDS if self.is_remote else PULSE_SECONDS
+
+    @property
+    def send_seconds(self) -> float:
+        """A chunk is sent when its order is filled or after this long, whichever comes first."""
+        return _REMOTE_SECONDS if self.is_remote else SEND_SECONDS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,6 +136,7 @@ class Failure:
     """An actor's last message, or what its watcher says for it."""
 
     message: str
+    is_lost: bool = False  # With its node, through no fault of the env.
 
 
 class Pulse(NamedTuple):
@@ -140,6 +154,7 @@ class Fault:
     message: str
     broken_episodes: int
     unfinished: tuple[EvaluationJob, ...]
+    is_lost: bool = False
 
 
 Command = Staffing | Order | Halt

@@ -11,6 +11,7 @@ import numpy as np
 from keras_rl_parallel.actors.operations import FUNCTIONS
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.envs.observations import split_leaves
+from keras_rl_parallel.processes.child import Shared
 
 # From a batch of stored observations to a row of outputs for each.
 Forward = Callable[[Array], Array]
@@ -79,7 +80,7 @@ class BlankProgram:
 
 
 @dataclasses.dataclass(frozen=True)
-class Policy:
+class Policy(Shared):
     """A program with its weights, as sent to actors."""
 
     program: Program

@@ -10,27 +10,30 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-from keras_rl_parallel.actors import family
 from keras_rl_parallel.actors.local import LocalActor
 from keras_rl_parallel.actors.messages import Command, Failure, Report, Setup, Staffing
-from keras_rl_parallel.actors.process import Janitor, ProcessActor
+from keras_rl_parallel.actors.process import ProcessActor
 from keras_rl_parallel.actors.seat import Seat
 from keras_rl_parallel.actors.watchdog import Watchdog
-from keras_rl_parallel.common.machine import (
-    CLOSE_SECONDS,
-    tree_cpu_seconds,
-    tree_is_running,
-    tree_memory,
-)
+from keras_rl_parallel.cluster.lacking import lacking_package
+from keras_rl_parallel.common.errors import EnvError
+from keras_rl_parallel.common.machine import CLOSE_SECONDS, tree_is_running
 from keras_rl_parallel.envs.indices import IndexLease
 from keras_rl_parallel.envs.registry import export_registrations
 from keras_rl_parallel.envs.source import CannotCopy
+from keras_rl_parallel.processes import family
+from keras_rl_parallel.processes.child import Child, Site
+from keras_rl_parallel.processes.local import LocalChild, ThisMachine
 
 _LOOK_SECONDS = 0.1
 _BARREN_LIVES = 5
 # An env that has worked for long gets this share of that time to come back.
 _PATIENCE_SHARE = 0.1
 _LONGEST_PATIENCE_SECONDS = 600.0
+_MAKER = (
+    "pass a class or function that makes a new env and opens its own connections, such as "
+    "`lambda: MyEnv(...)`."
+)
 
 
 class _Sent(NamedTuple):
@@ -63,6 +66,8 @@ class ActorPool:
             )
         self.can_copy = True
         self.marker = uuid.uuid4().hex
+        self.site: Site = ThisMachine(self.marker, has_janitor=True)  # May be set until `staff`.
+        self.running = 0  # Fewer than it has seats, while a cluster has no room for all.
         self.logs: Path | None = None
         self.entropy = setup.entropy
         self.script: bytes | None = None
@@ -78,11 +83,10 @@ class ActorPool:
         if not self.is_local:
             self._setup = dataclasses.replace(self._setup, registrations=export_registrations())
         self._may_shed_envs = may_shed_envs
-        self._watchdog = Watchdog(seconds)
+        self._watchdog = Watchdog(seconds, setup.pulse_seconds)
         self._events: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._ready: collections.deque[object] = collections.deque()
         self._seats: list[Seat] = []
-        self._janitor: Janitor | None = None
         self._indices = IndexLease()
         self._created_at = self._looked_at = self._progress_at = time.monotonic()
         self._is_closed = False
@@ -91,14 +95,18 @@ class ActorPool:
         return len(self._seats)
 
     def is_up(self, actor: int) -> bool:
-        return self._seats[actor].actor is not None
+        """In a run that must repeat, orders wait for a first start, however long that takes."""
+        seat = self._seats[actor]
+        return seat.actor is not None or (self._setup.reproducible and not seat.life)
 
     @property
     def is_hopeless(self) -> bool:
         """Whether every actor has failed again and again with no progress."""
         healthy = self._progress_at - self._created_at if self._watchdog.knows_pace else 0
         patience = min(_PATIENCE_SHARE * healthy, _LONGEST_PATIENCE_SECONDS)
-        lives = [seat.barren_lives for seat in self._seats if not seat.has_returned]
+        lives = [
+            seat.barren_lives for seat in self._seats if not (seat.has_returned or seat.lacks_room)
+        ]
         is_overdue = time.monotonic() - self._progress_at >= patience
         return is_overdue and min(lives, default=0) >= _BARREN_LIVES
 
@@ -108,6 +116,7 @@ class ActorPool:
             share = self.shares[len(self)] if self.shares else None
             self._seats.append(Seat(len(self), may_shed_envs=self._may_shed_envs, share=share))
             self._fill(self._seats[-1])
+            self.running += not self._seats[-1].lacks_room
         training = []
         for seat in self._seats:
             missing = int(min(envs, seat.most_envs)) - len(seat.staffing.training)
@@ -136,15 +145,15 @@ class ActorPool:
         return self._ready.popleft() if self._ready else None
 
     def bytes_per_actor(self) -> int:
-        return max((tree_memory(actor.pid) for actor in self._processes()[:4]), default=0)
+        return max((child.memory() for child in self._children()[:4]), default=0)
 
     def cpu_seconds(self) -> float:
         """What the live actors and their children have computed for."""
-        return sum(tree_cpu_seconds(actor.pid) for actor in self._processes())
+        return sum(child.cpu_seconds() for child in self._children())
 
     def is_computing(self) -> bool:
         """Whether an actor or its child wants a core just now, even if it has to wait for one."""
-        return any(tree_is_running(actor.pid) for actor in self._processes())
+        return any(tree_is_running(c.pid) for c in self._children() if isinstance(c, LocalChild))
 
     def dismiss(self) -> None:
         """Let the actors start closing their envs."""
@@ -156,24 +165,22 @@ class ActorPool:
         if self._is_closed:
             return
         self._is_closed = True
-        processes = self._processes()
         try:
             self.dismiss()
             deadline = time.monotonic() + seconds
             for seat in self._seats:
                 if isinstance(seat.actor, LocalActor) and seconds:
                     seat.actor.close()
-            for actor in processes:
-                actor.wait(deadline - time.monotonic())
+            for child in self._children():
+                child.wait(deadline - time.monotonic())
         finally:
-            if self._janitor:
-                family.kill_family(self.marker, [actor.pid for actor in processes])
-                for actor in processes:
-                    actor.release()
-                for seat in self._seats:
-                    seat.await_retirement()
-                self._janitor.close()
+            self.site.close()
+            for seat in self._seats:
+                seat.await_retirement()
             self._indices.release()
+
+    def _children(self) -> list[Child]:
+        return [actor.child for actor in self._processes()]
 
     def _processes(self) -> list[ProcessActor]:
         return [seat.actor for seat in self._seats if isinstance(seat.actor, ProcessActor)]
@@ -189,7 +196,11 @@ class ActorPool:
 
     def _accept(self, seat: Seat, message: object) -> None:
         if isinstance(message, Failure):
-            self._ready += seat.vacate(message.message)
+            node = seat.actor.child.node if isinstance(seat.actor, ProcessActor) else None
+            if lack := lacking_package(node, message.message):
+                raise EnvError(lack)
+            where = f"On the node {node}: " if node else ""
+            self._ready += seat.vacate(where + message.message, is_lost=message.is_lost)
         elif isinstance(message, Report):
             seat.book(message)
             self._watchdog.knows_pace |= bool(message.chunk or message.evaluated)
@@ -202,6 +213,9 @@ class ActorPool:
         if elapsed < _LOOK_SECONDS and not self.is_local:
             return
         self._looked_at += elapsed
+        self.site.look()
+        if any(seat.lacks_room for seat in self._seats):
+            self._make_room()
         for seat in self._seats:
             actor = seat.actor
             if seat.may_restart:
@@ -211,18 +225,29 @@ class ActorPool:
             ):
                 actor.kill_as_hung(seat.silence.seconds)
                 seat.silence.seconds = 0
+        self.running = sum(not seat.lacks_room for seat in self._seats)
+
+    def _make_room(self) -> None:
+        """Scripts that wait for room get that of those which are over."""
+        for seat in self._seats:
+            if seat.is_done and seat.actor:
+                seat.retire()
+        gone = {seat.number for seat in self._seats if seat.is_done and seat.is_clear}
+        self.site.keep_only(set(range(len(self))) - gone)
 
     def _fill(self, seat: Seat) -> None:
+        seat.lacks_room = not self.site.has_room(seat.number)
+        if seat.lacks_room:
+            return
         life = seat.life
         setup = dataclasses.replace(self._setup, entropy=self.entropy, actor=seat.number, life=life)
         setup = dataclasses.replace(setup, script=self.script, episodes=seat.share)
         if self.is_local:
             seat.fill(LocalActor(setup))
             return
-        self._janitor = self._janitor or Janitor(self.marker)
         log = self.logs / f"actor-{seat.number}.log" if self.logs else None
         seat.fill(
-            ProcessActor(setup, lambda sent: self.post(_Sent(seat, life, sent)), log, self._janitor)
+            ProcessActor(setup, lambda sent: self.post(_Sent(seat, life, sent)), log, self.site)
         )
 
     def _portable(self, setup: Setup, local: bool) -> Setup:
@@ -235,11 +260,14 @@ class ActorPool:
                 eval_env=setup.eval_env.portable() if setup.eval_env else None,
             )
         except CannotCopy as error:
+            if setup.is_remote:
+                raise ValueError(
+                    f"The env cannot be copied to the cluster's nodes ({error}). Instead, {_MAKER}"
+                ) from None
             self.can_copy = False
             warnings.warn(
                 f"The env cannot be copied ({error}), so one copy runs, in this process. To go "
-                "parallel, pass a class or function that makes a new env and opens its own "
-                "connections, such as `lambda: MyEnv(...)`.",
+                f"parallel, {_MAKER}",
                 stacklevel=1,
             )
             return setup

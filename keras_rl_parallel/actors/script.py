@@ -14,7 +14,7 @@ import numpy as np
 from keras_rl_parallel.actors.info import pack_info
 from keras_rl_parallel.actors.messages import Call, Episode, Order, Report, Setup, Staffing
 from keras_rl_parallel.actors.policy import Forward
-from keras_rl_parallel.actors.worker import SEND_SECONDS, Worker
+from keras_rl_parallel.actors.worker import Worker
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import EnvError, users_traceback
 from keras_rl_parallel.common.machine import CLOSE_SECONDS
@@ -157,7 +157,7 @@ class ScriptWorker:
             self._link.forward = command.policy.compile()
         self._link.step = max(self._link.step, command.first_step)
         remaining, actor = command.steps, self._setup.actor
-        seconds = math.inf if self._setup.reproducible else SEND_SECONDS
+        seconds = math.inf if self._setup.reproducible else self._setup.send_seconds
         while remaining and not (self.halted or self._has_ended):
             with self._globals:
                 fields = self._link.run_turn(remaining, seconds)

@@ -31,6 +31,7 @@ class Seat:
 
     def __init__(self, number: int, *, may_shed_envs: bool, share: int | None = None) -> None:
         self.number = number
+        self.lacks_room = False  # On a cluster.
         self.actor: ProcessActor | LocalActor | None = None
         self.life = 0
         self.share = share  # The episodes that its script has yet to play.
@@ -55,9 +56,17 @@ class Seat:
     @property
     def may_restart(self) -> bool:
         """Only once the old actor and its children are gone: they hold the envs' ports."""
-        is_clear = self._retiring is None or not self._retiring.is_alive()
         is_wanted = self.actor is None and not self.has_returned
-        return is_wanted and is_clear and time.monotonic() >= self._restart_at
+        return is_wanted and self.is_clear and time.monotonic() >= self._restart_at
+
+    @property
+    def is_clear(self) -> bool:
+        return self._retiring is None or not self._retiring.is_alive()
+
+    @property
+    def is_done(self) -> bool:
+        """Whether its script is over, and it owes nothing."""
+        return self.has_returned and not self._tickets
 
     def fill(self, actor: ProcessActor | LocalActor) -> None:
         self.actor, self.silence, self._steps, self._has_policy = actor, Silence(), 0, False
@@ -103,27 +112,32 @@ class Seat:
             jobs = [job.without(episode.evaluation, episode.seed) for job in self._jobs]
             self._jobs = [job for job in jobs if job.seeds]
 
-    def vacate(self, message: str) -> list[Report | Fault]:
+    def vacate(self, message: str, *, is_lost: bool = False) -> list[Report | Fault]:
         """Retire the failed actor. Return the ends of its open orders, and then the fault."""
+        self.retire()
+        # Evaluation bounds its own retries, and its faults must not end a healthy training.
+        self.barren_lives += not (self._has_progressed or self._jobs or is_lost)
+        backoff = _FIRST_BACKOFF_SECONDS * 2 ** min(self.barren_lives - 1, 16)
+        delay = min(backoff, _LONGEST_BACKOFF_SECONDS) if self.barren_lives else 0
+        self._restart_at = time.monotonic() + delay
+        if not is_lost:
+            self._shed_envs()
+
+        broken = max(len(self._open_episodes), int(bool(self._steps) and not self._jobs))
+        events: list[Report | Fault] = [Report(self.number, t, done=True) for t in self._tickets]
+        events.append(Fault(self.number, message, broken, tuple(self._jobs), is_lost))
+        self._tickets, self._jobs, self._open_episodes = {}, [], set()
+        return events
+
+    def retire(self) -> None:
         assert self.actor is not None
         if isinstance(self.actor, LocalActor):
             self.actor.close()
         else:
             self._retiring = threading.Thread(target=self.actor.retire, daemon=True)
             self._retiring.start()
-        # Evaluation bounds its own retries, and its faults must not end a healthy training.
-        self.barren_lives += not self._has_progressed and not self._jobs
-        backoff = _FIRST_BACKOFF_SECONDS * 2 ** min(self.barren_lives - 1, 16)
-        delay = min(backoff, _LONGEST_BACKOFF_SECONDS) if self.barren_lives else 0
-        self._restart_at = time.monotonic() + delay
-        self._shed_envs()
-
-        broken = max(len(self._open_episodes), int(bool(self._steps) and not self._jobs))
-        events: list[Report | Fault] = [Report(self.number, t, done=True) for t in self._tickets]
-        events.append(Fault(self.number, message, broken, tuple(self._jobs)))
-        self.actor, self._tickets, self._jobs, self._open_episodes = None, {}, [], set()
+        self.actor = None
         self.life += 1
-        return events
 
     def await_retirement(self) -> None:
         if self._retiring:

@@ -25,16 +25,17 @@ class Silence:
 class Watchdog:
     """Learns the longest that a healthy start and a healthy call take, from all actors."""
 
-    def __init__(self, step_timeout: float | None) -> None:
+    def __init__(self, step_timeout: float | None, pulse_seconds: float = PULSE_SECONDS) -> None:
         self.knows_pace = False  # Whether any env has completed a step.
         self._given = step_timeout
+        self._pulse_seconds = pulse_seconds
         self._least = _LEAST_SECONDS
         self._longest_call = 0.0
         self._longest_start = 0.0
 
     def limit(self, is_starting: bool) -> float:
         if self._given and not is_starting:
-            return self._given + 2 * PULSE_SECONDS
+            return self._given + 2 * self._pulse_seconds
         if not self.knows_pace:
             return max(_UNKNOWN_PACE_SECONDS, self._given or 0)
         if is_starting:

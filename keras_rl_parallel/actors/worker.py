@@ -18,8 +18,6 @@ from keras_rl_parallel.common.randomness import GlobalRandomStream, draw_seed
 from keras_rl_parallel.envs.checked import CheckedEnv
 from keras_rl_parallel.envs.source import EnvSource
 
-# A chunk is sent when its order is filled or after this long, whichever comes first.
-SEND_SECONDS = 0.1
 _IDLE_SLICE_SECONDS = 0.002
 # Steps that an evaluation waits for a training episode with no time limit, before cutting it.
 _FIRST_PATIENCE = 10_000
@@ -157,7 +155,8 @@ class Worker:
             self._has_runtime = True
 
     def _send_rule(self, order: Order) -> Callable[[bool], bool]:
-        deadline = math.inf if self._setup.reproducible else time.monotonic() + SEND_SECONDS
+        seconds = math.inf if self._setup.reproducible else self._setup.send_seconds
+        deadline = time.monotonic() + seconds
         awaited = self._awaits_training_env()
         # A successor's chunks start small and double, so that if deaths are frequent, most of its
         # steps are sent before the next.
@@ -212,7 +211,7 @@ class Worker:
 
     def _finish_jobs(self, order: Order, envs: list[CheckedEnv], leave: int) -> Iterator[Report]:
         while len(self._evaluator.jobs) > leave:
-            _, evaluated = self._evaluator.advance(envs, seconds=SEND_SECONDS)
+            _, evaluated = self._evaluator.advance(envs, seconds=self._setup.send_seconds)
             yield self._report(order.ticket, evaluated=evaluated)
 
     def _own_envs(self) -> list[CheckedEnv]:

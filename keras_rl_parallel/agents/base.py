@@ -56,6 +56,7 @@ class Agent(AgentCore[Config]):
         max_episode_steps: int | None = None,
         tensorboard: bool = True,
         keep_best: int = 3,
+        cluster: str | None = None,
         callbacks: Iterable[Callback] | None = (),
         verbose: int = 1,
     ) -> History:
@@ -79,6 +80,7 @@ class Agent(AgentCore[Config]):
             max_episode_steps: Cut episodes after this many steps, in place of the env's limit.
             tensorboard: Whether to write TensorBoard logs to the run folder.
             keep_best: How many of the best models to keep.
+            cluster: The address of a running Ray cluster, or "auto", whose nodes run the actors.
             callbacks: Instances of `keras_rl_parallel.callbacks.Callback`.
             verbose: 0 is silent, 1 shows a progress bar, 2 prints plain lines.
         """

@@ -15,6 +15,16 @@ from keras_rl_parallel.cli.sweep import add_sweep
 from keras_rl_parallel.common.errors import DivergenceError, EnvError, RunError
 from keras_rl_parallel.common.version import VERSION
 
+_EXPLAINED = (
+    ValueError,
+    TypeError,
+    EnvError,
+    RunError,
+    DivergenceError,
+    ConnectionError,
+    ImportError,
+)
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="krp", description="Fast, parallel reinforcement learning for Keras.")
@@ -38,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("krp: interrupted", file=sys.stderr)
         return 130
-    except (ValueError, TypeError, EnvError, RunError, DivergenceError) as error:
+    except _EXPLAINED as error:
         if os.environ.get("KRP_TRACEBACK"):
             raise
         print(f"krp: error: {error}", file=sys.stderr)

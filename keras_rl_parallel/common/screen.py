@@ -3,9 +3,7 @@
 import collections
 import sys
 import time
-from typing import Never
-
-from tqdm import tqdm
+from typing import Any
 
 _SECONDS_BETWEEN_LINES = 5.0
 _LONGEST_BETWEEN_LINES = 60.0
@@ -16,7 +14,7 @@ class ProgressLine:
     def __init__(self, *, bar: bool, unit: str = "steps") -> None:
         self._wants_bar = bar
         self._unit = unit
-        self._bar: tqdm[Never] | None = None
+        self._bar: Any = None
         self._started = self._printed_at = time.monotonic()
         self._unprinted = self._last_pace = ""
         self._is_complete = False
@@ -25,7 +23,7 @@ class ProgressLine:
     def say(self, text: str) -> None:
         """Print a lasting line."""
         encoding = sys.stdout.encoding or "utf-8"
-        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
+        _tqdm().write(text.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
         sys.stdout.flush()
 
     def update(self, fraction: float, count: int, text: str, note: str = "") -> None:
@@ -37,7 +35,7 @@ class ProgressLine:
         status = f"{text}, {note or self._last_pace}"
         if self._wants_bar:
             if self._bar is None:
-                self._bar = tqdm(
+                self._bar = _tqdm()(
                     total=1.0,
                     file=sys.stdout,
                     dynamic_ncols=True,
@@ -77,5 +75,12 @@ class ProgressLine:
         rate = (count - earlier_count) / seconds
         speed = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
         gained = fraction - earlier_fraction
-        left = tqdm.format_interval((1 - fraction) * seconds / gained) if gained else "?"
+        left = _tqdm().format_interval((1 - fraction) * seconds / gained) if gained else "?"
         return f"{speed} {self._unit}/s, {left} left"
+
+
+def _tqdm() -> Any:
+    """On first use: a drop-in class imports this module on a cluster's nodes too, which lack it."""
+    from tqdm import tqdm
+
+    return tqdm

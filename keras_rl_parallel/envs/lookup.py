@@ -14,6 +14,7 @@ import gymnasium
 from gymnasium.envs import registration
 
 from keras_rl_parallel.common.errors import EnvError, users_traceback
+from keras_rl_parallel.common.shipped import here
 from keras_rl_parallel.envs.registry import old_gym_specs
 
 
@@ -67,7 +68,7 @@ def _registered(env_id: str) -> registration.EnvSpec:
 
 def _import(origin: str) -> ModuleType:
     is_file = origin.endswith(".py")
-    if is_file and not Path(origin).is_file():
+    if is_file and not here(Path(origin)).is_file():
         raise ValueError(f"This file does not exist: {origin}")
     try:
         return _import_file(Path(origin)) if is_file else importlib.import_module(origin)
@@ -85,7 +86,7 @@ def _import_file(path: Path) -> ModuleType:
     name = f"krp_env_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     if name in sys.modules:
         return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, path := here(path))
     assert spec is not None and spec.loader is not None
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # It may import its neighbours.

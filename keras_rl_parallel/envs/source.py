@@ -60,6 +60,11 @@ class EnvSource:
     def holds_instance(self) -> bool:
         return bool(_held_envs(self.target))
 
+    @property
+    def code(self) -> Any:
+        """The target, with a name looked up."""
+        return lookup.find(self.target) if isinstance(self.target, str) else self.target
+
     def portable(self) -> "EnvSource":
         """A source that can be sent to an actor. Raises `CannotCopy`."""
         try:
@@ -75,7 +80,7 @@ class EnvSource:
         return EnvSource(_Pickled(payload), self.name)
 
     def make(self, index: int, *, limit: int | None, place: str) -> CheckedEnv:
-        target = lookup.find(self.target) if isinstance(self.target, str) else self.target
+        target = self.code
         if isinstance(target, EnvSpec):
             limit = limit or target.max_episode_steps
         try:

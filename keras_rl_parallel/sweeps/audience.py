@@ -63,8 +63,8 @@ class Audience:
             callback.on_train_begin({"run_dir": self._folder.path, **budget})
             self._begun.append(callback)
 
-    def announce(self, workers: int, gpus: int) -> None:
-        self._screen.announce(workers, gpus)
+    def announce(self, workers: int, gpus: int, nodes: int) -> None:
+        self._screen.announce(workers, gpus, nodes)
 
     def tick(self, running: list[list[int]]) -> str | None:
         """Return the reason to stop, if a callback has one."""

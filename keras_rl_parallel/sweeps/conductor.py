@@ -7,16 +7,18 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from keras_rl_parallel.actors import family
 from keras_rl_parallel.common import machine
 from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.processes import family
 from keras_rl_parallel.storage.ownership import Ownership
 from keras_rl_parallel.sweeps import selection
 from keras_rl_parallel.sweeps.audience import Audience
 from keras_rl_parallel.sweeps.crew import MARKER, Crew
 from keras_rl_parallel.sweeps.definition import Definition
 from keras_rl_parallel.sweeps.folder import SweepFolder
-from keras_rl_parallel.sweeps.planning import Machine, Planner
+from keras_rl_parallel.sweeps.machine import Machine
+from keras_rl_parallel.sweeps.planning import Planner
+from keras_rl_parallel.sweeps.posting import Posting
 from keras_rl_parallel.sweeps.records import Round, SweepRecord
 from keras_rl_parallel.sweeps.rounds import RoundPlay
 from keras_rl_parallel.sweeps.survey import survey_envs
@@ -51,6 +53,7 @@ class Conductor:
         self._budget = math.inf
         self._interrupts = Interrupts()
         self._play: RoundPlay | None = None
+        self._posting: Posting | None = None
         options, cores = definition.options, machine.usable_cores()
         at_once = cores if isinstance(options.parallel, str) else options.parallel
         self._first_workers = min(at_once, definition.trial_count)
@@ -132,23 +135,37 @@ class Conductor:
         selection.finish(record)
 
     def _prepare(self) -> Planner:
-        record, crew, memory = self.record, self._crew, machine.free_memory()
-        crew.staff(max(1, min(self._first_workers, memory >> 31)))
+        record, crew, cluster = self.record, self._crew, self._definition.options.cluster
+        if cluster:
+            with self._interrupts:
+                log = self._folder.root.logs / "ray.log"
+                self._posting = Posting(cluster, self._definition, record, crew, log)
+            self._first_workers = min(self._posting.first_workers, self._definition.trial_count)
+        nodes = crew.site.nodes  # Before the workers take their share of this machine's memory.
+        workers = max(1, min(self._first_workers, sum(node.memory for node in nodes) >> 31))
+        crew.staff(workers)
+
+        def look_around() -> None:
+            self._look_around()
+            crew.staff(workers)
+
         if not record.rounds:
             deadline = self._started + _SURVEY_SHARE * self._budget
-            survey_envs(self._definition, record, deadline, self._look_around)
-        self._await(lambda: crew.first_ready is not None, len(crew.workers))
-        ready = crew.first_ready
-        assert ready is not None
-        facts = machine.usable_cores(), memory, ready.gpus, ready.bytes, ready.start_cpu_seconds
-        planner = Planner(self._definition, record, Machine(*facts))
+            survey_envs(self._definition, record, deadline, look_around)
+        self._await(lambda: crew.first_ready is not None, workers)
+        assert crew.first_ready is not None
+        posting = self._posting
+        whole = posting.machine() if posting else Machine.of_one(nodes[0], crew.first_ready)
+        planner = Planner(self._definition, record, whole)
+        if posting:
+            posting.begin(planner)
         if math.isfinite(self._budget):  # The time that they take to start cannot be planned with.
             if not record.rounds:
                 planner.settle_terms(self._seconds_left)
             self._await(lambda: not crew.is_starting, planner.workers)
         if not record.rounds:
             planner.settle_terms(self._seconds_left)
-        self._audience.announce(planner.workers, ready.gpus)
+        self._audience.announce(planner.workers, whole.gpus, len(whole.nodes))
         return planner
 
     def _play_round(self, planner: Planner, round: Round) -> None:
@@ -157,13 +174,18 @@ class Conductor:
         self._save()
         selection.tidy(record, self._folder)
         self._play = play = RoundPlay(self._definition, record, self._folder, planner, crew, round)
+        if self._posting and not play.is_over:
+            self._posting.begin_round(planner, round, play.workers_wanted)
         if math.isfinite(self._budget):
             play.set_deadlines(self._seconds_left)
         while not play.is_over:
             if self._seconds > (1 + _OVERRUN) * self._budget:
                 record.note("The time ran out in mid-round, so some scores are from earlier.")
-                crew.close()
+                crew.dismiss()
                 break
+            has_changed = self._posting and self._posting.follow(planner, round, play.jobs_left)
+            if has_changed and math.isfinite(self._budget):
+                play.set_deadlines(self._seconds_left)
             crew.staff(play.workers_wanted)
             play.dispatch()
             self._look_around()

@@ -2,22 +2,24 @@
 
 import contextlib
 import itertools
-import os
+import math
+import pickle
 import queue
-import subprocess
 import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-from keras_rl_parallel.actors import channel, family
-from keras_rl_parallel.actors.process import describe_exit
-from keras_rl_parallel.common.children import THREAD_VARIABLES, python_command
+from keras_rl_parallel.cluster.lacking import lacking_package
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.machine import CLOSE_SECONDS
 from keras_rl_parallel.envs.indices import IndexLease
 from keras_rl_parallel.envs.registry import export_registrations
+from keras_rl_parallel.processes.child import Ending, Listener, Need, Site
+from keras_rl_parallel.processes.launch import THREAD_VARIABLES, Launch
+from keras_rl_parallel.processes.local import ThisMachine
 from keras_rl_parallel.sweeps.messages import Beat, Hello, IndexRequest, Job, Outcome, Ready
+from keras_rl_parallel.sweeps.mirror import Mirror, Piece, Whole
 from keras_rl_parallel.sweeps.worker import LAST_CHECKPOINT_SECONDS
 
 # Set for each worker, and inherited by its actors and their children.
@@ -30,93 +32,93 @@ _LOG_TAIL_LINES = 12
 
 class Death(NamedTuple):
     message: str
+    is_lost: bool = False  # With its node, through no fault of its trial.
 
 
 class Worker:
     def __init__(
-        self, place: int, marker: str, threads: int, log: Path, events: queue.SimpleQueue["Event"]
+        self, place: int, site: Site, threads: int, log: Path, events: queue.SimpleQueue["Event"]
     ) -> None:
         self.place = place
+        self.need = site.need
         self.ready: Ready | None = None
         self.job: Job | None = None
         self.kept: tuple[str, ...] = ()
         self.steps = 0
-        self._marker = marker
-        self._log = log
         self._events = events
         self._indices = IndexLease()
-        self._lock = threading.Lock()
-        environment = {**dict.fromkeys(THREAD_VARIABLES, str(threads)), **os.environ}
-        with log.open("ab") as file:
-            self._process = subprocess.Popen(
-                python_command("sweeps.worker", "main"),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=file,
-                env=environment | {MARKER: marker},
-                start_new_session=True,  # Ctrl-C is for the sweep to handle.
-            )
-        self._reader = threading.Thread(target=self._read, name="krp-worker", daemon=True)
-        self._reader.start()
+        self._mirrors: dict[str, Mirror] = {}
+        launch = Launch("sweeps.worker", MARKER, dict.fromkeys(THREAD_VARIABLES, str(threads)))
+        self._child = site.start(place, launch, Listener(self._hear, self._report_end), log)
+        self.node = self._child.node
+        self._child.send(Hello(place, export_registrations(), is_remote=bool(self.node)))
 
     def start(self, job: Job) -> None:
         self.job, self.steps = job, 0
-        self._send(job)
+        if self.node:
+            self._mirrors = {key: self._mirrors[key] for key in self._mirrors.keys() & self.kept}
+            self._mirrors[job.key] = self._mirrors.get(job.key) or Mirror(job.key, job.folder)
+            threading.Thread(target=self._send_with_folder, args=(job,), daemon=True).start()
+        else:
+            self._child.send(job)
 
     def dismiss(self) -> None:
-        assert self._process.stdin is not None
-        with self._lock, contextlib.suppress(OSError):
-            self._process.stdin.close()
+        self._child.dismiss()
 
     def close(self, seconds: float) -> None:
         """Its envs' indices are free only once its actors are gone."""
         self.dismiss()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(max(0.0, seconds))
-        self._process.kill()
-        self._process.wait()
-        if self.job:
-            family.await_family(MARKER, self._marker, CLOSE_SECONDS + 1 if seconds > 0 else 0)
-        self._reader.join(1)
+        self._child.wait(seconds)
+        self._child.clear(CLOSE_SECONDS + 1 if self.job and seconds > 0 else 0)
         self._indices.release()
+        if self.job and (mirror := self._mirrors.pop(self.job.key, None)):
+            mirror.discard_arrivals()
 
-    def _send(self, message: object) -> None:
-        assert self._process.stdin is not None
-        with self._lock, contextlib.suppress(OSError, ValueError):
-            channel.send(self._process.stdin, message)
+    def _send_with_folder(self, job: Job) -> None:
+        def post(message: Piece | Whole) -> None:
+            self._child.send(message)
+            self._child.flush()  # Or a large replay would pile up in memory on its way.
 
-    def _read(self) -> None:
-        assert self._process.stdout is not None
-        self._send(Hello(self.place, export_registrations()))
-        with contextlib.suppress(EOFError, OSError), self._process.stdout as pipe:
-            channel.await_greeting(pipe)
-            while True:
-                message = channel.receive(pipe)
-                if isinstance(message, IndexRequest):
-                    self._send(self._indices.take(message.size))
-                elif isinstance(message, Beat):
-                    self.steps = message.steps
-                else:
-                    self._events.put((self, message))
-        ending = describe_exit(self._process.wait(), "a trial")
-        with contextlib.suppress(OSError):
-            lines = self._log.read_text(errors="replace").splitlines()[-_LOG_TAIL_LINES:]
-            ending += ". Its last output:\n\n" + "\n".join(lines) if lines else "."
-        self._events.put((self, Death(f"A worker {ending}")))
+        try:
+            self._mirrors[job.key].send(post)
+            self._child.send(job)
+        except OSError as error:
+            self._events.put((self, RunError(f"Could not read {job.folder}: {error}")))
+
+    def _hear(self, payload: bytes) -> None:
+        message = pickle.loads(payload)
+        if isinstance(message, IndexRequest):
+            self._child.send(self._indices.take(message.size))
+        elif isinstance(message, Beat):
+            self.steps = message.steps
+        elif not isinstance(message, Piece | Whole):
+            self._events.put((self, message))
+        elif mirror := self._mirrors.get(message.key):
+            try:
+                mirror.take(message)
+            except OSError as error:
+                del self._mirrors[message.key]  # What follows would make a checkpoint with gaps.
+                self._events.put((self, RunError(f"Could not write {mirror.folder}: {error}")))
+
+    def _report_end(self, ending: Ending) -> None:
+        lines = ending.last_output.splitlines()[-_LOG_TAIL_LINES:]
+        output = " Its last output:\n\n" + "\n".join(lines) if lines else ""
+        where = f" on the node {self.node}" if self.node else ""
+        message = f"A worker{where} {ending.describe('a trial')}.{output}"
+        self._events.put((self, Death(message, bool(ending.lost_because))))
 
 
-Event = tuple[Worker, Ready | Outcome | Death]
+Event = tuple[Worker, Ready | Outcome | Death | RunError]
 
 
 class Crew:
     def __init__(self, marker: str, logs: Path, threads: int) -> None:
+        self.site: Site = ThisMachine(marker, has_janitor=False)  # May be set until `staff`.
+        self.threads = threads
         self.workers: list[Worker] = []
         self.first_ready: Ready | None = None
-        self._marker = marker
         self._logs = logs
-        self._threads = threads
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._lives = itertools.count()
         self._failed_starts = 0
 
     @property
@@ -125,17 +127,31 @@ class Crew:
 
     @property
     def is_starting(self) -> bool:
-        return any(worker.ready is None for worker in self.workers)
+        return self.site.is_placing or any(worker.ready is None for worker in self.workers)
 
     def staff(self, count: int) -> None:
-        while len(self.workers) < count:
-            taken = {worker.place for worker in self.workers}
-            place = next(place for place in itertools.count() if place not in taken)
-            marker, log = f"{self._marker}/{next(self._lives)}/", self._logs / f"worker-{place}.log"
-            self.workers.append(Worker(place, marker, self._threads, log, self._events))
+        """On a cluster, those that it has no room for yet start in a later call."""
+        taken = {worker.place for worker in self.workers}
+        free = (place for place in itertools.count() if place not in taken)
+        places = list(itertools.islice(free, max(0, count - len(taken))))
+        self.site.keep_only({*taken, *places})
+        for place in filter(self.site.has_room, places):
+            log = self._logs / f"worker-{place}.log"
+            self.workers.append(Worker(place, self.site, self.threads, log, self._events))
+
+    def resize(self, need: Need, count: int) -> None:
+        """Between rounds: let go the workers that hold too little of a node, or others' room."""
+        self.site.need, self.threads = need, max(1, math.floor(need.cpus) - 1)
+        for worker in list(self.workers):
+            room = sum(node.room_for(worker.need) for node in self.site.nodes)
+            is_small = any(held < wanted for held, wanted in zip(worker.need, need, strict=True))
+            if is_small or (worker.need[:2] != need[:2] and room < count):
+                self._retire(worker)
+        self.site.keep_only({worker.place for worker in self.workers})
 
     def receive(self, seconds: float) -> tuple[Job, Outcome | Death] | None:
         """The end of a job, if one comes so soon."""
+        self.site.look()
         try:
             worker, message = self._events.get(timeout=seconds)
         except queue.Empty:
@@ -143,10 +159,15 @@ class Crew:
         if worker not in self.workers:
             return None
         job = worker.job
+        if isinstance(message, RunError):
+            raise message
         if isinstance(message, Ready):
             worker.ready, self.first_ready = message, self.first_ready or message
             self._failed_starts = 0
             return None
+        failure = message.error if isinstance(message, Outcome) else message.message
+        if lack := lacking_package(worker.node, failure or "", learns=True):
+            raise RunError(lack)
         if isinstance(message, Outcome):
             assert worker.ready is not None
             worker.job, worker.kept = None, message.kept
@@ -154,14 +175,18 @@ class Crew:
                 self._retire(worker)
         else:
             self._retire(worker)
-            self._failed_starts += worker.ready is None
+            self._failed_starts += worker.ready is None and not message.is_lost
             if self._failed_starts >= _FAILED_STARTS:
                 raise RunError(f"The sweep's workers do not start. {message.message}")
         return (job, message) if job else None
 
-    def close(self, seconds: float = LAST_CHECKPOINT_SECONDS) -> None:
-        """Give running trials so long to write their checkpoints."""
-        deadline = time.monotonic() + seconds
+    def close(self) -> None:
+        with contextlib.closing(self.site):
+            self.dismiss()
+
+    def dismiss(self) -> None:
+        """Running trials get some time to write their checkpoints."""
+        deadline = time.monotonic() + LAST_CHECKPOINT_SECONDS
         try:
             for worker in self.workers:
                 worker.dismiss()

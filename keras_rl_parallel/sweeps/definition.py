@@ -105,6 +105,12 @@ class Definition:
         }
         return json.loads(json.dumps(terms))
 
+    @property
+    def code(self) -> list[object]:
+        """The user's own objects that workers get."""
+        envs = [env.source.code for env in filter(None, [*self.envs.values(), self.eval_env])]
+        return [*envs, *self.entrants.values(), self.space, self.measure, self.fit_options]
+
     def new_record(self) -> SweepRecord:
         options, candidates = self.options, list[Candidate]()
         drawn = {
@@ -143,6 +149,10 @@ class Definition:
     def settings_of(self, candidate: Candidate) -> dict[str, Any]:
         layers = [candidate.settings, *(each["settings"] for each in candidate.refinements)]
         return {name: value for layer in layers for name, value in self.space.values(layer).items()}
+
+    def wants_gpu(self, candidate: Candidate) -> bool:
+        spaces = self.envs[candidate.env].spaces
+        return self.entrants[candidate.agent].wants_gpu(self.settings_of(candidate), spaces)
 
     def check_changes(self, candidates: list[Candidate], changes: Mapping[str, Any]) -> None:
         agents = list(dict.fromkeys(candidate.agent for candidate in candidates))

@@ -31,6 +31,7 @@ _FIXED = (*_NETWORKS, *NETWORK_SETTINGS, "optimizer", "preset")
 _SECONDS_PER_UPDATE = 100e-6
 _SECONDS_PER_WEIGHT_AND_SAMPLE = 1.5e-10
 _WEIGHTS_PER_PIXEL = 300
+_SECONDS_WORTH_A_GPU = 4e-3
 _DROP_IN_SECONDS_PER_STEP = 2e-3
 _DROP_IN_DIALS = ("EPISODES", "batch_size", "train_start", "gamma", "epsilon_min", "TAU")
 _DROP_IN_REPLAY_ROWS = 10_000
@@ -46,6 +47,12 @@ class Entrant(abc.ABC):
         """The constructor's named ones, the env's first."""
         found = inspect.signature(self.kind.__init__).parameters.values()
         return [p.name for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)][1:]
+
+    def wants_gpu(self, settings: dict[str, Any], spaces: Spaces) -> bool:
+        """The size of a user's own network is not known without loading TensorFlow."""
+        given = self.keywords | settings
+        is_own = any(given.get(name) is not None for name in _NETWORKS)
+        return is_own or self.costs(settings, spaces)[0] > _SECONDS_WORTH_A_GPU
 
     @abc.abstractmethod
     def setting_names(self, env: InspectedEnv) -> list[str]: ...

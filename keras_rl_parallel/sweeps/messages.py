@@ -15,6 +15,7 @@ class Hello(NamedTuple):
 
     place: int  # The lowest number that no other live worker has, which picks its GPU.
     registrations: dict[str, bytes]
+    is_remote: bool
 
 
 class Ready(NamedTuple):

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from keras_rl_parallel.cluster.address import ADDRESS
 from keras_rl_parallel.common.settings import (
     FLAG,
     PATH,
@@ -51,6 +52,9 @@ class SweepOptions(Settings):
     parallel: int | str = setting("auto", whole(1).or_("auto"), "Trials that run at once.")
     run_dir: str = setting("auto", PATH, "The sweep's folder. Auto is a new one under runs/.")
     resume: bool = setting(False, FLAG, "Go on with the sweep in `run_dir`, or start it.")
+    cluster: str | None = setting(
+        None, ADDRESS.or_(None), "Run the trials on the Ray cluster at this address, or auto."
+    )
     verbose: int = setting(
         1, one_of(0, 1, 2), "0 is silent, 1 shows a live table, 2 prints plain lines."
     )
@@ -73,6 +77,7 @@ def checked_fit_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
     options = dict(given or {})
     known = [name for name in FitOptions.names() if name not in _SWEEPS_OWN]
     hints = dict.fromkeys(_SWEEPS_OWN, "The sweep sets that for each trial.")
+    hints["cluster"] = "Pass it to the sweep itself."
     refuse_unknown(options, [*known, "eval_env", "callbacks"], "`fit_options`", hints)
     plain = FitOptions(steps=1, **{name: options[name] for name in known if name in options})
     options |= {name: getattr(plain, name) for name in known if name in options}

@@ -4,15 +4,17 @@ A round's jobs run in waves, of as many as the machine takes at once. With `seco
 a round gets the same slice of time, and an env's steps are what its slowest candidate fits in one.
 """
 
-import dataclasses
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from keras_rl_parallel.common.text import counted
+from keras_rl_parallel.processes.child import Need
 from keras_rl_parallel.sweeps import methods
 from keras_rl_parallel.sweeps.definition import Definition
+from keras_rl_parallel.sweeps.machine import Machine
 from keras_rl_parallel.sweeps.records import Arena, Candidate, Round, SweepRecord
+from keras_rl_parallel.training.options import given_or
 from keras_rl_parallel.training.plan import MOST_WAITING_ACTORS, SLOW_STEP_SECONDS, WAITING_SHARE
 
 _WORKERS_PER_CORE = 4
@@ -28,15 +30,6 @@ _FIRST_ROUNDS_IN_HORIZON = 2.5
 _ROOM_IN_LAST_ROUND = 2  # It ends by the clock, so that no time is left over.
 _WORTH_ANOTHER_ROUND = 0.06
 _NOT_THE_BOTTLENECK = 0.5
-
-
-@dataclasses.dataclass(frozen=True)
-class Machine:
-    cores: int
-    memory: int
-    gpus: int
-    worker_bytes: int
-    worker_start_seconds: float
 
 
 def closing_seconds(arena: Arena, actors: int, episode_length: float, *, is_final: bool) -> float:
@@ -60,6 +53,11 @@ class Planner:
         for candidate in record.candidates:
             if candidate.trials and candidate.env in record.arenas:
                 self._size_up(candidate)
+        self.workers = self._count_workers()
+
+    def refit(self, machine: Machine) -> None:
+        """To a cluster that has changed."""
+        self._machine = machine
         self.workers = self._count_workers()
 
     def settle_terms(self, seconds_left: float) -> None:
@@ -117,6 +115,15 @@ class Planner:
         load = sum(map(self._load, [*running, env]))
         return len(running) < self.workers and load <= self._machine.cores + 0.5
 
+    def need(self, actors: Mapping[str, int], trials: int) -> Need:
+        """Of each of so many workers at once, whose trials have so many actors on each env."""
+        cores = max((count * self._load(env) for env, count in actors.items()), default=1.0)
+        return self._machine.need(cores, self._worker_bytes, trials)
+
+    def first_need(self, trials: int) -> Need:
+        given = self._definition.fit_options.get("actors", "auto")
+        return self.need(dict.fromkeys(self._envs, max(1, given_or(given, 1))), trials)
+
     def rate(self, env: str, actors: int) -> float:
         """Steps a second of one trial, by the survey and the settings alone."""
         stepping = (self._record.arenas[env].step_seconds + _FORWARD_SECONDS) / actors
@@ -127,6 +134,10 @@ class Planner:
         """Those with candidates in training, the slowest first."""
         envs = [env for env in self._record.arenas if self._record.of_env(env, "training")]
         return sorted(envs, key=lambda env: -self._record.arenas[env].step_seconds)
+
+    @property
+    def _worker_bytes(self) -> float:
+        return 1.5 * self._machine.worker_bytes + self._trial_bytes
 
     def _size_up(self, candidate: Candidate) -> None:
         definition, env = self._definition, candidate.env
@@ -146,6 +157,10 @@ class Planner:
         return max(arena.busy_share, min(1.0, arena.busy_share + learning))
 
     def _count_workers(self) -> int:
+        workers = self._useful_workers()
+        return max(1, int(min(workers, self._machine.room_for(self.first_need(workers)))))
+
+    def _useful_workers(self) -> int:
         machine, options, field = self._machine, self._options, self._field()
         if isinstance(options.parallel, int):
             return max(1, min(options.parallel, len(field)))
@@ -158,8 +173,7 @@ class Planner:
         if machine.gpus:
             is_shared = waiting or machine.gpus == 1
             workers = min(workers, machine.gpus * (_TRIALS_PER_SHARED_GPU if is_shared else 1))
-        fitting = int(0.7 * machine.memory // (1.5 * machine.worker_bytes + self._trial_bytes))
-        return max(1, min(workers, fitting, len(field)))
+        return max(1, min(workers, int(0.7 * machine.memory // self._worker_bytes), len(field)))
 
     def _field(self, number: int | None = None) -> list[str]:
         """The env of each job, now or in a later round."""
@@ -257,7 +271,7 @@ class Planner:
         at_once, load = max(1, min(len(field), self.workers)), max(self._load(env), 0.01)
         episodes = steps / arena.episode_length
         most = min(
-            0.8 * machine.cores / at_once / load,
+            0.8 * machine.cores_for_each(at_once) / load,
             max(MOST_WAITING_ACTORS, machine.cores) / at_once,
             0.2 * machine.memory / at_once / (arena.actor_bytes or 1),
             arena.step_seconds / self._learner_seconds[env] / _NOT_THE_BOTTLENECK,

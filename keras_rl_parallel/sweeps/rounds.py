@@ -14,6 +14,7 @@ from keras_rl_parallel.sweeps.planning import Planner
 from keras_rl_parallel.sweeps.records import Candidate, Round, SweepRecord, Trial
 
 _TRIES = 3
+_LOSSES_PER_TRY = 4
 _MOST_WARNINGS = 5
 
 Entry = tuple[Candidate, Trial]
@@ -54,11 +55,16 @@ class RoundPlay:
 
     @property
     def workers_wanted(self) -> int:
-        return min(self._planner.workers, len(self._waiting) + len(self.running))
+        return min(self._planner.workers, self.jobs_left)
+
+    @property
+    def jobs_left(self) -> int:
+        return len(self._waiting) + len(self.running)
 
     def set_deadlines(self, seconds_left: float) -> None:
         if envs := [candidate.env for candidate, _ in self._waiting]:
             offsets = self._planner.deadlines(self._round, envs, seconds_left)
+            self._deadlines.clear()
             self._deadlines.extend(time.monotonic() + offset for offset in offsets)
 
     def dispatch(self) -> None:
@@ -76,8 +82,9 @@ class RoundPlay:
         """Return the trial, unless it is to be tried again."""
         candidate, trial = entry = self.running.pop(job.key)
         if isinstance(outcome, Death):
-            self._deaths[job.key] += 1
-            if self._deaths[job.key] < _TRIES:
+            # A node is seldom lost through a trial, but one that fills its memory may be.
+            self._deaths[job.key] += 1 if outcome.is_lost else _LOSSES_PER_TRY
+            if self._deaths[job.key] < _TRIES * _LOSSES_PER_TRY:
                 self._waiting.insert(0, entry)
                 return None
             outcome = Outcome(error=outcome.message)

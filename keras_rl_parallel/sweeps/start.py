@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from keras_rl_parallel.actors import family
 from keras_rl_parallel.callbacks import Callback
+from keras_rl_parallel.cluster.address import require_ray
+from keras_rl_parallel.processes import family
 from keras_rl_parallel.sweeps import crew
 from keras_rl_parallel.sweeps.audience import Audience, sweep_callbacks
 from keras_rl_parallel.sweeps.conductor import Conductor
@@ -33,6 +34,7 @@ def sweep(
     callbacks: Iterable[Callback] | None = (),
     run_dir: str | os.PathLike[str] = "auto",
     resume: bool = False,
+    cluster: str | None = None,
     verbose: int = 1,
 ) -> SweepResult:
     """Train every agent on every env with every setting, in parallel, and rank them.
@@ -56,11 +58,14 @@ def sweep(
         callbacks: They see the sweep as a whole.
         run_dir: The sweep's folder. "auto" is a new one under runs/.
         resume: Go on with the sweep in `run_dir`, or start it.
+        cluster: The address of a running Ray cluster, or "auto", whose nodes run the trials.
         verbose: 0 is silent, 1 shows a live table, 2 prints plain lines.
     """
     given, started = locals(), time.monotonic()
     options = SweepOptions(**{name: given[name] for name in SweepOptions.names()})
     watchers = sweep_callbacks(callbacks)
+    if options.cluster:
+        require_ray()
     if crew.MARKER in os.environ or family.MARKER in os.environ:
         raise RuntimeError(
             "A worker tried to start a sweep while importing your code. Put the call of `sweep` "

@@ -12,17 +12,21 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO
 
 import psutil
 
-from keras_rl_parallel.actors import channel
 from keras_rl_parallel.agents.adoption import Misfit
 from keras_rl_parallel.common.errors import DivergenceError, EnvError, RunError, users_traceback
+from keras_rl_parallel.common.shipped import SCRATCH_VARIABLE
 from keras_rl_parallel.envs import indices
 from keras_rl_parallel.envs.registry import import_registrations
 from keras_rl_parallel.learner.runtime import tf
+from keras_rl_parallel.processes import channel
 from keras_rl_parallel.sweeps.messages import Beat, Hello, IndexRequest, Job, Kit, Outcome, Ready
+from keras_rl_parallel.sweeps.mirror import Piece, Whole
+from keras_rl_parallel.sweeps.outpost import Outpost
 from keras_rl_parallel.sweeps.trial import Clock, Runner, new_runner
 
 LAST_CHECKPOINT_SECONDS = 60.0
@@ -76,8 +80,7 @@ def main() -> None:
     faulthandler.enable()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     hello: Hello = channel.receive(incoming)
-    jobs, grants = queue.SimpleQueue[Job](), queue.SimpleQueue[tuple[int, ...]]()
-    threading.Thread(target=_listen, args=(incoming, jobs, grants), daemon=True).start()
+    jobs, grants = queue.SimpleQueue[Job | None](), queue.SimpleQueue[tuple[int, ...]]()
     lock, told_at = threading.Lock(), 0.0
 
     def send(message: object) -> None:
@@ -97,14 +100,22 @@ def main() -> None:
             told_at = time.monotonic()
             send(Beat(steps))
 
+    outpost = None
+    if hello.is_remote:
+        outpost = Outpost(Path(os.environ[SCRATCH_VARIABLE], "trials"), send)
+    threading.Thread(target=_listen, args=(incoming, jobs, grants, outpost), daemon=True).start()
     indices.draw_from(ask)
     import_registrations(hello.registrations)
     send(start_runtime(hello.place))
     gc.freeze()  # Collecting after each job need not look through TensorFlow's modules.
     bench = Bench()
     with contextlib.suppress(SystemExit):
-        while True:
-            send(bench.run(jobs.get(), tell))
+        while job := jobs.get():
+            with outpost.hosting(job) if outpost else contextlib.nullcontext(job) as job_here:
+                outcome = bench.run(job_here, tell)
+            if outpost:
+                outpost.keep_only(outcome.kept)
+            send(outcome)
     os._exit(1)
 
 
@@ -116,17 +127,27 @@ def start_runtime(place: int) -> Ready:
 
 
 def _listen(
-    incoming: IO[bytes], jobs: queue.SimpleQueue[Job], grants: queue.SimpleQueue[tuple[int, ...]]
+    incoming: IO[bytes],
+    jobs: queue.SimpleQueue[Job | None],
+    grants: queue.SimpleQueue[tuple[int, ...]],
+    outpost: Outpost | None,
 ) -> None:
     """When the sweep ends or dies, a trial in training gets to write its checkpoint."""
-    with contextlib.suppress(EOFError, OSError):
+    try:
         while True:
             message = channel.receive(incoming)
             if isinstance(message, Job):
                 jobs.put(message)
+            elif outpost and isinstance(message, Piece | Whole):
+                outpost.take(message)
             else:
                 grants.put(message)
+    except EOFError:
+        pass
+    except OSError:
+        traceback.print_exc()  # Such as a node's full disk.
     signal.raise_signal(signal.SIGTERM)
+    jobs.put(None)
     grants.put(())
     time.sleep(LAST_CHECKPOINT_SECONDS)
     os._exit(1)

@@ -117,12 +117,12 @@ class Evaluations:
         self._started += 1
         self._last_weights, self._last_at = weights, self._budget.steps_spent
 
-    def retry(self, jobs: Iterable[EvaluationJob]) -> None:
-        """Give out again what a fault broke off, a bounded number of times."""
+    def retry(self, jobs: Iterable[EvaluationJob], *, is_free: bool = False) -> None:
+        """Give out again what a fault broke off, a bounded number of times unless `is_free`."""
         for job in jobs:
             running = self._running[job.evaluation]
-            running.retries -= 1
-            if running.retries >= 0:
+            running.retries -= not is_free
+            if is_free or running.retries >= 0:
                 # The first seed goes last, in case it is the one that breaks the env.
                 self._orders.assign(job.with_seeds([*job.seeds[1:], job.seeds[0]]))
             else:

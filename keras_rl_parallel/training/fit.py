@@ -10,8 +10,10 @@ from typing import Any
 from keras_rl_parallel.actors.messages import Setup
 from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.callbacks.base import Callback, RunView
+from keras_rl_parallel.cluster.address import require_ray
+from keras_rl_parallel.cluster.site import Cluster
 from keras_rl_parallel.common.errors import DivergenceError, RunError
-from keras_rl_parallel.common.machine import CLOSE_SECONDS, usable_cores
+from keras_rl_parallel.common.machine import CLOSE_SECONDS
 from keras_rl_parallel.common.screen import ProgressLine
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.learner import devices
@@ -21,6 +23,7 @@ from keras_rl_parallel.training.head_start import give_head_start
 from keras_rl_parallel.training.interrupts import Interrupts, Terminated
 from keras_rl_parallel.training.observers import Observers
 from keras_rl_parallel.training.options import FitOptions, given_or
+from keras_rl_parallel.training.placement import cores_of, first_actors
 from keras_rl_parallel.training.recorder import Recorder
 from keras_rl_parallel.training.run import Controls, Run, StopRequested
 from keras_rl_parallel.training.script import share_out
@@ -53,6 +56,8 @@ class Fit:
         self._eval_env = _inspect_eval_env(eval_env, trainee.env)
         self._budget = Budget(options.steps, options.episodes)
         self._envs = given_or(options.envs_per_actor, 1)
+        if options.cluster:
+            require_ray()
         if 2 * self._envs > trainee.replay.storage.capacity:
             raise ValueError(
                 f"With envs_per_actor={self._envs}, `buffer_size` must be at least "
@@ -64,6 +69,7 @@ class Fit:
             eval_env=self._eval_env.source if self._eval_env else None,
             max_episode_steps=options.max_episode_steps,
             reproducible=options.is_sync,
+            is_remote=bool(options.cluster),
         )
         self._pool = ActorPool(
             setup,
@@ -90,8 +96,8 @@ class Fit:
                     ProgressLine(bar=False).say(f"This run is finished, at {steps:,} steps.")
                 return
             self._open_history()
-            self._start_actors()
             try:
+                self._start_actors()
                 with self._interrupts:
                     self._learner, self._program = self._trainee.prepare()
             except BaseException as raised:
@@ -128,16 +134,27 @@ class Fit:
         state.single_env_actors = int(not pool.is_local) if is_single else None
         pool.logs = self._folder.logs if self._folder else None
         pool.entropy = (state.seed, state.history.steps)
-        if self._trainee.host:
-            pool.script = self._trainee.host.script()
-            actors = given_or(options.actors, usable_cores())
+        host = self._trainee.host
+        pool.script = host.script() if host else None
+        if options.cluster:
+            with self._interrupts:
+                pool.site = self._join(options.cluster)
+        if host:
+            actors = given_or(options.actors, cores_of(pool.site))
             if self._budget.episodes is not None:
                 pool.shares = share_out(max(0, int(self._budget.episodes_left)), actors)
             self._options = options = dataclasses.replace(
                 options, actors=len(pool.shares) or actors
             )
-        pool.staff(given_or(options.actors, 1), envs, 0)
+        pool.staff(first_actors(options, pool.site, is_script=bool(host)), envs, 0)
         self._head_start = give_head_start(self._trainee, options, pool)
+
+    def _join(self, address: str) -> Cluster:
+        envs = filter(None, [self._trainee.env, self._eval_env])
+        code = [env.source.code for env in envs]
+        code += [self._trainee.host.users_code()] if self._trainee.host else []
+        log = self._folder.logs / "ray.log" if self._folder else None
+        return Cluster(address, code, log, "actor")
 
     def _write_config(self) -> None:
         if self._folder:

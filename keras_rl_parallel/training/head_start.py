@@ -17,7 +17,7 @@ def give_head_start(trainee: Trainee, options: FitOptions, pool: ActorPool) -> l
     How far they get depends on a clock, and nothing can end them at a count of episodes.
     """
     is_fresh = not (is_loaded() or trainee.state.history.steps or trainee.host or pool.is_local)
-    if not is_fresh or options.is_sync or options.episodes or options.steps is None:
+    if not is_fresh or options.is_sync or options.episodes or options.cluster or not options.steps:
         return []
     actions = trainee.env.spaces.action
     limits = (

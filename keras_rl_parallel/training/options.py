@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from keras_rl_parallel.cluster.address import ADDRESS
 from keras_rl_parallel.common.settings import FLAG, PATH, POSITIVE, Settings, one_of, setting, whole
 
 _ACTORS = whole(0).or_("auto")
@@ -45,6 +46,9 @@ class FitOptions(Settings):
     max_episode_steps: int | None = setting(
         None, _LIMIT, "Cut episodes after this many steps, in place of the env's own limit."
     )
+    cluster: str | None = setting(
+        None, ADDRESS.or_(None), "Run the actors on the Ray cluster at this address, or auto."
+    )
     tensorboard: bool = setting(True, FLAG, "Write TensorBoard logs to the run folder.")
     keep_best: int = setting(3, whole(0), "How many of the best models to keep.")
     verbose: int = setting(1, _VERBOSE, _VERBOSE_HELP)
@@ -55,6 +59,11 @@ class FitOptions(Settings):
             raise ValueError("Give `fit` a budget: `steps`, `episodes` or both.")
         if self.resume and self.run_dir in ("auto", None):
             raise ValueError("To resume, name the run's folder with `run_dir` (`--run-dir`).")
+        if self.cluster and self.actors == 0:
+            raise ValueError(
+                "`actors=0` steps the env in this process, so it cannot use a cluster. Leave out "
+                "`actors` or `cluster`."
+            )
 
     @property
     def is_sync(self) -> bool:

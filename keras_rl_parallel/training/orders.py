@@ -39,6 +39,7 @@ class Orders:
         self._evaluations_given = 0
         self._is_finishing = False
         self._returned: set[int] = set()
+        self._policies: collections.deque[tuple[Snapshot, Policy]] = collections.deque(maxlen=2)
 
     @property
     def have_all_returned(self) -> bool:
@@ -94,13 +95,20 @@ class Orders:
         if self._is_finishing:
             self.finish_evaluations()
 
+    def pass_on_evaluations(self) -> None:
+        """From actors that are down, as one whose node is lost may never be back."""
+        is_up = self._pool.is_up
+        stranded = [actor for actor in self._jobs if self._is_finishing or not is_up(actor)]
+        if stranded and any(map(is_up, range(len(self._pool)))):
+            for job in [job for actor in stranded for job in self._jobs.pop(actor)]:
+                self.assign(job)
+
     def finish_evaluations(self) -> None:
         self._is_finishing = True
-        for actor in range(len(self._pool)):
+        for actor in filter(self._pool.is_up, range(len(self._pool))):
             jobs = tuple(self._jobs.pop(actor, ()))
-            if jobs or self._pool.is_up(actor):
-                order = Order(self._inbox.new_ticket(), evaluations=jobs, finish_evaluations=True)
-                self._pool.send(actor, order)
+            order = Order(self._inbox.new_ticket(), evaluations=jobs, finish_evaluations=True)
+            self._pool.send(actor, order)
 
     def halt(self) -> None:
         for actor in range(len(self._pool)):
@@ -122,4 +130,10 @@ class Orders:
         return order.weights
 
     def _policy(self, weights: Snapshot) -> Policy:
-        return Policy(self._program, weights.weights[: self._program.weight_count])
+        """The same object for the same weights, by which a cluster knows to send them once."""
+        for snapshot, policy in self._policies:  # Those that act, and those being evaluated.
+            if snapshot is weights:
+                return policy
+        policy = Policy(self._program, weights.weights[: self._program.weight_count])
+        self._policies.append((weights, policy))
+        return policy

@@ -15,6 +15,8 @@ _ACTOR_SHARE = 0.6  # Of the learner's time for a step, which leaves room for ev
 _EPISODES_PER_ENV = 4
 _UNKNOWN_EPISODE_LENGTH = 250
 CHUNK_SECONDS = 0.05
+# An order in hand must outlast a report's way to the run, and the next order's way back.
+_REMOTE_CHUNK_SECONDS = 0.5
 # Actors run ahead of the learner by at most about this share of the budget.
 _LEAD_SHARE = 0.015
 # An actor that takes less of a core than this mostly waits, and several can share one.
@@ -39,6 +41,7 @@ class Facts:
     actors_that_fit: int
     is_local: bool
     can_copy: bool
+    is_remote: bool = False  # The cores are a cluster's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +123,8 @@ def _useful_actors(facts: Facts, envs: int) -> int:
         facts.step_seconds + _FORWARD_SECONDS / envs
     ) / facts.learner_seconds_per_step
     # The learner needs a core to itself unless it would mostly wait.
-    cores = facts.cores if actors_per_learner > 2 * facts.cores else facts.cores - 1
+    has_all = facts.is_remote or actors_per_learner > 2 * facts.cores
+    cores = facts.cores if has_all else facts.cores - 1
     if facts.busy_share < WAITING_SHARE:
         sharing = int(0.8 * facts.cores / max(facts.busy_share, 0.01))
         cores = max(facts.cores, min(sharing, MOST_WAITING_ACTORS))
@@ -129,8 +133,9 @@ def _useful_actors(facts: Facts, envs: int) -> int:
 
 def _send_every(options: FitOptions, facts: Facts, actors: int, envs: int) -> int:
     steps = facts.budget.guessed_steps
+    seconds = _REMOTE_CHUNK_SECONDS if facts.is_remote else CHUNK_SECONDS
     automatic = min(
-        CHUNK_SECONDS / facts.step_seconds if facts.step_seconds else _SYNC_MAX_SEND_EVERY,
+        seconds / facts.step_seconds if facts.step_seconds else _SYNC_MAX_SEND_EVERY,
         _LEAD_SHARE * steps / (2 * actors + 2),
         facts.steps_per_block,
         given_or(options.eval_every, steps),

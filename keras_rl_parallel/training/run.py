@@ -79,6 +79,7 @@ class Run:
         # A loaded model may be better than anything that follows, so it is evaluated too.
         is_loaded = self._first_step and not state.ranking.candidates
         self._unscored_start = self._weights if is_loaded else None
+        self._published = -math.inf, self._weights
         self._collecting = True
         self._checkpointed_at = time.monotonic()
 
@@ -138,7 +139,12 @@ class Run:
                 return
             first = self._state.history.steps + orders.steps_in_flight
             exploration = self._trainee.exploration(first + steps // 2)
-            orders.collect(steps, first, self._weights, exploration)
+            orders.collect(steps, first, self._acting_weights(), exploration)
+
+    def _acting_weights(self) -> Snapshot:
+        if (now := time.monotonic()) - self._published[0] >= self._staffer.seconds_between_weights:
+            self._published = now, self._weights
+        return self._published[1]
 
     def _follow_budget(self) -> None:
         if self._budget.fraction >= AUTO_WARMUP_SHARE:
@@ -150,6 +156,7 @@ class Run:
         if self._controls.stop_requested():
             raise StopRequested
         self._checkpoint_if_due()
+        self._orders.pass_on_evaluations()
         # How many steps arrive after a stop depends on timing, so none of them counts.
         wants_steps = self._collecting and not self._should_stop
         with self._controls.interrupts:
@@ -170,6 +177,8 @@ class Run:
             self._checkpointed_at = time.monotonic()
 
     def _note(self) -> str:
+        if self._pool.running < len(self._pool):
+            return f"{self._pool.running} of {len(self._pool)} actors have room"
         if self._collecting or not (self._evaluations and self._evaluations.are_running):
             return ""
         return f"evaluating ({self._evaluations.episodes_left} episodes to go)"
@@ -178,8 +187,8 @@ class Run:
         # The staffer watches the actor's processor time, so it needs steps that are fresh.
         is_stale = self._orders.is_head_start(report)
         weights = self._orders.settle(report)
-        self._split.add("env", report.collecting_seconds / len(self._pool))
-        self._split.add("evaluation", report.evaluating_seconds / len(self._pool))
+        self._split.add("env", report.collecting_seconds / (self._pool.running or 1))
+        self._split.add("evaluation", report.evaluating_seconds / (self._pool.running or 1))
         if weights and wants_steps:
             if report.chunk:
                 with self._split.timing("transport"):
@@ -204,7 +213,7 @@ class Run:
             what = "The training loop keeps failing" if self._trainee.host else what
             raise EnvError(f"{what}. {fault.message}")
         if self._evaluations:
-            self._evaluations.retry(fault.unfinished)
+            self._evaluations.retry(fault.unfinished, is_free=fault.is_lost)
             for finished in self._evaluations.absorb(()):
                 self._recorder.evaluation(*finished)
 

@@ -19,6 +19,9 @@ class ScriptHost(Protocol):
     def script(self) -> bytes:
         """A pickled function that takes an `actors.script.Link`."""
 
+    def users_code(self) -> object:
+        """What the script holds of the user's own, for finding the files that it needs."""
+
     def take(self, report: Report, agenda: Agenda) -> None:
         """Act on a report, whose steps are in the replay already."""
 

@@ -6,17 +6,18 @@ import statistics
 import time
 
 from keras_rl_parallel.actors.pool import ActorPool
-from keras_rl_parallel.common import machine
 from keras_rl_parallel.common.text import counted
 from keras_rl_parallel.learner.loop import Learner
 from keras_rl_parallel.replay.buffers import PrioritizedReplay
 from keras_rl_parallel.training.budget import Budget
 from keras_rl_parallel.training.options import FitOptions, given_or
+from keras_rl_parallel.training.placement import actors_need, cores_of
 from keras_rl_parallel.training.plan import CHUNK_SECONDS, Facts, Plan, make_plan
 from keras_rl_parallel.training.state import Trainee
 from keras_rl_parallel.training.time_split import Situation
 
 _EPISODES_TO_LEARN_LENGTH = 3
+_MOST_SECONDS_BETWEEN_WEIGHTS = 0.25
 
 
 class Staffer:
@@ -60,7 +61,17 @@ class Staffer:
     def has_measured(self) -> bool:
         enough = len(self._samples) >= (2 if self._seconds > 5 else 3)
         steps = min(96, given_or(self._options.eval_every, 96))
-        return self._options.is_sync or (enough and (self._steps >= steps or self._seconds > 0.25))
+        seconds = 1.0 if self._options.cluster else 0.25  # There, too short an order costs more.
+        return self._options.is_sync or (
+            enough and (self._steps >= steps or self._seconds > seconds)
+        )
+
+    @property
+    def seconds_between_weights(self) -> float:
+        """Each version is dear on a cluster, so orders that leave close together share one."""
+        if not (self._options.cluster and self.plan) or self._options.is_sync:
+            return 0.0
+        return min(self.plan.send_every * self._step_seconds / 2, _MOST_SECONDS_BETWEEN_WEIGHTS)
 
     def time_steps(self, steps: int, seconds: float) -> None:
         if self.plan is None:
@@ -73,6 +84,9 @@ class Staffer:
         options, pool, limiter = self._options, self._pool, self._trainee.limiter
         self._trainee.state.step_seconds = self._step_seconds
         self._measured_busy_share = self._busy_share()
+        nodes, actor_bytes = [n for n in pool.site.nodes if n.cpus], pool.bytes_per_actor()
+        if len(pool) == 1 and not (options.is_sync or self._trainee.host):
+            pool.site.need = actors_need(self._measured_busy_share, actor_bytes)
         facts = Facts(
             budget=self._budget,
             episode_limit=options.max_episode_steps or self._trainee.env.limit,
@@ -81,8 +95,9 @@ class Staffer:
             learner_seconds_per_step=self._learner.engine.update_seconds * limiter.updates_per_step,
             steps_per_block=math.ceil(self._learner.block_capacity / limiter.updates_per_step),
             buffer_size=self._trainee.replay.storage.capacity,
-            cores=machine.usable_cores(),
-            actors_that_fit=1 + machine.free_memory() // (2 * pool.bytes_per_actor() or 1),
+            cores=cores_of(pool.site),
+            actors_that_fit=1 + sum(node.memory for node in nodes) // (2 * actor_bytes or 1),
+            is_remote=bool(options.cluster),
             is_local=pool.is_local,
             can_copy=pool.can_copy,
         )
@@ -108,8 +123,8 @@ class Staffer:
     def situation(self) -> Situation:
         trainee = self._trainee
         return Situation(
-            actors=0 if self._pool.is_local else len(self._pool),
-            cores=machine.usable_cores(),
+            actors=0 if self._pool.is_local else self._pool.running,
+            cores=cores_of(self._pool.site),
             busy_share=self._measured_busy_share,
             step_seconds=self._step_seconds,
             is_prioritized=isinstance(trainee.replay, PrioritizedReplay),
@@ -122,6 +137,7 @@ class Staffer:
         envs = counted(self.plan.envs_per_actor, "env")
         processes = counted(self.plan.actors, "process", "processes")
         where = f"{envs} in this process" if self._pool.is_local else f"{processes} x {envs}"
+        where += " on the cluster" if self._options.cluster else ""
         steps = counted(self.plan.send_every, "step")
         return f"{where}, sending every {steps}, {self._options.mode}"
 

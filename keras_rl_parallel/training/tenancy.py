@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from keras_rl_parallel.actors.family import kill_family
 from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.processes.family import kill_family
 from keras_rl_parallel.storage.checkpoints import CheckpointFiles
 from keras_rl_parallel.storage.ownership import Ownership
 from keras_rl_parallel.storage.run_folder import RunFolder

@@ -58,6 +58,9 @@ class Host(abc.ABC):
     def script(self) -> bytes: ...
 
     @abc.abstractmethod
+    def users_code(self) -> object: ...
+
+    @abc.abstractmethod
     def get_state(self) -> Any: ...
 
     @abc.abstractmethod

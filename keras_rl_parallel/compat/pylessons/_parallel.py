@@ -59,6 +59,9 @@ class _Host(Host):
         start = functools.partial(_run_in_actor, self._limit)
         return ship(agent, self._trainer, start, steps, self._engine.rule.optimizers)
 
+    def users_code(self) -> object:
+        return type(self._agent), self._agent._arguments
+
     def get_state(self) -> Any:
         agent = self._agent
         return {

@@ -119,6 +119,9 @@ class _Host(Host):
         left_out = [part for part in parts if not isinstance(part, str)]
         return ship(agent, self._trainer, self._start, agent.step, left_out)
 
+    def users_code(self) -> object:
+        return type(self._agent), self._start
+
     def take(self, report: Report, agenda: Agenda) -> None:
         super().take(report, agenda)
         agent = self._agent

@@ -36,8 +36,9 @@ class Screen:
         self._record, self._folder = record, folder
         self._say(title_of(record), f"  folder: {short_path(folder.path)}")
 
-    def announce(self, workers: int, gpus: int) -> None:
+    def announce(self, workers: int, gpus: int, nodes: int) -> None:
         place = f"on {counted(gpus, 'GPU')}" if gpus else "on the CPU"
+        place += f" of {counted(nodes, 'node')}" if nodes else ""
         self._say(f"  {counted(workers, 'trial')} at once, {place}")
         if self._verbose == 1 and sys.stdout.isatty():
             from rich.live import Live

@@ -26,12 +26,12 @@ def kill_family(marker: str, groups: Collection[int] = (), variable: str = MARKE
         time.sleep(0.01)
 
 
-def await_family(variable: str, marker: str, seconds: float) -> None:
+def await_family(variable: str, marker: str, seconds: float, groups: Collection[int] = ()) -> None:
     """Give processes that are ending so long, and then kill them."""
     deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline and _members(variable, marker, ()):
+    while time.monotonic() < deadline and _members(variable, marker, groups):
         time.sleep(0.1)
-    kill_family(marker, (), variable)
+    kill_family(marker, groups, variable)
 
 
 def _members(variable: str, marker: str, groups: Collection[int]) -> list[psutil.Process]:
@@ -62,6 +62,12 @@ def janitor() -> None:
         time.sleep(0.1)
     if marker:
         kill_family(marker, groups)
+
+
+def orphan_janitor() -> None:
+    """For a Ray worker, which kills its own children as it exits."""
+    if not (hasattr(os, "fork") and os.fork()):
+        janitor()
 
 
 def _is_running(pid: int) -> bool:

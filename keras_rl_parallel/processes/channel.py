@@ -1,4 +1,4 @@
-"""Messages over the pipes that an actor inherits.
+"""Messages over the pipes that a child inherits.
 
 Only the two processes hold these pipes, so there is no port to guard and no /dev/shm to fill.
 """
@@ -10,20 +10,31 @@ from typing import IO, Any
 
 _LENGTH = struct.Struct("<Q")
 
-# An actor writes this first: start-up code such as sitecustomize may have printed before it.
-GREETING = b"keras_rl_parallel actor\n"
+# A child writes this first: start-up code such as sitecustomize may have printed before it.
+GREETING = b"keras_rl_parallel child\n"
+
+
+def encode(message: object) -> bytes:
+    return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
 
 
 def send(pipe: IO[bytes], message: object) -> None:
-    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    send_payload(pipe, encode(message))
+
+
+def send_payload(pipe: IO[bytes], payload: bytes) -> None:
     pipe.write(_LENGTH.pack(len(payload)) + payload)
     pipe.flush()
 
 
 def receive(pipe: IO[bytes]) -> Any:
     """The next message. Raises EOFError once the other side is gone."""
+    return pickle.loads(receive_payload(pipe))
+
+
+def receive_payload(pipe: IO[bytes]) -> bytes:
     (length,) = _LENGTH.unpack(_read(pipe, _LENGTH.size))
-    return pickle.loads(_read(pipe, length))
+    return _read(pipe, length)
 
 
 def take_pipes() -> tuple[IO[bytes], IO[bytes]]:

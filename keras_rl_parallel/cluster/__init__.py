@@ -1,0 +1,1 @@
+"""Internal: runs this package's processes on the nodes of a Ray cluster."""

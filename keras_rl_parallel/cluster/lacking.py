@@ -1,0 +1,25 @@
+"""Tells from a child's failure that its node lacks a package."""
+
+import re
+
+_SIGNS = (
+    r"ModuleNotFoundError: No module named '([\w.]+)'",
+    r"The env's module '([\w.]+)' was not found",
+    r"DependencyNotInstalled: (\w+)",
+)
+_NOT_AN_EXCEPTION = r"hung for|killed by signal|exited with code (?!1 )"
+_OURS = "Install keras_rl_parallel there, as on this machine, since a sweep's trials learn on it."
+_FOR_LEARNING = ("tensorflow", "keras", "tensorboard", "h5py", "tqdm", "matplotlib", "optuna")
+
+
+def lacking_package(node: str | None, failure: str, *, learns: bool = False) -> str | None:
+    """The error's text, if that is the cause. Trying again would not mend it."""
+    lines = failure.strip().splitlines() or [""]
+    # An earlier line may be of an optional import, which the env only logged.
+    found = [name for sign in _SIGNS for name in re.findall(sign, lines[-1])]
+    if node is None or not found or re.search(_NOT_AN_EXCEPTION, lines[0]):
+        return None
+    package = found[0].partition(".")[0]
+    fix = "Install it there, in the Python environment in which `ray start` was run."
+    fix = _OURS if learns and package in _FOR_LEARNING else fix
+    return f"The node {node} lacks the package '{package}'. {fix}\n\n{failure}"

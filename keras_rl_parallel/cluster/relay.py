@@ -1,0 +1,188 @@
+"""The Ray actor that holds a berth on a node, and runs one child there at a time.
+
+The child is the same process as on the calling machine, so a crash or a hang in it costs no Ray
+worker. This module imports only what Ray itself brings: it must start on a node that lacks more.
+"""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import tempfile
+import threading
+import time
+import uuid
+from pathlib import Path
+
+from keras_rl_parallel.cluster.messages import (
+    LOST_SECONDS,
+    Assembly,
+    Call,
+    Deliver,
+    Layout,
+    News,
+    Start,
+)
+from keras_rl_parallel.common.machine import CLOSE_SECONDS
+from keras_rl_parallel.common.shipped import (
+    COPIES_FOLDER,
+    COPIES_VARIABLE,
+    SCRATCH_VARIABLE,
+    copy_under,
+)
+from keras_rl_parallel.processes import channel
+from keras_rl_parallel.processes.child import Ending, Listener
+from keras_rl_parallel.processes.local import Janitor, LocalChild
+
+_ANSWER_SECONDS = 1.0
+_MOST_WAITING_BYTES = 4 << 20
+_MOST_OUTPUT_BYTES = 256 << 10
+# Measuring takes a look at every process, and a run needs it only until its plan is settled.
+_MEASURED_DELIVERIES = 64
+
+
+class _Life:
+    """One child, and what it has said that is not fetched yet."""
+
+    def __init__(self, start: Start, marker: str, log: Path, janitor: Janitor) -> None:
+        self.number = start.life
+        self.deliveries = 0
+        self._changed = threading.Condition()
+        self._payloads: list[bytes] = []
+        self._exit_code: int | None = None
+        self._is_told = self._is_unwanted = self._is_replaced = False
+        self._log, self._read_bytes = log, 0
+        log.write_bytes(b"")
+        listener = Listener(self._hear, self._note_end)
+        self.child = LocalChild(start.launch, listener, log, f"{marker}/{start.life}/", janitor)
+
+    def news(self) -> News:
+        with self._changed:
+            self._changed.wait_for(self._has_news, _ANSWER_SECONDS)
+            payloads, self._payloads, code = self._payloads, [], self._exit_code
+            self._is_told = code is not None
+            self._changed.notify_all()
+        is_measured = payloads and self.deliveries <= _MEASURED_DELIVERIES
+        usage = (self.child.cpu_seconds(), self.child.memory()) if is_measured else None
+        return News(self.number, payloads, self._new_output(), usage, code)
+
+    def end(self, seconds: float = 0.0) -> None:
+        with self._changed:
+            self._is_unwanted = True
+            self._changed.notify_all()
+        if not self.child.is_cleared:
+            self.child.clear(seconds)
+
+    def give_way(self) -> None:
+        """Let whoever waits for its news turn to its successor."""
+        with self._changed:
+            self._is_replaced = True
+            self._changed.notify_all()
+
+    def _has_news(self) -> bool:
+        has_ended = self._exit_code is not None and not self._is_told
+        return bool(self._payloads) or has_ended or self._is_replaced
+
+    def _has_space(self) -> bool:
+        return self._is_unwanted or sum(map(len, self._payloads)) < _MOST_WAITING_BYTES
+
+    def _hear(self, payload: bytes) -> None:
+        with self._changed:
+            self._payloads.append(payload)
+            self._changed.notify_all()
+            self._changed.wait_for(self._has_space)  # The child goes at the network's pace.
+
+    def _note_end(self, ending: Ending) -> None:
+        with self._changed:
+            self._exit_code = ending.code
+            self._changed.notify_all()
+
+    def _new_output(self) -> bytes:
+        with contextlib.suppress(OSError):
+            if (size := self._log.stat().st_size) > self._read_bytes:
+                with self._log.open("rb") as file:
+                    file.seek(max(self._read_bytes, size - _MOST_OUTPUT_BYTES))
+                    output, self._read_bytes = file.read(), file.tell()
+                return output
+        return b""
+
+
+class Relay:
+    """Ray calls `carry_out` and `fetch` from two threads, one call of each at a time."""
+
+    def __init__(self, layout: Layout, has_gpus: bool) -> None:
+        copies = Path(__file__).parents[2] / COPIES_FOLDER
+        folder = copy_under(copies, Path(layout.folder))
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = str(folder)
+        self._import_path = tuple(str(copy_under(copies, Path(p))) for p in layout.import_path)
+        self._scratch = Path(tempfile.mkdtemp(prefix="krp-"))
+        self._overrides = {COPIES_VARIABLE: str(copies), SCRATCH_VARIABLE: str(self._scratch)}
+        self._overrides |= {} if has_gpus else {"CUDA_VISIBLE_DEVICES": "-1"}
+        self._marker = uuid.uuid4().hex
+        self._janitor = Janitor(self._marker, is_orphan=True)
+        self._life: _Life | None = None
+        self._has_started = threading.Event()
+        self._asked_at = time.monotonic()
+        threading.Thread(target=self._end_if_abandoned, daemon=True).start()
+
+    def node_id(self) -> str:
+        import ray
+
+        self._asked_at = time.monotonic()
+        return ray.get_runtime_context().get_node_id()
+
+    def carry_out(
+        self, steps: list[Start | Deliver | Call], keys: list[int], *shared: bytes
+    ) -> None:
+        """Ray has fetched `shared`, the parts with those keys, from its object store."""
+        parts = dict(zip(keys, shared, strict=True))
+        for step in steps:
+            if isinstance(step, Start):
+                self._start(step)
+                continue
+            assert self._life is not None
+            if isinstance(step, Deliver):
+                whole = Assembly(step.payload, {key: parts[key] for key in step.keys})
+                self._life.deliveries += 1
+                self._life.child.send(channel.encode(whole) if step.keys else step.payload)
+            elif step.name == "clear":
+                self._life.end(**step.options)
+            else:
+                getattr(self._life.child, step.name)(**step.options)
+
+    def fetch(self) -> News | None:
+        self._asked_at = time.monotonic()
+        self._has_started.wait(_ANSWER_SECONDS)
+        return self._life.news() if self._life else None
+
+    def close(self, seconds: float) -> None:
+        """Give the child so long to close its envs."""
+        if life := self._life:
+            life.child.dismiss()
+            life.child.wait(seconds)
+            life.end()
+        self._janitor.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _start(self, start: Start) -> None:
+        launch = dataclasses.replace(
+            start.launch,
+            overrides=self._overrides | start.launch.overrides,
+            import_path=self._import_path,
+            folder=self._folder,
+        )
+        if last := self._life:
+            last.end()
+        log = self._scratch / f"{start.life % 2}.log"  # The last one's may still be being read.
+        self._life = _Life(start._replace(launch=launch), self._marker, log, self._janitor)
+        self._has_started.set()
+        if last:
+            last.give_way()
+
+    def _end_if_abandoned(self) -> None:
+        """Its successor has the same env indices, so it must not linger behind a broken link."""
+        while time.monotonic() - self._asked_at < LOST_SECONDS:
+            time.sleep(1)
+        self.close(CLOSE_SECONDS)
+        os._exit(1)

@@ -1,0 +1,1 @@
+"""Internal: this package's own processes: how they are started, spoken to and ended."""

@@ -1,0 +1,201 @@
+"""Children on this machine."""
+
+import contextlib
+import itertools
+import math
+import os
+import platform
+import queue
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Collection
+from pathlib import Path
+from typing import IO
+
+from keras_rl_parallel.common import machine
+from keras_rl_parallel.processes import channel, family
+from keras_rl_parallel.processes.child import LOG_TAIL_BYTES, Child, Listener, Node, Site
+from keras_rl_parallel.processes.launch import Launch, python_command
+
+
+class Janitor:
+    """A tiny process that ends children and their descendants if this process is killed."""
+
+    def __init__(self, marker: str, *, is_orphan: bool = False) -> None:
+        self._process = subprocess.Popen(
+            python_command("processes.family", "orphan_janitor" if is_orphan else "janitor"),
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self.tell(marker)
+
+    def tell(self, line: object) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError, ValueError):
+            self._process.stdin.write(f"{line}\n".encode())
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+
+class LocalChild(Child):
+    """Threads do the reading and writing. A message that is `bytes` is taken as pickled."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        listener: Listener,
+        log: Path | None,
+        marker: str,
+        janitor: Janitor | None = None,
+    ) -> None:
+        super().__init__(listener)
+        self._log: IO[bytes] = log.open("a+b") if log else tempfile.TemporaryFile()  # noqa: SIM115
+        self._log_start = self._log.seek(0, os.SEEK_END)
+        self.is_cleared = False
+        self._awaited_since = 0.0
+        self._variable, self._marker, self._janitor = launch.marker_variable, marker, janitor
+        self._process = subprocess.Popen(
+            python_command(launch.module, "main", launch.import_path),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            cwd=launch.folder,
+            env={**launch.defaults, **os.environ, **launch.overrides, self._variable: marker},
+            start_new_session=True,  # Ctrl-C is for the parent to handle.
+        )
+        self.pid = self._process.pid
+        if janitor:
+            janitor.tell(self.pid)
+        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._threads = [
+            threading.Thread(target=job, name=f"krp-child-{self.pid}", daemon=True)
+            for job in (self._write, self._read, self._watch)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def send(self, message: object) -> None:
+        self._outbox.put(message)
+
+    def flush(self) -> None:
+        self._outbox.put(reached := threading.Event())
+        while not reached.wait(0.1) and self._threads[0].is_alive():
+            pass
+
+    def dismiss(self) -> None:
+        self._outbox.put(None)
+
+    def kill(self, *, show_stack: bool = False) -> None:
+        if show_stack and hasattr(signal, "SIGUSR2"):
+            self._process.send_signal(signal.SIGUSR2)
+            time.sleep(0.05)  # For it to write its stack to the log.
+        self._process.kill()
+
+    def clear(self, seconds: float = 0.0) -> None:
+        self._process.kill()
+        family.await_family(self._variable, self._marker, seconds, [self.pid])
+        self.release()
+
+    def release(self) -> None:
+        """The end of `clear`, for a caller that has killed the descendants of many at once."""
+        self.is_cleared = True
+        self.dismiss()
+        self._process.kill()
+        if self._janitor:
+            self._janitor.tell(-self.pid)
+        for thread in self._threads:
+            thread.join(timeout=1)
+        self._log.close()
+
+    def cpu_seconds(self) -> float:
+        return machine.tree_cpu_seconds(self.pid)
+
+    def memory(self) -> int:
+        return machine.tree_memory(self.pid)
+
+    def _write(self) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError), self._process.stdin as pipe:
+            while (message := self._outbox.get()) is not None:
+                if isinstance(message, threading.Event):
+                    message.set()
+                elif isinstance(message, bytes):
+                    channel.send_payload(pipe, message)
+                else:
+                    channel.send(pipe, message)
+
+    def _read(self) -> None:
+        assert self._process.stdout is not None
+        with contextlib.suppress(EOFError, OSError), self._process.stdout as pipe:
+            channel.await_greeting(pipe)
+            while True:
+                payload = channel.receive_payload(pipe)
+                self._awaited_since = math.inf
+                try:
+                    self._listener.on_payload(payload)
+                finally:
+                    self._awaited_since = time.monotonic()
+
+    def _watch(self) -> None:
+        """The pipe alone would not show its end while a forked descendant holds that open."""
+        code, reader = self._process.wait(), self._threads[1]
+        reader.join(timeout=1)
+        while reader.is_alive() and time.monotonic() - self._awaited_since < 1:
+            reader.join(timeout=0.1)  # A slow listener must still get the last messages.
+        output = b""
+        with contextlib.suppress(ValueError, OSError):  # The log may have been closed meanwhile.
+            end = self._log.seek(0, os.SEEK_END)
+            self._log.seek(max(self._log_start, end - LOG_TAIL_BYTES))
+            output = self._log.read()
+        self._end(code, output)
+
+
+class ThisMachine(Site):
+    """It always has room, as the system shares out the cores."""
+
+    def __init__(self, marker: str, *, has_janitor: bool) -> None:
+        """A janitor gives children only seconds after this process's death."""
+        self._marker = marker
+        self._has_janitor = has_janitor
+        self._janitor: Janitor | None = None
+        self._lives = itertools.count()
+        self._variable = family.MARKER
+        self._children: weakref.WeakSet[LocalChild] = weakref.WeakSet()
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [Node(platform.node(), machine.usable_cores(), 0, machine.free_memory())]
+
+    def has_room(self, place: int) -> bool:
+        return True
+
+    def start(self, place: int, launch: Launch, listener: Listener, log: Path | None) -> LocalChild:
+        if self._has_janitor and not self._janitor:
+            self._janitor = Janitor(self._marker)
+        marker, self._variable = f"{self._marker}/{next(self._lives)}/", launch.marker_variable
+        self._children.add(child := LocalChild(launch, listener, log, marker, self._janitor))
+        return child
+
+    def keep_only(self, places: Collection[int]) -> None:
+        """Nothing is set aside here."""
+
+    def look(self) -> None:
+        """A child's own end tells all that can go wrong here."""
+
+    def close(self) -> None:
+        if children := [child for child in self._children if not child.is_cleared]:
+            family.kill_family(self._marker, [child.pid for child in children], self._variable)
+        for child in children:
+            child.release()
+        if self._janitor:
+            self._janitor.close()
+            self._janitor = None
