@@ -1,5 +1,6 @@
 """One row of slow.py. It times a window once every env is running."""
 
+import functools
 import time
 
 import rows
@@ -14,15 +15,18 @@ class Window:
         self._start: tuple[float, int] | None = None
 
     def is_over(self, steps: int) -> bool:
-        self._start = self._start or (time.monotonic(), steps)
+        if self._start is None:
+            self._start = time.monotonic(), steps
+            print("timing", flush=True)
         seconds = time.monotonic() - self._start[0]
         if seconds >= WINDOW_SECONDS:
             rate = round((steps - self._start[1]) / seconds, 1)
             rows.report({"steps_per_second": rate, "megabytes": summed_pss_megabytes()})
+            print("timed", flush=True)
         return seconds >= WINDOW_SECONDS
 
 
-def ours(envs: int) -> None:
+def ours(envs: int, cluster: str | None = None) -> None:
     import keras_rl_parallel as krp
 
     window, seen = Window(), set()
@@ -44,7 +48,7 @@ def ours(envs: int) -> None:
         n_step=1,
     )
     stop = krp.callbacks.StopOn(is_over, 1)
-    agent.fit(100_000, actors=envs, eval_every=None, callbacks=[stop], verbose=0)
+    agent.fit(100_000, actors=envs, eval_every=None, cluster=cluster, callbacks=[stop], verbose=0)
 
 
 def peer(envs: int) -> None:
@@ -72,4 +76,5 @@ def peer(envs: int) -> None:
 
 if __name__ == "__main__":
     given = rows.inputs()
-    {"ours": ours, "stable_baselines3": peer}[given["library"]](given["envs"])
+    over_ray = functools.partial(ours, cluster="auto")
+    {"ours": ours, "ray": over_ray, "stable_baselines3": peer}[given["library"]](given["envs"])
