@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from keras_rl_parallel.agents.d3qn import D3QN, D3QNConfig
     from keras_rl_parallel.agents.ddpg import DDPG, DDPGConfig
     from keras_rl_parallel.agents.loading import load
+    from keras_rl_parallel.agents.play import Video
     from keras_rl_parallel.agents.sac import SAC, SACConfig
     from keras_rl_parallel.agents.td3 import TD3, TD3Config
     from keras_rl_parallel.sweeps.result import SweepResult
@@ -35,6 +36,7 @@ __all__ = [
     "SACConfig",
     "SweepResult",
     "TD3Config",
+    "Video",
     "__version__",
     "callbacks",
     "load",
@@ -53,6 +55,7 @@ _HOMES = {
     "TD3Config": "agents.td3",
     "Evaluation": "training.results",
     "History": "training.results",
+    "Video": "agents.play",
     "load": "agents.loading",
     "SweepResult": "sweeps.result",
     "sweep": "sweeps.start",

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 import toy_envs
 
 import keras_rl_parallel as krp
@@ -108,6 +110,27 @@ def tensorboard_on(folder):
             yield next(filter(None, found))[0]
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def chromium(width=1400, height=900):
+    """It can reach only loopback."""
+    if not (shutil.which("chromium") and shutil.which("chromedriver")):
+        pytest.skip("needs chromium and chromedriver")
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    flags += ["--disable-background-networking", "--disable-component-update"]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    flags += [f"--window-size={width},{height}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    for flag in flags:
+        options.add_argument(flag)
+    with webdriver.Chrome(
+        options, webdriver.ChromeService(shutil.which("chromedriver"))
+    ) as browser:
+        yield browser
 
 
 def names_in(folder="."):

@@ -39,6 +39,7 @@ def test_tensorboards_own_reader_finds_every_curve(finished):
         *("evaluation/return", "evaluation/return_std", "evaluation/length"),
         *("policy/epsilon", "policy/lag", "replay/size", "faults/restarts"),
         *(f"busy/{part}" for part in history.busy),
+        *("actions/share_0", "actions/share_1"),
         *("speed/steps_per_second", "speed/updates_per_second"),
         *("actors/0/steps_per_second", "actors/1/steps_per_second"),
     }

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import numpy as np
@@ -52,6 +53,16 @@ def test_n_step_returns_worked_by_hand():
     assert found[3] == (3, 4, 0.5, 4)  # The cut bootstraps from the true last observation.
     assert found[10][1:3] == (8 + 0.5 * 16, 0)
     assert found[11][1:3] == (16, 0)
+
+
+def test_an_envs_own_discounts_multiply_gamma_and_survive_a_checkpoint():
+    storage, copy = (Storage(NUMBER, 32, n_step=2, gamma=0.5) for _ in range(2))
+    storage.add(chunk_of((0, False, [1, 2], [1], OPEN)))
+    chunk = chunk_of((0, True, [2, 3, 4, 5], [2, 4, 8], CUT))
+    storage.add(dataclasses.replace(chunk, discounts=np.float32([0.5, 0, 1])))
+    copy.import_rows(0, storage.written, [storage.export_rows(np.arange(storage.written))])
+    for found in map(contents, (storage, copy)):
+        assert [found[step][1:3] for step in (1, 2, 3, 4)] == [(2, 0.125), (3, 0), (4, 0), (8, 0.5)]
 
 
 def test_steps_sent_one_at_a_time_store_each_observation_once():

@@ -10,6 +10,9 @@ from helpers import QUIET, run_python, small_agent, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.common import machine
+from keras_rl_parallel.learner import engine
+from keras_rl_parallel.learner.runtime import tf
 from keras_rl_parallel.training.time_split import PARTS, Situation, account
 
 
@@ -51,6 +54,25 @@ def test_more_actors_are_advised_only_where_they_can_help(actors, busy_share, wo
     situation = Situation(actors, 4, busy_share, 1e-3, False, True)
     lines = account({"env": 0.9, "update": 0.1}, situation)
     assert len(lines) == 2 and words in lines[1]
+
+
+@pytest.mark.parametrize(
+    ("flag", "settings", "is_advised"),
+    [
+        ("avx512_bf16", {"hidden": (256, 256)}, True),
+        ("avx512_bf16", {"hidden": (256, 256), "mixed_precision": True}, False),
+        ("avx512_bf16", {"hidden": (64, 64)}, False),
+        ("avx512f", {"hidden": (256, 256)}, False),
+    ],
+)
+def test_bfloat16_is_advised_for_a_wide_network_on_a_processor_that_has_it(
+    flag, settings, is_advised, monkeypatch
+):
+    cpuinfo = write("cpuinfo", f"flags : fpu {flag} sse")
+    monkeypatch.setattr(engine, "has_bfloat16", lambda: machine.has_bfloat16(cpuinfo))
+    agent = krp.D3QN("CartPole-v1", strategy=tf.distribute.MirroredStrategy(["CPU:0"]), **settings)
+    situation = Situation(1, 4, 1, 1e-5, False, True, agent._prepare()[0].engine.may_gain_by_half)
+    assert ("mixed_precision" in account({"env": 0.1, "update": 0.9}, situation)[-1]) == is_advised
 
 
 @pytest.mark.slow

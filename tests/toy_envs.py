@@ -234,3 +234,18 @@ class Claiming(Recall):
 
     def close(self):
         self.lock.unlink()
+
+
+class Drawn(Match):
+    """Its picture is as red as the episode is old."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, render_mode=None, length=5):
+        super().__init__(length)
+        self.render_mode = render_mode
+        self.picture = np.zeros((31, 45, 3), np.uint8)
+
+    def render(self):
+        self.picture[..., 0] = 40 * self.t % 256
+        return self.picture if self.render_mode == "rgb_array" else None

@@ -78,6 +78,7 @@ class Collector:
         noise, masks = self._noise_of(width), {}
         actions: list[Any] = []
         rewards: list[float] = []
+        discounts: list[float] = []
         ends: list[_SegmentEnd] = []
         episodes: list[Episode] = []
         step_seconds = 0.0
@@ -112,6 +113,8 @@ class Collector:
                             )
                         )
                 step_seconds += time.perf_counter() - started
+                if envs[0].gives_discounts:
+                    discounts += [env.raw.discount for env in envs]
                 if should_send(bool(idle)):
                     break
         except EnvError as raised:
@@ -133,6 +136,9 @@ class Collector:
                 ends.append(_SegmentEnd(column, turns - 1, OPEN, slot.observation, blocked))
         taken = np.array(actions, self._actions.stored_dtype)
         chunk = _pack(observations[:turns], taken, rewards, ends, slots, continues)
+        if min(discounts, default=1) < 1:
+            by_turn = np.array(discounts, np.float32).reshape(turns, width)
+            chunk = dataclasses.replace(chunk, discounts=_env_by_env(by_turn))
         if masks or any(end.blocked is not None for end in ends):
             chunk = _with_masks(chunk, masks, ends, (turns, width, self._actions.mask_size))
         return Collected(chunk, tuple(episodes), step_seconds, error)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from keras_rl_parallel.actors.film import Film
 from keras_rl_parallel.actors.info import pack_info
 from keras_rl_parallel.actors.messages import EvaluatedEpisode, EvaluationJob
 from keras_rl_parallel.common.randomness import GlobalRandomStream, seed_globals
@@ -17,7 +18,8 @@ _Turn = tuple[int, tuple[EvaluatedEpisode, ...]]  # Steps taken, and the episode
 class Evaluator:
     """A queue of jobs. Its randomness is its own, so it never changes what training draws."""
 
-    def __init__(self) -> None:
+    def __init__(self, filmed_seed: int | None) -> None:
+        self._filmed_seed = filmed_seed
         self.jobs: collections.deque[EvaluationJob] = collections.deque()
         self.seconds = 0.0  # Spent playing.
         self._playing: Iterator[_Turn] | None = None
@@ -38,7 +40,7 @@ class Evaluator:
 
     def _advance(self, envs: Sequence[CheckedEnv], steps: float, deadline: float) -> _Turn:
         if self._playing is None:
-            self._playing = _play(self.jobs[0], envs)
+            self._playing = _play(self.jobs[0], envs, self._filmed_seed)
         total = 0
         with self._globals:
             for taken, ended in self._playing:
@@ -50,7 +52,9 @@ class Evaluator:
         return total, ()
 
 
-def _play(job: EvaluationJob, envs: Sequence[CheckedEnv]) -> Iterator[_Turn]:
+def _play(
+    job: EvaluationJob, envs: Sequence[CheckedEnv], filmed_seed: int | None
+) -> Iterator[_Turn]:
     forward = job.policy.compile()
     rng = np.random.default_rng(job.seeds)
     spec = envs[0].spaces.observation
@@ -58,12 +62,16 @@ def _play(job: EvaluationJob, envs: Sequence[CheckedEnv]) -> Iterator[_Turn]:
     noise = np.zeros((len(envs), *envs[0].spaces.action.stored_shape))
     waiting = collections.deque(job.seeds)
     playing: dict[int, int] = {}  # From an env's column to its episode's seed.
+    films: dict[int, Film] = {}
     while waiting or playing:
         for column, env in enumerate(envs):
             if waiting and column not in playing:
                 playing[column] = seed = waiting.popleft()
                 seed_globals(seed)
                 observations[column], noise[column] = env.reset(seed), 0
+                films |= {column: Film(env.raw)} if seed == filmed_seed else {}
+        for column, film in films.items():
+            film.shoot(envs[column].episode_length)
         actions = job.exploration.choose(forward(observations), rng, blocked_of(envs), noise)
         taken, ended = len(playing), []
         for column in list(playing):
@@ -73,5 +81,6 @@ def _play(job: EvaluationJob, envs: Sequence[CheckedEnv]) -> Iterator[_Turn]:
             if over or env.episode_length >= job.cap:
                 seed = playing.pop(column)
                 outcome = env.episode_return, env.episode_length, not over, pack_info(info)
-                ended.append(EvaluatedEpisode(job.evaluation, seed, *outcome))
+                clip = films.pop(column).finish() if column in films else None
+                ended.append(EvaluatedEpisode(job.evaluation, seed, *outcome, clip))
         yield taken, tuple(ended)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from keras_rl_parallel.actors.exploration import EpsilonGreedy, Exploration
+from keras_rl_parallel.actors.film import Clip
 from keras_rl_parallel.actors.policy import Policy
 from keras_rl_parallel.envs.source import EnvSource
 from keras_rl_parallel.envs.spaces import Spaces
@@ -32,6 +33,7 @@ class Setup:
     script: bytes | None = None  # A loop to run in place of stepping `env`.
     episodes: int | None = None  # What is left of the script's share.
     is_remote: bool = False
+    filmed_seed: int | None = None  # Of the evaluation episode that gets a clip.
 
     @property
     def pulse_seconds(self) -> float:
@@ -110,6 +112,7 @@ class EvaluatedEpisode(NamedTuple):
     length: int
     capped: bool
     pickled_info: dict[str, bytes] | None = None
+    clip: Clip | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -40,7 +40,7 @@ class Worker:
         rng = np.random.default_rng([*setup.entropy, setup.actor, setup.life])
         self._globals = GlobalRandomStream(draw_seed(rng))
         self._collector = Collector(setup.spaces, rng, seed_every_episode=setup.reproducible)
-        self._evaluator = Evaluator()
+        self._evaluator = Evaluator(setup.filmed_seed)
         self._forward: Callable[[Array], Array] | None = None
         self._evaluation_indices: tuple[int, ...] = ()
         self._evaluation_envs: list[CheckedEnv] = []
@@ -89,6 +89,7 @@ class Worker:
 
     def _make(self, source: EnvSource, index: int) -> CheckedEnv:
         self._announce("starting")
+        source = source if self._setup.filmed_seed is None else source.rendering()
         env = source.make(index, limit=self._setup.max_episode_steps, place=self._place)
         self._announce("busy")
         if not env.spaces.fits(self._setup.spaces):
@@ -97,7 +98,7 @@ class Worker:
                 f"The env in {self._place} has {env.spaces}, but the agent has "
                 f"{self._setup.spaces}. Every copy needs the same spaces."
             )
-        if any(env.raw is other.raw for other in self._envs):
+        if any(env.given is other.given for other in self._envs):
             raise EnvError(
                 f"{source.name} returned the same env twice. Make a new one in each call, "
                 "or pass `envs_per_actor=1`."

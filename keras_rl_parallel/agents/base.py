@@ -5,14 +5,17 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from keras_rl_parallel.agents.core import AgentCore, Config
+from keras_rl_parallel.agents.export import export_policy
+from keras_rl_parallel.agents.play import PlayOptions, Video, play
 from keras_rl_parallel.agents.predict import choose_actions
+from keras_rl_parallel.agents.py_policy import py_policy
 from keras_rl_parallel.callbacks import Callback
 from keras_rl_parallel.common.errors import DivergenceError, RunError
-from keras_rl_parallel.common.settings import PATH
+from keras_rl_parallel.common.markup import facts, tag
+from keras_rl_parallel.common.settings import as_path
 from keras_rl_parallel.learner.devices import outside_any_scope
 from keras_rl_parallel.learner.runtime import keras
 from keras_rl_parallel.learner.weights import Snapshot
@@ -26,14 +29,21 @@ Auto = Literal["auto"]
 
 
 class Agent(AgentCore[Config]):
-    """Attributes:
-    config: The settings.
-    stop_training: Set it to True in a callback to end the run cleanly.
+    """Every agent has these.
+
+    Attributes:
+        config: The settings.
+        stop_training: Set it to True in a callback to end the run cleanly. The updates that are
+            owed and the last evaluation still run.
     """
 
     @property
     def model(self) -> keras.Model:
-        """The Keras model with the latest weights. A `fit` starts from whatever it holds."""
+        """The Keras model with the latest weights, from raw observations to Q-values or actions.
+
+        Weights that you set before a `fit` or in `on_train_begin` are trained on; those set in
+        later hooks are not.
+        """
         self._show_latest()
         return self._live_model.model
 
@@ -57,10 +67,10 @@ class Agent(AgentCore[Config]):
         tensorboard: bool = True,
         keep_best: int = 3,
         cluster: str | None = None,
-        callbacks: Iterable[Callback] | None = (),
+        callbacks: Iterable[Callback | keras.callbacks.Callback] | None = (),
         verbose: int = 1,
     ) -> History:
-        """Train until either budget is spent. Calling again trains on.
+        """Train until either budget is spent. Calling again trains on. Returns a `History`.
 
         Args:
             steps: Env steps for this call, over all actors.
@@ -69,7 +79,8 @@ class Agent(AgentCore[Config]):
             envs_per_actor: Envs that one actor steps with one batched forward pass.
             mode: With "sync", the same seed and settings give the same weights on one machine.
             send_every: Steps that an actor gathers before sending.
-            run_dir: The run's folder. "auto" is a new one under runs/; None writes nothing.
+            run_dir: The run's folder. "auto" is a new one under runs/; None writes nothing,
+                and keeps the best weights in memory.
             resume: Go on with the run in `run_dir`, or start it. The budget is then the run's
                 total, so the same script can be rerun until it returns at once.
             checkpoint_every: Seconds between checkpoints; None for none.
@@ -81,7 +92,8 @@ class Agent(AgentCore[Config]):
             tensorboard: Whether to write TensorBoard logs to the run folder.
             keep_best: How many of the best models to keep.
             cluster: The address of a running Ray cluster, or "auto", whose nodes run the actors.
-            callbacks: Instances of `keras_rl_parallel.callbacks.Callback`.
+            callbacks: Those of `krp.callbacks`, or Keras's own, for which an episode is an epoch.
+                A `BestModels` or `TensorBoard` replaces the default one.
             verbose: 0 is silent, 1 shows a progress bar, 2 prints plain lines.
         """
         given = locals()
@@ -131,7 +143,7 @@ class Agent(AgentCore[Config]):
         step_timeout: float | Auto = "auto",
         verbose: int = 1,
     ) -> Evaluation:
-        """Play episodes with the latest weights, without learning.
+        """Play episodes with the latest weights, without learning. Returns an `Evaluation`.
 
         Args:
             episodes: How many.
@@ -158,7 +170,10 @@ class Agent(AgentCore[Config]):
         return self._evaluate_on(env, options)
 
     def restore_best(self) -> Self:
-        """Go back to the run's best weights, with their critics, targets and statistics."""
+        """Go back to the run's best weights, with their critics, targets and statistics.
+
+        Returns the agent.
+        """
         if not self._state.ranking.candidates:
             raise RunError(
                 "There is no best model to restore. Call `fit` with `keep_best` above 0."
@@ -174,7 +189,61 @@ class Agent(AgentCore[Config]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the latest model as .keras or .h5, or only its weights as .weights.h5."""
-        file = Path(PATH.check("path", path)).expanduser()
+        file = as_path(path)
         self._show_latest()
         latest = Snapshot(self._shown_weights(), self.history.updates)
         self._save_candidate(Candidate(latest, self.history.steps, "last"), file)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the latest model for another runtime, with normalization and scaling inside.
+
+        Args:
+            path: A .tflite file for LiteRT, an .onnx file, or a folder for a SavedModel.
+        """
+        export_policy(self.model, self._spaces, as_path(path))
+
+    def play(
+        self,
+        path: str | os.PathLike[str] = "play.gif",
+        episodes: int = 1,
+        *,
+        seed: int | None = None,
+        deterministic: bool = True,
+        max_episode_steps: int | None = None,
+        fps: float | Auto = "auto",
+    ) -> Video:
+        """Film episodes with the latest weights, in this process and with no display.
+
+        Returns a `Video`.
+
+        Args:
+            path: A .gif or .mp4 file.
+            episodes: Episodes to film, one after the other.
+            seed: Episode i is reset with `seed + i`. By default the seeds are fresh.
+            deterministic: Whether to act greedily.
+            max_episode_steps: Cut episodes after this many steps, in place of the env's limit.
+            fps: Steps shown in a second. Auto is the env's `render_fps`, or else 30.
+        """
+        given = locals()
+        options = PlayOptions(**{name: given[name] for name in PlayOptions.names()})
+        source = self._require_env("play").source
+        if self._state.single_env_actors is not None and self._state.has_live_envs:
+            raise RuntimeError(
+                "This run has a single env, and `play` would need a second. Call it after `fit`, "
+                "or pass `krp.callbacks.TensorBoard(clips=True)` to film the evaluations."
+            )
+        exploration = self._acting(options.deterministic)
+        return play(source, self._live_model.forward, exploration, as_path(path), options)
+
+    def as_py_policy(self) -> Any:
+        """A greedy `PyPolicy` of TF-Agents, which always acts with the latest weights."""
+        return py_policy(self.predict, self._spaces)
+
+    def __repr__(self) -> str:
+        env = f" on {self._env.source.name}" if self._env else ""
+        return f"<{type(self).__name__}{env}, seed {self.seed}, {self.history.steps:,} steps>"
+
+    def _repr_html_(self) -> str:
+        spaces = {"Observations": self._spaces.observation, "Actions": self._spaces.action}
+        settings = tag("details", tag("summary", "Settings"), facts(self.config.as_dict()))
+        return tag("div", tag("b", repr(self)[1:-1]), facts(spaces), settings)

@@ -50,6 +50,10 @@ PRECISION = Rule("True, False, 'float16' or 'bfloat16'", _precision)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AgentConfig(Settings):
+    """An agent keeps its settings as `config`: a frozen `krp.D3QNConfig`, `krp.DDPGConfig`,
+    `krp.TD3Config` or `krp.SACConfig`. Some defaults follow the spaces.
+    """
+
     hidden: tuple[int, ...] = setting(
         (128, 128), SIZES, "Sizes of the default network's hidden layers."
     )

@@ -30,7 +30,7 @@ from keras_rl_parallel.learner.bound import BoundModel
 from keras_rl_parallel.learner.devices import is_in_scope, outside_any_scope, resolve_strategy
 from keras_rl_parallel.learner.loop import Learner, Update
 from keras_rl_parallel.learner.network import Network
-from keras_rl_parallel.learner.runtime import keras, tf, want_every_core
+from keras_rl_parallel.learner.runtime import check_backend, keras, tf, want_every_core
 from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.replay.buffers import UniformReplay
 from keras_rl_parallel.replay.limiter import Limiter
@@ -68,6 +68,7 @@ class AgentCore(abc.ABC, Generic[Config]):
     def __init__(
         self, env: Any, model: Any, strategy: Any, seed: int | None, settings: Mapping[str, Any]
     ) -> None:
+        check_backend()
         refuse_unknown(settings, self._config_type.names(), self._algorithm, _SETTING_HINTS)
         self.config: Config = self._config_type(**settings)
         if "learning_rate" in settings and not isinstance(self.config.optimizer, str):

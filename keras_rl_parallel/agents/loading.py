@@ -15,7 +15,7 @@ from keras_rl_parallel.agents.config import from_json
 from keras_rl_parallel.agents.live_model import refuse_whole_policy
 from keras_rl_parallel.agents.saving import read_snapshot
 from keras_rl_parallel.common.errors import RunError
-from keras_rl_parallel.common.settings import PATH
+from keras_rl_parallel.common.settings import as_path
 from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.observations import ArraySpec
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
@@ -41,18 +41,22 @@ def load(
     """Make an agent from a saved model or a run folder. No code stored in them is run.
 
     From a model, the agent keeps the settings, the critics and its place in the schedules, and
-    starts with an empty replay and a fresh optimizer. From a folder, it is the run at its last
-    checkpoint, and trains on in that folder; `restore_best` gives its best weights.
+    trains on in a new folder, with an empty replay, a fresh optimizer and targets equal to their
+    networks. From a folder, it is the run at its last checkpoint, or its best model if it has none,
+    and trains on in that folder; `restore_best` gives its best weights.
 
     Args:
         path: A .keras or .h5 file, or a run folder.
         env: The env, in any form that an agent takes. `predict` works without one.
         custom_objects: Classes that the file names, as for `keras.models.load_model`.
-        **settings: Override the stored settings. `seed` and `strategy` are taken too, and so
-            are `model`, `actor` and `critic`, which stand in for layers that cannot be loaded.
+        **settings: Override the stored settings, except those that shaped the network. `seed`
+            and `strategy` are taken too, and so are `model`, `actor` and `critic`, which stand in
+            for layers that cannot be loaded.
     """
-    file = Path(PATH.check("path", path)).expanduser()
+    file = as_path(path)
     folder = RunFolder.at(file) if file.is_dir() else None
+    if folder:
+        folder.read_config()  # It refuses a newer format.
     saved = folder and newest_description(folder)
     if folder:
         file = CheckpointFiles(folder.checkpoints).model if saved else folder.find_best()

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from keras_rl_parallel.actors.film import Clip
+from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.storage.ranking import Candidate, Ranking
 from keras_rl_parallel.storage.run_folder import RunFolder
@@ -50,6 +52,11 @@ class RunView:
     # The latest weights, or during a hook those that played its episode or evaluation.
     weights: Snapshot
     notices: list[str]
+    settings: dict[str, Any]
+    hparams: dict[str, Any]  # Those settings by which runs are compared.
+    has_action_shares: bool = False
+    histograms: Callable[[], dict[str, Array]] = dict
+    clip: Clip | None = None  # Of the latest evaluation.
     stop_reason: str = "stop_training"
     time_account: Callable[[], list[str]] = list  # Where the time goes, and what to change.
 

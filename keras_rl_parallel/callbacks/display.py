@@ -1,7 +1,6 @@
 import collections
 import math
 import statistics
-import sys
 
 from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress, RunView
 from keras_rl_parallel.common.screen import ProgressLine
@@ -24,7 +23,7 @@ class Display(BuiltIn):
         self._first_step = logs["step"]
         self._account_at = self.agent.history.seconds + _SECONDS_TO_ACCOUNT
         self._budget = f"/{logs['step'] + logs['steps']:,}" if logs["steps"] else ""
-        self._line = ProgressLine(bar=self._verbose == 1 and sys.stdout.isatty())
+        self._line = ProgressLine(bar=self._verbose == 1)
         self._line.say(f"Training {self._run.title}")
         self._line.say(f"  learner: {logs['devices']}")
         for notice in self._run.notices:

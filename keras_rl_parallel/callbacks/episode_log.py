@@ -29,7 +29,7 @@ class EpisodeLog(BuiltIn):
         self._file.flush()
 
     def _on_progress(self, progress: Progress) -> None:
-        self._file.flush()
+        self._file.flush(if_cheap=True)
 
     def _flush(self) -> None:
         self._file.flush()

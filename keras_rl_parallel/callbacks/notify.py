@@ -1,22 +1,19 @@
 import contextlib
 import importlib.util
-import io
 import logging
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, cast
-
-import numpy as np
+from typing import cast
 
 from keras_rl_parallel.callbacks.base import BuiltIn, Logs, RunView, SweepView
+from keras_rl_parallel.callbacks.curve import curve_as_png
 from keras_rl_parallel.callbacks.display import closing_lines
 from keras_rl_parallel.common.errors import users_traceback
 
 _INSTALL = 'Install the `notify` extra: pip install "path/to/clone[notify]"'
 _LONGEST_ERROR = 3000
-_CURVE_POINTS = 200
 
 
 class Notification(str):
@@ -59,8 +56,11 @@ class Notify(BuiltIn):
         if isinstance(run, SweepView):
             lines, curve = lines + run.summary(), run.picture()
         else:
-            lines, curve = lines + closing_lines(run, logs), _draw_curve(self.agent.history)
-            if restarts := self.agent.history.restarts:
+            history, lines = self.agent.history, lines + closing_lines(run, logs)
+            curve = (
+                curve_as_png(history) if history.history["step"] or history.evaluations else None
+            )
+            if restarts := history.restarts:
                 lines.append(f"Actors were restarted {restarts:,} times.")
         if error:
             lines += ["", users_traceback(error)[-_LONGEST_ERROR:]]
@@ -110,24 +110,3 @@ def _apprise_muted() -> Iterator[None]:
         yield
     finally:
         logging.disable(earlier)
-
-
-def _draw_curve(history: Any) -> bytes | None:
-    from matplotlib.figure import Figure
-
-    steps, returns = history.history["step"], history.history["episode_return"]
-    if not (steps or history.evaluations):
-        return None
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    if steps:
-        groups = np.array_split(np.array([steps, returns]).T, min(_CURVE_POINTS, len(steps)))
-        axes.plot(*np.array([group.mean(axis=0) for group in groups]).T, ".-", label="training")
-    if history.evaluations:
-        points = [(logs["step"], logs["mean"]) for logs in history.evaluations]
-        axes.plot(*zip(*points, strict=True), "o-", label="evaluation")
-    axes.set(xlabel="env steps", ylabel="return")
-    axes.legend()
-    image = io.BytesIO()
-    figure.savefig(image, format="png")
-    return image.getvalue()

@@ -1,32 +1,67 @@
 import os
 import time
+import warnings
 from pathlib import Path
+from typing import Any
 
 from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
-from keras_rl_parallel.common.settings import PATH
+from keras_rl_parallel.common.markup import tag
+from keras_rl_parallel.common.settings import FLAG, PATH
 from keras_rl_parallel.storage.events import EventFile
 
 _FLUSH_SECONDS = 2
+_HISTOGRAM_SECONDS, _HISTOGRAM_FRACTION = 300, 0.02
+# The Custom Scalars tab: sections of charts, each of the curves whose tags match a pattern.
+_LAYOUT = {
+    "Is it learning?": {
+        "Return: training and evaluation": "^(episode|evaluation)/return$",
+        "Episode length: training and evaluation": "^(episode|evaluation)/length$",
+        "Exploration": "^(policy/(epsilon|noise_std)|learner/temperature)$",
+    },
+    "Is it stable?": {
+        "Loss": "^learner/loss$",
+        "Q-value of the actions taken": "^learner/q$",
+        "Actors restarted": "^faults/restarts$",
+    },
+    "Where does the time go?": {
+        "Steps and updates a second": "^speed/",
+        "Share of the time at work": "^busy/",
+    },
+}
+_SHARES = {"What does it do?": {"Share of each action": "^actions/share_"}}
 
 
 class TensorBoard(BuiltIn):
-    """Writes the run's curves, against env steps.
+    """Writes the run's curves, histograms and settings, against env steps.
 
     Args:
         log_dir: Where to write. By default, `tensorboard/` in the run folder.
+        clips: Whether to film one episode of each evaluation, for the Images tab. The env must
+            render to "rgb_array".
     """
 
-    def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self, log_dir: str | os.PathLike[str] | None = None, *, clips: bool = False
+    ) -> None:
         self.log_dir = PATH.or_(None).check("log_dir", log_dir)
+        self.clips = FLAG.check("clips", clips)
 
     def _check_run(self, *, has_folder: bool, evaluates: bool) -> None:
         if self.log_dir is None and not has_folder:
             raise ValueError("With `run_dir=None`, TensorBoard needs a `log_dir` to write to.")
+        if self.clips and not evaluates:
+            raise ValueError("`clips` are of evaluations, so `eval_every` cannot be None.")
 
     def on_train_begin(self, logs: Logs) -> None:
         own = self._run.folder.tensorboard if self._run.folder else ""
         self._file = EventFile(Path(self.log_dir or own).expanduser().absolute())
         self._file.restart_at(logs["step"] + 1)  # A killed run wrote on after its checkpoint.
+        self._file.layout(_LAYOUT | _SHARES if self._run.has_action_shares else _LAYOUT)
+        self._file.text("settings", _as_table(self._run.settings), logs["step"])
+        self._file.hparams(self._run.hparams)
+        self._histograms_at = time.monotonic(), 0.0, logs["step"]
+        self._has_warned = False
+        self._flushed_at = 0.0
         self._flush()
 
     def on_evaluation_end(self, logs: Logs) -> None:
@@ -36,8 +71,15 @@ class TensorBoard(BuiltIn):
             "evaluation/length": sum(logs["lengths"]) / len(logs["lengths"]),
         }
         self._file.scalars(scalars, logs["step"])
+        if self.clips and (clip := self._run.clip):
+            if clip.gif:
+                self._file.image("evaluation/clip", clip.gif, clip.width, clip.height, logs["step"])
+            elif not self._has_warned:
+                self._has_warned = True
+                warnings.warn(f"Training goes on without clips. {clip.failure}", stacklevel=1)
 
     def on_train_end(self, logs: Logs) -> None:
+        self._write_histograms(logs["step"], 1.0)
         if lines := self._run.time_account():
             self._file.text("bottleneck", "\n\n".join(lines), logs["step"])
         self._flush()
@@ -45,9 +87,25 @@ class TensorBoard(BuiltIn):
     def _on_progress(self, progress: Progress) -> None:
         if progress.scalars:
             self._file.scalars(progress.scalars, progress.step)
+            then, fraction, _ = self._histograms_at
+            is_far = progress.fraction - fraction >= _HISTOGRAM_FRACTION
+            if is_far or time.monotonic() - then >= _HISTOGRAM_SECONDS:
+                self._write_histograms(progress.step, progress.fraction)
         if time.monotonic() - self._flushed_at >= _FLUSH_SECONDS:
-            self._flush()
+            self._file.flush(if_cheap=True)
+            self._flushed_at = time.monotonic()
+
+    def _write_histograms(self, step: int, fraction: float) -> None:
+        if step > self._histograms_at[2]:
+            self._file.histograms(self._run.histograms(), step)
+            self._histograms_at = time.monotonic(), fraction, step
 
     def _flush(self) -> None:
         self._file.flush()
         self._flushed_at = time.monotonic()
+
+
+def _as_table(settings: dict[str, Any]) -> str:
+    """In HTML, within which TensorBoard reads no Markdown."""
+    rows = (tag("tr", tag("td", name), tag("td", value)) for name, value in settings.items())
+    return tag("table", tag("tr", tag("th", "Setting"), tag("th", "Value")), *rows)

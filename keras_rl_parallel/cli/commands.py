@@ -1,4 +1,4 @@
-"""`krp train` and `krp evaluate`: thin layers over the Python API."""
+"""`krp train`: a thin layer over the Python API."""
 
 import argparse
 import collections
@@ -8,13 +8,12 @@ from typing import Any
 
 from keras_rl_parallel.agents.algorithms import ALGORITHMS, default_algorithm
 from keras_rl_parallel.agents.config import from_json
-from keras_rl_parallel.agents.loading import load
 from keras_rl_parallel.callbacks import BestModels
 from keras_rl_parallel.cli.flags import Listing, add_flags, given_flags, parse_value
 from keras_rl_parallel.envs.source import EnvSource
 from keras_rl_parallel.learner.devices import strategy_on
 from keras_rl_parallel.storage.run_folder import MODEL_FORMATS, RunFolder
-from keras_rl_parallel.training.options import EvaluateOptions, FitOptions
+from keras_rl_parallel.training.options import FitOptions
 
 _DEFAULT_STEPS = 100_000
 ENV_HELP = "A Gymnasium id, module:Id-v0, or file.py:ClassOrFunction."
@@ -43,21 +42,6 @@ def add_train(commands: Any) -> None:
     add_flags(parser, "the run", dataclasses.fields(FitOptions))
     add_agent_flags(parser)
     parser.set_defaults(run=_train, parser=parser)
-
-
-def add_evaluate(commands: Any) -> None:
-    parser = commands.add_parser(
-        "evaluate",
-        help="Score a saved model.",
-        description="Score a saved model on fresh episodes.",
-        usage="krp evaluate MODEL --env ENV [options]",
-    )
-    parser.add_argument(
-        "model", metavar="MODEL", help="A .keras or .h5 file, or a run folder for its best."
-    )
-    parser.add_argument("--env", required=True, metavar="ENV", help=ENV_HELP)
-    add_flags(parser, "the evaluation", dataclasses.fields(EvaluateOptions))
-    parser.set_defaults(run=_evaluate, parser=parser)
 
 
 def add_agent_flags(parser: argparse.ArgumentParser, *, chooses_algorithm: bool = True) -> None:
@@ -115,12 +99,3 @@ def _train(arguments: argparse.Namespace) -> None:
     agent = algorithm(env, strategy=strategy, seed=arguments.seed, **settings)
     best = [BestModels(options.keep_best, format or "keras")] if options.keep_best else []
     agent.fit(**given, eval_env=arguments.eval_env, callbacks=best)
-
-
-def _evaluate(arguments: argparse.Namespace) -> None:
-    options = EvaluateOptions(**given_flags(arguments, EvaluateOptions))
-    folder = RunFolder.at(arguments.model)
-    model = folder.find_best() if folder.path.is_dir() else arguments.model
-    result = load(model, arguments.env).evaluate(**options.as_dict())
-    if not options.verbose:
-        print(result.mean)

@@ -1,4 +1,12 @@
-"""The entry point of `krp`: it runs a command, and turns errors into messages and exit codes."""
+"""The entry point of `krp`: it runs a command, and turns errors into messages and exit codes.
+
+`krp` is also `python -m keras_rl_parallel`. Beside those below, a command takes the arguments of
+its method or function, and `train` and `doctor` the settings, with hyphens: `--hidden 64 64`,
+`--no-dueling`, `--eval-every none`. `evaluate --verbose 0` prints only the mean.
+
+The exit code is 2 for a bad argument, 1 for a failed run and 130 after Ctrl-C. Set
+`KRP_TRACEBACK=1` for the full traceback.
+"""
 
 import os
 import sys
@@ -7,9 +15,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_rl_parallel.cli.commands import add_evaluate, add_train
+from keras_rl_parallel.cli.commands import add_train
 from keras_rl_parallel.cli.doctor import add_doctor
 from keras_rl_parallel.cli.flags import Parser
+from keras_rl_parallel.cli.models import add_evaluate, add_export, add_play
 from keras_rl_parallel.cli.status import add_status_and_stop
 from keras_rl_parallel.cli.sweep import add_sweep
 from keras_rl_parallel.common.errors import DivergenceError, EnvError, RunError
@@ -26,16 +35,22 @@ _EXPLAINED = (
 )
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def new_parser() -> Parser:
     parser = Parser(prog="krp", description="Fast, parallel reinforcement learning for Keras.")
     parser.add_argument("--version", action="version", version=f"krp {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     add_train(commands)
     add_evaluate(commands)
+    add_play(commands)
+    add_export(commands)
     add_sweep(commands)
     add_status_and_stop(commands)
     add_doctor(commands)
-    arguments, unknown = parser.parse_known_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments, unknown = new_parser().parse_known_args(argv)
     if unknown:
         arguments.parser.refuse(unknown)
 

@@ -26,7 +26,7 @@ def add_status_and_stop(commands: Any) -> None:
         ("stop", _stop, "Make a run or a sweep checkpoint and end, and wait until it has."),
     ]:
         parser = commands.add_parser(name, help=help, description=help)
-        parser.add_argument("run_dir", metavar="RUN_DIR")
+        parser.add_argument("run_dir", metavar="RUN_DIR", help="The folder of a run or a sweep.")
         parser.set_defaults(run=run, parser=parser)
 
 

@@ -1,4 +1,8 @@
-"""The errors that a run raises, and how a user's own traceback is shown."""
+"""The errors that a run raises, and how a user's own traceback is shown.
+
+A bad argument raises `ValueError` or `TypeError` before any process starts. A cluster that cannot
+be joined, or is gone, raises `ConnectionError`, and a missing optional package `ImportError`.
+"""
 
 import traceback
 from pathlib import Path
@@ -7,15 +11,15 @@ _PACKAGE = Path(__file__).parent.parent
 
 
 class EnvError(RuntimeError):
-    """An env failed or broke its contract. The message holds the env's own traceback."""
+    """An env cannot be made, or keeps failing. The message holds the env's own traceback."""
 
 
 class DivergenceError(RuntimeError):
-    """A loss or a weight is no longer finite."""
+    """A loss or a weight is no longer finite. The agent keeps its last finite weights."""
 
 
 class RunError(RuntimeError):
-    """A run folder or a file cannot be used."""
+    """A run folder or a file cannot be used, or a sweep's trials cannot run."""
 
 
 def users_traceback(error: BaseException) -> str:

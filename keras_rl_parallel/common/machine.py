@@ -14,6 +14,13 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
+def has_bfloat16(cpuinfo: Path = Path("/proc/cpuinfo")) -> bool:
+    """Whether the processor multiplies in it, as AMD's do from Zen 4 and some Xeons."""
+    with contextlib.suppress(OSError):
+        return not {"avx512_bf16", "amx_bf16"}.isdisjoint(cpuinfo.read_text().split())
+    return False
+
+
 def usable_cores(cgroups: Path = _CGROUPS) -> int:
     """Cores left by the CPU affinity and by a container's quota."""
     affinity = getattr(os, "sched_getaffinity", None)

@@ -1,9 +1,12 @@
-"""Progress with time left: a bar on a terminal, and plain lines anywhere else."""
+"""Progress with time left: a bar on a terminal or in a notebook, and plain lines anywhere else."""
 
 import collections
 import sys
 import time
 from typing import Any
+
+from keras_rl_parallel.common.markup import tag
+from keras_rl_parallel.common.notebook import Panel, is_in_notebook
 
 _SECONDS_BETWEEN_LINES = 5.0
 _LONGEST_BETWEEN_LINES = 60.0
@@ -12,7 +15,9 @@ _RATE_WINDOW_SECONDS = 30.0
 
 class ProgressLine:
     def __init__(self, *, bar: bool, unit: str = "steps") -> None:
-        self._wants_bar = bar
+        self._panel = Panel(0.4) if bar and is_in_notebook() else None
+        self._shown: dict[str, str] = {}
+        self._wants_bar = bar and sys.stdout.isatty()
         self._unit = unit
         self._bar: Any = None
         self._started = self._printed_at = time.monotonic()
@@ -33,6 +38,12 @@ class ProgressLine:
             self._last_pace = self._pace(now, fraction, count)
         self._is_complete = fraction >= 1
         status = f"{text}, {note or self._last_pace}"
+        if self._panel:
+            bar = tag("progress", value=f"{fraction:.3f}", style="width: 16em; margin-right: 1em")
+            words = f"{fraction:.0%} {status}"
+            self._shown = {"text/html": tag("div", bar, words), "text/plain": words}
+            self._panel.show(self._shown.copy)
+            return
         if self._wants_bar:
             if self._bar is None:
                 self._bar = _tqdm()(
@@ -53,7 +64,9 @@ class ProgressLine:
             self._print(now)
 
     def close(self) -> None:
-        if self._bar is not None:
+        if self._panel and self._shown:
+            self._panel.show(self._shown.copy, force=True)
+        elif self._bar is not None:
             self._bar.close()
         elif self._unprinted:
             self._print(time.monotonic())

@@ -9,6 +9,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -126,6 +127,10 @@ class Settings:
 
     def as_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.names()}
+
+
+def as_path(path: Any) -> Path:
+    return Path(PATH.check("path", path)).expanduser()
 
 
 def refuse_unknown(

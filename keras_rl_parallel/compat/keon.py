@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
-from keras_rl_parallel.common.settings import one_of, whole
-from keras_rl_parallel.compat._common.files import Name, as_path
+from keras_rl_parallel.common.settings import as_path, one_of, whole
+from keras_rl_parallel.compat._common.files import Name
 from keras_rl_parallel.compat._common.q_agent import QAgent
 from keras_rl_parallel.learner.runtime import keras, tf
 from keras_rl_parallel.storage.weights_file import write_weights_file

@@ -12,6 +12,7 @@ from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import EnvError, users_traceback
 from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.observations import NestedSpec
+from keras_rl_parallel.envs.py_environment import FromPyEnvironment, adapted
 from keras_rl_parallel.envs.spaces import Spaces
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -25,9 +26,11 @@ class CheckedEnv:
     """
 
     def __init__(self, env: Any, *, limit: int | None, owned: bool, place: str) -> None:
-        self.raw = env
+        self.given = env
+        self.raw = env = adapted(env)
         self.spaces = Spaces.of(env, stacks_frames=_stacks_frames(env))
         self.blocked: Array | None = None  # What the latest `info["action_mask"]` rules out.
+        self.gives_discounts = isinstance(env, FromPyEnvironment)
         self.limit = limit or _own_limit(env)
         self.episode_return = 0.0
         self.episode_length = 0
@@ -207,6 +210,8 @@ def _stacks_frames(env: Any) -> bool:
 
 
 def time_limits(env: Any) -> list[Any]:
+    if isinstance(env, FromPyEnvironment):
+        return env.time_limits
     return [layer for layer in layers_of(env) if type(layer).__name__ == "TimeLimit"]
 
 

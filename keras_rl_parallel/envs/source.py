@@ -19,6 +19,7 @@ from keras_rl_parallel.envs import lookup
 from keras_rl_parallel.envs.checked import CheckedEnv, layers_of, parameters_of
 from keras_rl_parallel.envs.indices import IndexLease
 from keras_rl_parallel.envs.probe import close_probe, own_children
+from keras_rl_parallel.envs.rendering import render_arguments
 from keras_rl_parallel.envs.spaces import Spaces
 
 
@@ -39,6 +40,7 @@ class EnvSource:
 
     target: Any
     name: str
+    renders: bool = False
 
     @classmethod
     def of(cls, env: Any, argument: str = "env") -> "EnvSource":
@@ -65,6 +67,10 @@ class EnvSource:
         """The target, with a name looked up."""
         return lookup.find(self.target) if isinstance(self.target, str) else self.target
 
+    def rendering(self) -> "EnvSource":
+        """A source whose copies draw into arrays, if they can be told to."""
+        return dataclasses.replace(self, renders=True)
+
     def portable(self) -> "EnvSource":
         """A source that can be sent to an actor. Raises `CannotCopy`."""
         try:
@@ -77,14 +83,14 @@ class EnvSource:
                 pickle.loads(payload)
         except Exception as error:
             raise CannotCopy(f"{type(error).__name__}: {error}") from None
-        return EnvSource(_Pickled(payload), self.name)
+        return dataclasses.replace(self, target=_Pickled(payload))
 
     def make(self, index: int, *, limit: int | None, place: str) -> CheckedEnv:
         target = self.code
         if isinstance(target, EnvSpec):
             limit = limit or target.max_episode_steps
         try:
-            env = build_env(target, index)
+            env = build_env(target, index, renders=self.renders)
         except (Exception, SystemExit) as error:
             raise EnvError(
                 f"Making the env {self.name} in {place} raised:\n\n{users_traceback(error)}"
@@ -138,17 +144,18 @@ def is_env(value: Any) -> bool:
     return not isinstance(value, type) and hasattr(value, "step") and hasattr(value, "reset")
 
 
-def build_env(target: Any, index: int) -> Any:
+def build_env(target: Any, index: int, *, renders: bool = False) -> Any:
     if isinstance(target, _Pickled):
         target = pickle.loads(target.payload)
     if is_env(target):
         return target
     if not isinstance(target, EnvSpec):
-        return target(index=index) if "index" in parameters_of(target) else target()
+        arguments: dict[str, Any] = {"index": index} if "index" in parameters_of(target) else {}
+        return target(**arguments | (render_arguments(target) if renders else {}))
     # Not `gymnasium.make`, whose checker and time limit refuse envs with the old API.
     creator: Any = target.entry_point
     creator = load_env_creator(creator) if isinstance(creator, str) else creator
-    env = creator(**_own_copy(target.kwargs))
+    env = creator(**_own_copy(target.kwargs) | (render_arguments(creator) if renders else {}))
     if isinstance(env, gymnasium.Env):
         env.unwrapped.spec = target
     for wrapper in target.additional_wrappers:

@@ -53,32 +53,32 @@ class Spaces:
         )
 
 
-def _is(space: Any, *kinds: str) -> bool:
-    # By name, so that the old `gym` package's spaces count too.
-    return any(base.__name__ in kinds for base in type(space).__mro__)
+def is_a(value: Any, *kinds: str) -> bool:
+    """By name, so that the classes of the old `gym` and of TF-Agents count without an import."""
+    return any(base.__name__ in kinds for base in type(value).__mro__)
 
 
 def _choices(space: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The counts and the starts of a space's elements."""
-    if _is(space, "MultiBinary"):
+    if is_a(space, "MultiBinary"):
         counts = np.full(space.shape, 2)
     else:
-        counts = space.nvec if _is(space, "MultiDiscrete") else space.n
+        counts = space.nvec if is_a(space, "MultiDiscrete") else space.n
     starts = np.broadcast_to(getattr(space, "start", 0), np.shape(counts))
     return tuple(np.ravel(counts).tolist()), tuple(starts.ravel().tolist())
 
 
 def _observation_spec(space: Any, stacks_frames: bool) -> ObservationSpec:
-    if _is(space, "Discrete", "MultiDiscrete"):
+    if is_a(space, "Discrete", "MultiDiscrete"):
         return ArraySpec(tuple(map(int, space.shape)), "int64", *_choices(space))
-    if _is(space, "Box", "MultiBinary"):
+    if is_a(space, "Box", "MultiBinary"):
         dtype, shape = np.dtype(space.dtype), tuple(map(int, space.shape))
         is_pixels = dtype == np.uint8 and bool(np.all(space.high == 255))
         # Networks compute in float32, so wider floats would only cost memory.
         stored = "float32" if dtype.kind == "f" else dtype.name
         return ArraySpec(shape, stored, is_pixels=is_pixels, is_stack=stacks_frames)
     for kind in ("Dict", "Tuple", "OneOf"):
-        if _is(space, kind) and len(space.spaces):
+        if is_a(space, kind) and len(space.spaces):
             spaces = dict(space.spaces if kind == "Dict" else enumerate(space.spaces))
             parts = {key: _observation_spec(part, stacks_frames) for key, part in spaces.items()}
             if kind == "OneOf":
@@ -92,13 +92,13 @@ def _observation_spec(space: Any, stacks_frames: bool) -> ObservationSpec:
 
 
 def _action_spec(space: Any) -> ActionSpec:
-    if not _is(space, "Discrete", "MultiDiscrete", "MultiBinary", "Box"):
+    if not is_a(space, "Discrete", "MultiDiscrete", "MultiBinary", "Box"):
         raise ValueError(
             "Expected a Discrete, MultiDiscrete, MultiBinary or Box action space. Received: "
             f"{space!r:.200}. Offer one of those, with `gymnasium.wrappers.TransformAction`."
         )
     shape, dtype = tuple(map(int, space.shape)), np.dtype(space.dtype).name
-    if _is(space, "Box"):
+    if is_a(space, "Box"):
         low, high = (np.ravel(bound).astype(float) for bound in (space.low, space.high))
         if not np.abs([low, high]).max() < _LARGEST_BOUND:
             raise ValueError(

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from keras_rl_parallel.common.machine import has_bfloat16
 from keras_rl_parallel.learner import devices
 from keras_rl_parallel.learner.network import Network
 from keras_rl_parallel.learner.runtime import keras, tf
@@ -18,6 +19,7 @@ _FLOPS_PER_MULTIPLICATION_AND_NETWORK = 4
 _CPU_FLOPS = 60e9
 _GPU_FLOPS = 3e12
 _FIRST_GPU_WITH_BFLOAT16 = (8, 0)
+_MULTIPLICATIONS_TO_GAIN_BY_HALF = 50_000  # In a network. Below, casts cost what products save.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Engine:
     scales_loss: bool
     update_seconds: float
     notices: tuple[str, ...]
+    may_gain_by_half: bool
 
 
 def choose_engine(
@@ -55,10 +58,11 @@ def choose_engine(
     if half and not all(_runs_in(f"mixed_{half}", network) for network in networks):
         half = False
         notices.append("this model does not run in mixed precision, so it trains in float32")
-    if half and not on_gpu:
-        notices.append("mixed precision is meant for GPUs; on a CPU it is usually slower")
+    if half and not on_gpu and not (half == "bfloat16" and has_bfloat16()):
+        notices.append(f"this processor lacks {half}, so mixed precision is likely to be slower")
     multiplications = sum(surveys[id(network.bound)].multiplications for network in networks)
     flops = _FLOPS_PER_MULTIPLICATION_AND_NETWORK * multiplications * batch_size
+    is_wide = multiplications / len(networks) >= _MULTIPLICATIONS_TO_GAIN_BY_HALF
     return Engine(
         uses_xla=uses_xla,
         compiles_only_optimizer=can_use_xla and not uses_xla and strategy.num_replicas_in_sync == 1,
@@ -66,6 +70,7 @@ def choose_engine(
         scales_loss="float16" in (half, *(layer.compute_dtype for layer in layers)),
         update_seconds=_SECONDS_PER_UPDATE + flops / (_GPU_FLOPS if on_gpu else _CPU_FLOPS),
         notices=tuple(notices),
+        may_gain_by_half=is_wide and not (mixed_precision or on_gpu) and has_bfloat16(),
     )
 
 

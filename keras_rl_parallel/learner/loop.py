@@ -31,7 +31,7 @@ class Update(abc.ABC):
     trained: Sequence[Weights]  # The policy first.
     targets: Sequence[tuple[Network, Network]]  # Each target network, and the one that it follows.
     descents: Sequence[Descent]
-    metrics: Sequence[str]
+    metrics: Sequence[str]  # "loss" and "q" among them.
     noise_size = 0  # Standard normal draws that it needs for each sample.
 
     @abc.abstractmethod
@@ -45,6 +45,7 @@ class BlockOutput(NamedTuple):
     td_errors: Any  # [capacity, batch_size]
     metric_sums: Any  # Over the block's updates, of each batch's mean.
     weights: Any
+    q: Any  # [batch_size], of the last update.
 
 
 class Learner:
@@ -187,24 +188,26 @@ class Learner:
             for variable, part in zip(variables, unflatten(statistics, variables), strict=True):
                 variable.assign(part)
 
-        def one_update(index: Any, td_errors: Any, sums: Any) -> tuple[Any, Any, Any]:
+        def one_update(index: Any, td_errors: Any, sums: Any, _: Any) -> tuple[Any, ...]:
             batch = self._batch(shares, index)
             values = self.update(batch, done + tf.cast(index, tf.int64) + 1)
             td_errors = tf.tensor_scatter_nd_update(td_errors, [[index]], [values["td_error"]])
-            return index + 1, td_errors, sums + [values[name] for name in self.update.metrics]
+            sums += [values[name] for name in self.update.metrics]
+            return index + 1, td_errors, sums, values["q"]
 
-        _, td_errors, sums = tf.while_loop(
+        _, td_errors, sums, q = tf.while_loop(
             lambda index, *_: index < block.count,
             one_update,
             (
                 0,
                 tf.zeros((capacity, batch_size)),
                 tf.zeros((len(self.update.metrics), batch_size)),
+                tf.zeros(batch_size),
             ),
             parallel_iterations=1,
         )
         self._updates.assign_add(tf.cast(block.count, tf.int64))
-        return BlockOutput(td_errors, tf.reduce_mean(sums, axis=1), flatten(self._variables))
+        return BlockOutput(td_errors, tf.reduce_mean(sums, axis=1), flatten(self._variables), q)
 
     def _split(self, batches: Batch) -> list[Batch]:
         """Move each replica's part of every batch to its device, once for the whole block."""

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import gc
 import importlib
+import json
 import logging
 import os
 import signal
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from keras_rl_parallel.common.machine import usable_cores
@@ -90,17 +92,34 @@ def want_every_core() -> None:
     _spare_cores = 0
 
 
+def check_backend() -> None:
+    """Without importing Keras, which fails obscurely if the backend that is set is missing."""
+    if is_imported := "keras" in sys.modules:
+        backend = sys.modules["keras"].backend.backend()
+    else:
+        backend = os.environ.get("KERAS_BACKEND") or _backend_in_file()
+    if backend != "tensorflow":
+        restart = " Keras is already imported, so restart Python or the kernel." * is_imported
+        raise ValueError(
+            f"Keras is set to use {backend}, but training needs its TensorFlow backend. Set the "
+            "environment variable KERAS_BACKEND=tensorflow, or begin with `import os; "
+            f'os.environ["KERAS_BACKEND"] = "tensorflow"`.{restart}'
+        )
+
+
+def _backend_in_file() -> str:
+    file = Path(os.environ.get("KERAS_HOME", "~/.keras"), "keras.json")
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RuntimeError):
+        return json.loads(file.expanduser().read_bytes())["backend"]
+    return "tensorflow"
+
+
 @functools.cache
 def load() -> dict[str, Any]:
+    check_backend()
     wants_logs = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") in ("0", "1")
     with _uninterrupted(), _uncollected(), contextlib.nullcontext() if wants_logs else hushed():
         modules = {name: importlib.import_module(name) for name in ("tensorflow", "keras")}
-        backend = modules["keras"].backend.backend()
-        if backend != "tensorflow":
-            raise ValueError(
-                f"Keras is set to use {backend}, but training needs its TensorFlow backend. "
-                "Set the environment variable KERAS_BACKEND=tensorflow before importing Keras."
-            )
         _configure(modules["tensorflow"])
     return modules
 

@@ -29,6 +29,7 @@ class Chunk:
     continues: Array  # [S], whether it goes on from that copy's last OPEN segment
     blocked: Array | None = None  # [N, actions], what a mask ruled out
     final_blocked: Array | None = None  # [S, actions]
+    discounts: Array | None = None  # [N], the env's own, which multiply gamma
 
     def __len__(self) -> int:
         return len(self.actions)

@@ -52,6 +52,7 @@ class Storage:
         self._blocked: Array | None = None  # Packed into bits.
         self._reward = np.zeros(capacity, np.float32)
         self._terminal = np.zeros(capacity, bool)
+        self._own_discount: Array | None = None  # Until an env gives one, all are 1.
         self._following = np.zeros(capacity, np.int32)
         self._previous_serial = np.zeros(capacity, np.int64)
         self._return = np.zeros(capacity, np.float32)
@@ -107,6 +108,7 @@ class Storage:
         self._put(bare_rows, chunk.final_observations[~terminated], final_blocked)
         self._action[rows] = chunk.actions
         self._reward[rows] = chunk.rewards
+        self._put_discounts(rows, chunk.discounts)
         self.has_step[rows] = True
         self.has_step[bare_rows] = False
         self._terminal[rows] = False
@@ -158,7 +160,8 @@ class Storage:
         }
         for number, leaf in enumerate(self._leaves):
             exported |= leaf.export(f"observation_{number}", rows)
-        return exported if self._blocked is None else exported | {"blocked": self._blocked[rows]}
+        optional = {"blocked": self._blocked, "discount": self._own_discount}
+        return exported | {name: x[rows] for name, x in optional.items() if x is not None}
 
     def import_rows(self, oldest: int, written: int, segments: Iterable[dict[str, Array]]) -> None:
         """Replace the contents. Open episodes stay cut where they are, and bootstrap."""
@@ -173,6 +176,7 @@ class Storage:
             for number, leaf in enumerate(self._leaves):
                 leaf.load(f"observation_{number}", rows, segment, kept)
             self._put_bits(rows, segment["blocked"][kept] if "blocked" in segment else None)
+            self._put_discounts(rows, segment["discount"][kept] if "discount" in segment else None)
         self._sum_returns(np.flatnonzero(self.has_step))
 
     def _put(self, rows: Array, observations: Array, blocked: Array | None) -> None:
@@ -185,6 +189,16 @@ class Storage:
             self._blocked = np.zeros((self.capacity, bits.shape[1]), np.uint8)
         if self._blocked is not None:
             self._blocked[rows] = 0 if bits is None else bits
+
+    def _put_discounts(self, rows: Array, discounts: Array | None) -> None:
+        if self._own_discount is None and discounts is not None:
+            self._own_discount = np.ones(self.capacity, np.float32)
+        if self._own_discount is not None:
+            self._own_discount[rows] = 1 if discounts is None else discounts
+
+    def _step_discounts(self, rows: Array) -> Array:
+        discounts = self._gamma * ~self._terminal[rows]
+        return discounts if self._own_discount is None else discounts * self._own_discount[rows]
 
     def _observations(self, rows: Array) -> Any:
         leaves = [leaf.take(rows) for leaf in self._leaves]
@@ -218,12 +232,12 @@ class Storage:
 
     def _sum_returns(self, rows: Array) -> None:
         total = self._reward[rows]
-        discount = self._gamma * ~self._terminal[rows]
+        discount = self._step_discounts(rows)
         reached = self._following[rows]
         for _ in range(self._n_step - 1):
             goes_on = self.has_step[reached] & (discount > 0)
             total += goes_on * discount * self._reward[reached]
-            further = discount * self._gamma * ~self._terminal[reached]
+            further = discount * self._step_discounts(reached)
             discount = np.where(goes_on, further, discount)
             reached = np.where(goes_on, self._following[reached], reached)
         self._return[rows] = total

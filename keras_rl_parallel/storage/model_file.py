@@ -8,7 +8,7 @@ import re
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import numpy as np
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.learner.runtime import keras, without_advice
-from keras_rl_parallel.storage.atomic import replacing
+from keras_rl_parallel.storage.atomic import built_locally, local_copy
 from keras_rl_parallel.storage.legacy_model import read_h5_model
 
 FORMAT_VERSION = 1
@@ -39,7 +39,7 @@ def write_model(
     if path.suffix not in (".keras", ".h5"):
         raise ValueError(f"Expected a path ending in .keras, .h5 or .weights.h5. Received: {path}")
     text = json.dumps({"format_version": FORMAT_VERSION, "has_model": model is not None, **note})
-    with replacing(path) as temporary, without_advice():
+    with built_locally(path) as temporary, without_advice():
         if model is not None:
             model.save(temporary)
         if path.suffix == ".keras":
@@ -59,6 +59,15 @@ def write_model(
                         "`x * 2` or `keras.ops.mean`. `krp.load` can; for stock Keras, use .keras.",
                         stacklevel=1,
                     )
+
+
+@contextlib.contextmanager
+def open_h5(path: Path) -> Iterator[Any]:
+    """For reading, through a Python file, so that HDF5 asks for no lock."""
+    import h5py
+
+    with path.open("rb") as raw, h5py.File(raw, "r") as file:
+        yield file
 
 
 def _has_ops(model: keras.Model) -> bool:
@@ -83,20 +92,18 @@ def _read_h5(path: Path, load: Callable[[Path], keras.Model]) -> keras.Model:
 
 
 def write_weights_only(model: keras.Model, path: Path) -> None:
-    with replacing(path) as temporary:
+    with built_locally(path) as temporary:
         model.save_weights(temporary)
 
 
 def read_flat_weights(path: Path) -> Array | None:
     """All the trained weights, critics included, unless the model's own are all there is."""
-    import h5py
-
     try:
         if path.suffix == ".keras":
             with zipfile.ZipFile(path) as archive:
                 is_there = _WEIGHTS in archive.namelist()
                 return np.frombuffer(archive.read(_WEIGHTS), "<f4") if is_there else None
-        with h5py.File(path, "r") as file:
+        with open_h5(path) as file:
             return file[_WEIGHTS][:] if _WEIGHTS in file else None
     except (OSError, zipfile.BadZipFile, ValueError) as error:
         raise _damaged(path, error) from None
@@ -104,9 +111,7 @@ def read_flat_weights(path: Path) -> Array | None:
 
 def holds_model(path: Path) -> bool:
     """Whether it seems to be a whole model, and not weights alone or no Keras file at all."""
-    import h5py
-
-    with contextlib.suppress(OSError), h5py.File(path, "r") as file:
+    with contextlib.suppress(OSError), open_h5(path) as file:
         return "model_config" in file.attrs
     return path.suffix == ".keras" and path.is_file()
 
@@ -126,7 +131,7 @@ def read_note(path: Path) -> dict[str, Any] | None:
             with zipfile.ZipFile(path) as archive:
                 text = archive.read(_NOTE) if _NOTE in archive.namelist() else None
         else:
-            with h5py.File(path, "r") as file:
+            with open_h5(path) as file:
                 if "model_config" not in file.attrs and _NOTE not in file.attrs:
                     raise _weights_only(path)
                 text = file.attrs.get(_NOTE)
@@ -148,8 +153,8 @@ def read_model(
         return keras.models.load_model(file, custom_objects, compile=False, safe_mode=True)
 
     try:
-        with without_advice():
-            return load(path) if path.suffix == ".keras" else _read_h5(path, load)
+        with without_advice(), local_copy(path) as file:
+            return load(file) if path.suffix == ".keras" else _read_h5(file, load)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]
         if unknown := re.findall(r"(?:Could not locate \w+|Unknown \w+:) '([\w>]+)'", str(error)):

@@ -16,7 +16,7 @@ from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.learner.runtime import keras, tf
 from keras_rl_parallel.storage import model_file
-from keras_rl_parallel.storage.atomic import replacing
+from keras_rl_parallel.storage.atomic import built_locally, local_copy
 
 FORMAT_VERSION = 1
 _VERSION_ATTRIBUTE = "keras_rl_parallel_weights_version"
@@ -42,7 +42,7 @@ def write_weights_file(model: keras.Model, path: Path) -> None:
     """In the HDF5 layout of Keras 1 and 2, unless the name asks for Keras 3's."""
     import h5py
 
-    with replacing(path) as temporary:
+    with built_locally(path) as temporary:
         if path.name.endswith(".weights.h5"):
             model.save_weights(temporary)
             return
@@ -136,7 +136,7 @@ def _read_hdf5(path: Path) -> list[StoredLayer] | None:
         return np.asarray(dataset, np.float32)
 
     try:
-        with h5py.File(path, "r") as file:
+        with local_copy(path) as copy, h5py.File(copy, "r") as file:
             if file.attrs.get(_VERSION_ATTRIBUTE, 0) > FORMAT_VERSION:
                 raise RunError(
                     f"{path} was saved by a newer keras_rl_parallel. Upgrade to load it."
@@ -180,7 +180,8 @@ def _read_checkpoint(prefix: str) -> list[StoredLayer]:
 def _through_keras(model: keras.Model, path: Path) -> list[tuple[keras.Variable, Array]]:
     own = model.get_weights()
     try:
-        model.load_weights(path)
+        with local_copy(path) as copy:
+            model.load_weights(copy)
         return list(zip(model.weights, model.get_weights(), strict=True))
     except Exception as error:
         if "could not be loaded" in str(error):

@@ -21,7 +21,8 @@ _SECONDS_BETWEEN_REPORTS = 30.0
 def sweep_callbacks(given: Any) -> list[Callback]:
     callbacks = checked_callbacks(given)
     for callback in callbacks:
-        if isinstance(callback, BuiltIn) and not callback._suits_sweeps:
+        is_for_runs = isinstance(callback, BuiltIn) and not callback._suits_sweeps
+        if is_for_runs or not isinstance(callback, Callback):
             raise ValueError(
                 f"This {type(callback).__name__} watches one run, and a sweep's `callbacks` see "
                 'the sweep as a whole. Give it to each trial: `fit_options={"callbacks": [...]}`.'

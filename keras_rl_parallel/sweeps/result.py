@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from keras_rl_parallel.callbacks import Callback
+from keras_rl_parallel.callbacks.curve import shown_figure
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.settings import whole
 from keras_rl_parallel.sweeps import selection
@@ -41,7 +42,20 @@ class SweepResult:
 
     @property
     def leaderboard(self) -> list[dict[str, Any]]:
-        """A dict for each candidate, best first within each env."""
+        """A dict for each candidate, best first within each env.
+
+        Keys:
+            agent, env, settings: The names, and the values taken from the space or from `refine`.
+            score, ci95, rank: None without a score. The rank is within the env.
+            seed_scores, mean_return, random_score: The score by seed, the return even if `score=`
+                is given, and a random policy's score.
+            scored_on: "fresh" or "shared" evaluation seeds, or "training" episodes.
+            steps, restarts: Steps for each seed, and actors replaced in all.
+            status, reason: "finished", "dropped", "skipped", "failed" or, in an unfinished sweep,
+                "training"; and why.
+            number, parent, model: Its number, the number that pbt copied it from, and its best
+                model's file.
+        """
         values = self._definition.space.values
         rows = leaderboard(self._record, self._folder)
         return [row | {"settings": row["settings"] | values(row["settings"])} for row in rows]
@@ -91,6 +105,8 @@ class SweepResult:
     def refine(self, steps: int, top: int = 1, **settings: Any) -> Self:
         """Train each env's winners on. A seed keeps its earlier model unless the new one is better.
 
+        Returns this result, updated.
+
         Args:
             steps: Further steps for each seed.
             top: How many candidates of each env.
@@ -118,9 +134,7 @@ class SweepResult:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """Draw each env's ranking and learning curves, and write them to `path` if one is given."""
-        from matplotlib import pyplot
-
-        figure = plots.draw(self._record, self._folder, pyplot.figure(layout="constrained"))
+        figure = plots.draw(self._record, self._folder, shown_figure())
         if path is not None:
             plots.save(figure, Path(path).expanduser())
         return figure

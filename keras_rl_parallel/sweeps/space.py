@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 import numbers
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -21,7 +22,9 @@ _SHIFT_OF_RANGE = 0.15
 
 @contextlib.contextmanager
 def quiet_optuna() -> Iterator[Any]:
-    import optuna
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")  # In a notebook with no widgets.
+        import optuna
 
     earlier = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from keras_rl_parallel.callbacks import Callback
 from keras_rl_parallel.cluster.address import require_ray
+from keras_rl_parallel.learner.runtime import check_backend
 from keras_rl_parallel.processes import family
 from keras_rl_parallel.sweeps import crew
 from keras_rl_parallel.sweeps.audience import Audience, sweep_callbacks
@@ -39,6 +40,8 @@ def sweep(
 ) -> SweepResult:
     """Train every agent on every env with every setting, in parallel, and rank them.
 
+    Returns a `SweepResult`.
+
     Args:
         agents: By name, agent classes, subclasses of the PyLessons `DQNAgent`, or a
             `functools.partial` of either.
@@ -63,6 +66,7 @@ def sweep(
     """
     given, started = locals(), time.monotonic()
     options = SweepOptions(**{name: given[name] for name in SweepOptions.names()})
+    check_backend()
     watchers = sweep_callbacks(callbacks)
     if options.cluster:
         require_ray()

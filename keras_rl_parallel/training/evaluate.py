@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import itertools
 import secrets
-import sys
 from pathlib import Path
 
 from keras_rl_parallel.actors.exploration import Exploration
@@ -29,6 +28,7 @@ from keras_rl_parallel.training.faults import FaultLog
 from keras_rl_parallel.training.options import EvaluateOptions, given_or
 from keras_rl_parallel.training.results import Evaluation
 
+_STORED = ("evaluation", "seed", "episode_return", "length", "capped")
 _TRIES_PER_EPISODE = 4
 _FAULTS_BEFORE_ANY_EPISODE = 12
 
@@ -41,7 +41,7 @@ def evaluate(
     setup = Setup(env.source, env.spaces, max_episode_steps=options.max_episode_steps)
     pool = ActorPool(setup, local=options.actors == 0, step_timeout=options.step_timeout)
     scorecard = _Scorecard(env.source.name, job, options)
-    line = ProgressLine(bar=options.verbose == 1 and sys.stdout.isatty(), unit="episodes")
+    line = ProgressLine(bar=options.verbose == 1, unit="episodes")
     with contextlib.closing(pool), contextlib.closing(line):
         if scorecard.unplayed:
             pool.staff(min(given_or(options.actors, usable_cores()), len(scorecard.unplayed)), 1, 0)
@@ -80,7 +80,7 @@ class _Scorecard:
     def add(self, episode: EvaluatedEpisode) -> None:
         self.played.append(episode)
         if self._file:
-            append_to_journal(self._file, episode._replace(pickled_info=None)._asdict())
+            append_to_journal(self._file, {name: getattr(episode, name) for name in _STORED})
 
 
 def _play(

@@ -6,6 +6,7 @@ import statistics
 import warnings
 from collections.abc import Iterable, Iterator
 
+from keras_rl_parallel.actors.film import Clip
 from keras_rl_parallel.actors.info import unpack_info
 from keras_rl_parallel.actors.messages import EvaluatedEpisode, EvaluationJob
 from keras_rl_parallel.learner.weights import Snapshot
@@ -130,8 +131,8 @@ class Evaluations:
 
     def absorb(
         self, episodes: Iterable[EvaluatedEpisode]
-    ) -> Iterator[tuple[Snapshot, int, Evaluation]]:
-        """Yield the weights, step and result of each evaluation now complete, oldest first."""
+    ) -> Iterator[tuple[Snapshot, int, Evaluation, Clip | None]]:
+        """Yield the weights, step, result and clip of each complete evaluation, oldest first."""
         for episode in episodes:
             self._running[episode.evaluation].episodes.append(episode)
             self._running[episode.evaluation].unplayed -= 1
@@ -145,4 +146,5 @@ class Evaluations:
                 self._warned_of.add(gaps)
                 warn_of_gaps(result)
             if result.returns:
-                yield running.weights, running.step, result
+                clip = next((each.clip for each in running.episodes if each.clip), None)
+                yield running.weights, running.step, result, clip

@@ -19,6 +19,7 @@ from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.learner import devices
 from keras_rl_parallel.training import checkpoint
 from keras_rl_parallel.training.budget import Budget
+from keras_rl_parallel.training.evaluations import FIRST_SEED
 from keras_rl_parallel.training.head_start import give_head_start
 from keras_rl_parallel.training.interrupts import Interrupts, Terminated
 from keras_rl_parallel.training.observers import Observers
@@ -70,6 +71,7 @@ class Fit:
             max_episode_steps=options.max_episode_steps,
             reproducible=options.is_sync,
             is_remote=bool(options.cluster),
+            filmed_seed=FIRST_SEED if self._observers.wants_clips else None,
         )
         self._pool = ActorPool(
             setup,
@@ -173,6 +175,8 @@ class Fit:
     def _train_and_end(self) -> None:
         trainee, state, history = self._trainee, self._state, self._state.history
         assert state.latest is not None
+        names = {"algorithm": trainee.name, "env": trainee.env.source.name, "seed": state.seed}
+        hparams = names | trainee.settings()
         view = RunView(
             title=f"{trainee.name} on {trainee.env.source.name}, seed {state.seed}",
             folder=self._folder,
@@ -181,6 +185,8 @@ class Fit:
             save=trainee.save,
             weights=state.latest,
             notices=[*filter(None, [self._program.notice, *self._learner.engine.notices])],
+            settings=hparams | self._options.as_dict(),
+            hparams=hparams,
         )
         self._recorder = Recorder(trainee, self._budget, self._observers, view, self._started)
         first_step, error = history.steps, None

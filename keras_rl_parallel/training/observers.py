@@ -9,6 +9,7 @@ from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress, RunView
 from keras_rl_parallel.callbacks.display import Display
 from keras_rl_parallel.callbacks.episode_log import EpisodeLog
 from keras_rl_parallel.callbacks.flat_returns import FlatReturnsWarning
+from keras_rl_parallel.callbacks.from_keras import FromKeras, Losses, is_keras_callback
 from keras_rl_parallel.training.interrupts import Interrupts
 from keras_rl_parallel.training.options import FitOptions
 
@@ -16,10 +17,10 @@ from keras_rl_parallel.training.options import FitOptions
 def checked_callbacks(given: Iterable[Callback] | Callback | None) -> list[Callback]:
     callbacks = list(given) if isinstance(given, Iterable) else [given] if given else []
     for callback in callbacks:
-        if not isinstance(callback, Callback):
+        if not (isinstance(callback, Callback) or is_keras_callback(callback)):
             raise TypeError(
                 "Expected each of `callbacks` to be an instance of "
-                f"`keras_rl_parallel.callbacks.Callback`. Received: {callback!r}"
+                f"`krp.callbacks.Callback` or `keras.callbacks.Callback`. Received: {callback!r}"
             )
     return callbacks
 
@@ -33,14 +34,19 @@ class Observers:
         options: FitOptions,
         interrupts: Interrupts,
     ) -> None:
-        users = checked_callbacks(given)
-        has_folder = options.run_dir is not None
+        has_folder, evaluates = options.run_dir is not None, options.eval_every is not None
+        losses = Losses()
+        users = [
+            FromKeras(each, losses, evaluates=evaluates) if is_keras_callback(each) else each
+            for each in checked_callbacks(given)
+        ]
+        self.wants_clips = any(isinstance(each, TensorBoard) and each.clips for each in users)
         best = [callback for callback in users if isinstance(callback, BestModels)]
         if len(best) > 1:
             raise ValueError("Pass one `BestModels`: a run has a single best/ folder.")
 
         # Whatever saves work comes first, so that a user's failing callback cannot prevent it.
-        self._all: list[Callback] = [*best, FlatReturnsWarning()]
+        self._all: list[Callback] = [*best, FlatReturnsWarning(), losses]
         if options.keep_best and not best:
             self._all.insert(0, BestModels(options.keep_best))
         if has_folder:
@@ -53,7 +59,7 @@ class Observers:
 
         self._built_in = [callback for callback in self._all if isinstance(callback, BuiltIn)]
         for callback in self._built_in:
-            callback._check_run(has_folder=has_folder, evaluates=options.eval_every is not None)
+            callback._check_run(has_folder=has_folder, evaluates=evaluates)
         self._begun: list[Callback] = []
         self._guarded: list[tuple[Callback, contextlib.AbstractContextManager[None]]] = [
             (callback, contextlib.nullcontext() if isinstance(callback, BuiltIn) else interrupts)

@@ -71,20 +71,24 @@ class FitOptions(Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EvaluateOptions(Settings):
+class EpisodeOptions(Settings):
     episodes: int = setting(10, whole(1), "Episodes to play.")
-    actors: int | str = setting("auto", _ACTORS, "Actor processes; 0 plays in this process.")
     seed: int | None = setting(
         None, whole(0).or_(None), "Episode i is reset with seed + i. By default seeds are fresh."
     )
-    run_dir: str | None = setting(
-        None, PATH.or_(None), "Keep finished episodes here, so that a killed evaluation goes on."
-    )
-    step_timeout: float | str = setting("auto", _TIMEOUT, _TIMEOUT_HELP)
     deterministic: bool = setting(True, FLAG, "Act greedily, without exploring.")
     max_episode_steps: int | None = setting(
         None, _LIMIT, "Cut episodes after this many steps, in place of the env's own limit."
     )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(EpisodeOptions):
+    actors: int | str = setting("auto", _ACTORS, "Actor processes; 0 plays in this process.")
+    run_dir: str | None = setting(
+        None, PATH.or_(None), "Keep finished episodes here, so that a killed evaluation goes on."
+    )
+    step_timeout: float | str = setting("auto", _TIMEOUT, _TIMEOUT_HELP)
     verbose: int = setting(1, _VERBOSE, _VERBOSE_HELP)
 
 

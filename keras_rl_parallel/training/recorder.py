@@ -2,16 +2,20 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
+from keras_rl_parallel.actors.film import Clip
 from keras_rl_parallel.actors.info import unpack_info
 from keras_rl_parallel.actors.messages import Fault, Report
 from keras_rl_parallel.callbacks.base import Progress, RunView
+from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.training.budget import Budget
 from keras_rl_parallel.training.faults import FaultLog
 from keras_rl_parallel.training.meter import Meter
 from keras_rl_parallel.training.observers import Observers
 from keras_rl_parallel.training.results import Evaluation
+from keras_rl_parallel.training.spreads import Spreads
 from keras_rl_parallel.training.state import Trainee
 from keras_rl_parallel.training.time_split import Situation, TimeSplit, account, bottleneck
 
@@ -31,6 +35,8 @@ class Recorder:
         self._observers = observers
         self._view = view
         self._meter = Meter()
+        self._spreads = Spreads(trainee.env.spaces.action)
+        view.histograms, view.has_action_shares = self._spreads.histograms, self._spreads.has_shares
         self._split = TimeSplit(self._meter)
         self.situation: Callable[[], Situation] | None = None
         view.time_account = self._time_account
@@ -54,6 +60,8 @@ class Recorder:
         self._meter.count(f"actors/{report.actor}/steps_per_second", steps)
         lag = self._history.updates + self._trainee.limiter.owed - weights.updates
         self._meter.average("policy/lag", lag * (steps or 1), steps or 1)
+        if report.chunk:
+            self._spreads.add_actions(report.chunk.actions)
         self._view.weights = weights
         columns = self._history.history
         for episode in report.episodes:
@@ -71,19 +79,25 @@ class Recorder:
             self._meter.average("episode/return", episode.episode_return)
             self._meter.average("episode/length", episode.length)
             info = unpack_info(episode.pickled_info)
+            for name, value in self._spreads.numbers_in(info):
+                self._meter.average(f"info/{name}", value)
             with self._split.timing("callbacks"):
                 self._observers.episode(len(columns["step"]) - 1, {**logs, "info": info})
 
-    def block(self, updates: int, metric_sums: dict[str, float]) -> None:
+    def block(self, td_errors: Array, q: Any, metric_sums: dict[str, float]) -> None:
+        updates = len(td_errors)
+        self._spreads.add_block(td_errors, q)
         self._meter.count("speed/updates_per_second", updates)
         for name, total in metric_sums.items():
             self._meter.average(f"learner/{name}", total, updates)
 
-    def evaluation(self, weights: Snapshot, step: int, result: Evaluation) -> None:
+    def evaluation(
+        self, weights: Snapshot, step: int, result: Evaluation, clip: Clip | None
+    ) -> None:
         names = ("mean", "std", "ci95", "returns", "lengths", "capped", "missing")
         logs = {"step": step, **{name: getattr(result, name) for name in names}}
         self._history.evaluations.append(logs)
-        self._view.weights = weights
+        self._view.weights, self._view.clip = weights, clip
         with self._split.timing("callbacks"):
             self._observers.evaluation(logs | {"infos": result.infos})
 
@@ -123,6 +137,7 @@ class Recorder:
             exploration = self._trainee.exploration(step).scalars()
             scalars = {
                 **self._meter.take(last=last),
+                **self._spreads.take_shares(),
                 **{f"policy/{name}": value for name, value in exploration.items()},
                 "replay/size": self._trainee.replay.storage.steps,
                 "faults/restarts": self._history.restarts,

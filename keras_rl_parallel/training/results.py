@@ -1,10 +1,22 @@
 """What `fit` and `evaluate` return."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
+import os
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from keras_rl_parallel.callbacks import curve
+from keras_rl_parallel.common.markup import facts
+from keras_rl_parallel.common.settings import as_path
+from keras_rl_parallel.common.text import short_path
+from keras_rl_parallel.storage.atomic import replacing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # Student's t at 97.5% for 1 to 5 degrees of freedom, where the series below is too rough.
 _SMALL_T = (12.706, 4.303, 3.182, 2.776, 2.571)
@@ -55,12 +67,43 @@ class History:
     busy: dict[str, float] = dataclasses.field(default_factory=dict, repr=False)
     bottleneck: str | None = None
 
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
+        """Draw the training returns with their band, and the evaluations, as a Matplotlib figure.
+
+        Args:
+            path: A picture to write it to, such as "curve.png".
+        """
+        figure = curve.shown_figure(curve.SIZE)
+        curve.draw_curve(figure.subplots(), self)
+        if path is not None:
+            file = as_path(path)
+            with replacing(file) as temporary:
+                figure.savefig(temporary, format=file.suffix[1:] or "png")
+        return figure
+
+    def _repr_html_(self) -> str:
+        best = max(self.evaluations, key=lambda logs: (logs["mean"], logs["step"]), default=None)
+        values = {
+            "Steps": f"{self.steps:,}",
+            "Episodes": f"{len(self.history['step']):,}",
+            "Updates": f"{self.updates:,}",
+            "Seconds": f"{self.seconds:,.1f}",
+            "Best evaluation": best and f"{best['mean']:.6g} at step {best['step']:,}",
+            "Actors restarted": self.restarts or None,
+            "Ended by": self.stop_reason,
+            "Busiest part": self.bottleneck,
+            "Run folder": self.run_dir and short_path(self.run_dir),
+        }
+        return facts(values)
+
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
     """Episodes' returns and lengths, in the order of their seeds.
 
     Attributes:
+        returns: Each episode's return.
+        lengths: Each episode's steps.
         capped: How many episodes were stopped because they seemed never to end.
         missing: How many episodes are left out, because faults kept breaking them.
         infos: Each episode's last `info`; empty for one that was read back from a `run_dir`.
@@ -74,10 +117,12 @@ class Evaluation:
 
     @property
     def mean(self) -> float:
+        """Of the returns."""
         return statistics.fmean(self.returns)
 
     @property
     def std(self) -> float:
+        """The returns' standard deviation."""
         return statistics.pstdev(self.returns)
 
     @property
@@ -93,3 +138,13 @@ class Evaluation:
             f"Evaluation(mean={self.mean:.6g}, std={self.std:.4g}, ci95={self.ci95:.4g}, "
             f"episodes={len(self.returns)})"
         )
+
+    def _repr_html_(self) -> str:
+        values = {
+            "Mean return": f"{self.mean:.6g} \N{PLUS-MINUS SIGN} {self.ci95:.3g} (95%)",
+            "Lowest and highest": f"{min(self.returns):.6g} and {max(self.returns):.6g}",
+            "Episodes": len(self.returns),
+            "Stopped at the cap": self.capped or None,
+            "Lost to faults": self.missing or None,
+        }
+        return facts(values)

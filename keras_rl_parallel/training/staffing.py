@@ -129,6 +129,7 @@ class Staffer:
             step_seconds=self._step_seconds,
             is_prioritized=isinstance(trainee.replay, PrioritizedReplay),
             may_take_preset=not (trainee.host or trainee.settings()["preset"]),
+            may_gain_by_half=self._learner.engine.may_gain_by_half and not trainee.host,
         )
 
     def describe(self) -> str:

@@ -22,6 +22,7 @@ class Situation:
     step_seconds: float
     is_prioritized: bool
     may_take_preset: bool
+    may_gain_by_half: bool = False
 
 
 class TimeSplit:
@@ -62,6 +63,8 @@ def account(shares: dict[str, float], situation: Situation) -> list[str]:
     is_idle = shares["update"] < _IDLE_LEARNER and situation.step_seconds > SLOW_STEP_SECONDS
     if is_idle and situation.may_take_preset:
         lines.append('The learner is mostly idle: `preset="sample_efficient"` needs fewer steps.')
+    if situation.may_gain_by_half and bottleneck(shares) == "update":
+        lines.append("This processor has bfloat16: `mixed_precision=True` may speed updates up.")
     return lines
 
 

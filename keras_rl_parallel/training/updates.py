@@ -2,9 +2,11 @@
 
 import collections
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import DivergenceError
 from keras_rl_parallel.learner.loop import Learner
 from keras_rl_parallel.learner.thread import BlockDone, LearnerThread
@@ -66,10 +68,10 @@ class Updates:
                 self._in_flight[ticket] = count
                 self._thread.submit(ticket, sample)
 
-    def absorb(self, block: BlockDone) -> tuple[int, dict[str, float]]:
-        """Take in a block's results. Return its number of updates and its metrics' sums."""
+    def absorb(self, block: BlockDone) -> tuple[Array, Any, dict[str, float]]:
+        """Take in a block's results. Return its TD errors, some Q-values and its metrics' sums."""
         count = self._in_flight[block.ticket]
-        errors, sums, weights = (tensor.numpy() for tensor in block.output)
+        errors, sums, weights = (tensor.numpy() for tensor in block.output[:3])
         if not (np.isfinite(sums).all() and np.isfinite(weights).all()):
             raise DivergenceError(
                 f"The loss or a weight stopped being finite near step {self._state.history.steps:,}"
@@ -81,7 +83,8 @@ class Updates:
         with self._split.timing("sampling"):
             self._replay.record_errors(block.sample, errors[:count])
         self._count(count, weights)
-        return count, dict(zip(self._learner.update.metrics, sums.tolist(), strict=True))
+        metrics = dict(zip(self._learner.update.metrics, sums.tolist(), strict=True))
+        return errors[:count], block.output.q, metrics
 
     def await_idle(self) -> int:
         """Let the learner catch up. Return the updates that have run but are not absorbed."""
@@ -93,7 +96,7 @@ class Updates:
         if self._in_flight and np.isfinite(weights := self._learner.weights()).all():
             self._count(sum(self._in_flight.values()), weights)
 
-    def _count(self, updates: int, weights: np.ndarray) -> None:
+    def _count(self, updates: int, weights: Array) -> None:
         self._limiter.updates += updates
         self._state.history.updates += updates
         self._state.latest = Snapshot(weights, self._state.history.updates)

@@ -6,15 +6,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from keras_rl_parallel.common.settings import PATH
 from keras_rl_parallel.learner.runtime import keras
 from keras_rl_parallel.storage.weights_file import read_weights_for
 
 Name = str | os.PathLike[str]
-
-
-def as_path(name: Name) -> Path:
-    return Path(PATH.check("name", name)).expanduser()
 
 
 def load_all_or_none(models: Sequence[keras.Model], paths: Sequence[Path]) -> None:

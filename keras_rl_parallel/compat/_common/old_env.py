@@ -13,6 +13,7 @@ import numpy as np
 from keras_rl_parallel.envs import lookup
 from keras_rl_parallel.envs.checked import layers_of, parameters_of, takes_seed, time_limits
 from keras_rl_parallel.envs.indices import IndexLease
+from keras_rl_parallel.envs.py_environment import adapted
 from keras_rl_parallel.envs.source import EnvSource, build_env, is_env
 
 # How an env was made, or the instance; what was assigned to it; and what else was changed.
@@ -44,16 +45,17 @@ class OldApiEnv:
             lease = IndexLease()
             (index,) = lease.take(not is_env(target)) or (0,)
             weakref.finalize(self, lease.release)
-        raw = build_env(found, index)
+        made = build_env(found, index)
+        raw = adapted(made)
         if not is_env(raw):
             raise TypeError(f"Expected an env, with `reset` and `step`. Received: {raw!r:.200}")
         for layer in layers_of(raw):
             if type(layer).__module__ == "gym.wrappers.env_checker":  # It fails on NumPy 2.
                 layer.checked_reset = layer.checked_step = layer.checked_render = True
-        limit = getattr(found, "max_episode_steps", None) if raw is not found else None
+        limit = getattr(found, "max_episode_steps", None) if made is not found else None
         vars(self).update(
             _raw=raw,
-            _maker=None if raw is target else target,
+            _maker=None if made is target else target,
             _assigned={},
             _changed={},
             _before_access=None,

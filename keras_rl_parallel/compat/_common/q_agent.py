@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_rl_parallel.common.settings import FRACTION, whole
-from keras_rl_parallel.compat._common.files import Name, as_path, load_all_or_none
+from keras_rl_parallel.common.settings import FRACTION, as_path, whole
+from keras_rl_parallel.compat._common.files import Name, load_all_or_none
 from keras_rl_parallel.compat._common.memory import TransitionMemory
 from keras_rl_parallel.compat._common.shipping import Shippable
 from keras_rl_parallel.compat._common.trainer import Trainer

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from keras_rl_parallel.agents.config import cloned_optimizer
-from keras_rl_parallel.common.settings import FRACTION, one_of
-from keras_rl_parallel.compat._common.files import Name, as_path
+from keras_rl_parallel.common.settings import FRACTION, as_path, one_of
+from keras_rl_parallel.compat._common.files import Name
 from keras_rl_parallel.compat._common.memory import TransitionMemory
 from keras_rl_parallel.compat._common.old_env import OldApiEnv, as_old_api
 from keras_rl_parallel.compat._common.q_agent import QAgent

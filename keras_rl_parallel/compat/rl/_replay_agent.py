@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.common.settings import FRACTION, NOT_NEGATIVE, whole
-from keras_rl_parallel.compat._common.files import Name, as_path, load_all_or_none
+from keras_rl_parallel.common.settings import FRACTION, NOT_NEGATIVE, as_path, whole
+from keras_rl_parallel.compat._common.files import Name, load_all_or_none
 from keras_rl_parallel.compat._common.memory import spec_like
 from keras_rl_parallel.compat._common.trainer import Trainer
 from keras_rl_parallel.compat._common.updates import Dials, Huber, Measure, Rule, function_of

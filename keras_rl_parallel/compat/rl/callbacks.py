@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_rl_parallel.common.settings import whole
-from keras_rl_parallel.compat._common.files import Name, as_path
+from keras_rl_parallel.common.settings import as_path, whole
+from keras_rl_parallel.compat._common.files import Name
 from keras_rl_parallel.storage.atomic import replacing
 
 __all__ = [

@@ -1,6 +1,5 @@
 """TensorBoard's HParams view: a session for each candidate."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -47,24 +46,10 @@ class HParamsWriter:
     def _write_session(
         self, name: str, session: dict[str, Any], scalars: dict[str, float], steps: int
     ) -> None:
-        from tensorboard.plugins.hparams import metadata, plugin_data_pb2
-
-        start = plugin_data_pb2.SessionStartInfo(group_name=name, start_time_secs=time.time())
-        for key, value in session.items():
-            kind = (
-                "string" if isinstance(value, str) else "bool" if type(value) is bool else "number"
-            )
-            setattr(start.hparams[key], f"{kind}_value", value)
-        data = plugin_data_pb2.HParamsPluginData(session_start_info=start)
-        value = {
-            "tag": metadata.SESSION_START_INFO_TAG,
-            "metadata": metadata.create_summary_metadata(data),
-            "tensor": metadata.NULL_TENSOR,
-        }
         # TensorBoard takes a run's settings from its first file, so the earlier files must go.
         earlier = list((self._folder / name).glob("events.out.*"))
         file = EventFile(self._folder / name)
-        file.add(summary={"value": [value]})
+        file.hparams(session, name)
         file.scalars(scalars, steps)
         file.flush()
         for path in earlier:

@@ -1,11 +1,11 @@
 """One HTML page that needs no other file, no script and no network."""
 
 import base64
-import html
 from collections.abc import Iterable
 
 from tqdm import tqdm
 
+from keras_rl_parallel.common.markup import Html, tag
 from keras_rl_parallel.common.text import counted, gist
 from keras_rl_parallel.sweeps.folder import SweepFolder
 from keras_rl_parallel.sweeps.ranking import Standing, show_score, standings, title, verdict
@@ -40,43 +40,34 @@ _METHOD = (
 )
 
 
-class _Html(str):
-    """Markup. Any other text is escaped as it goes into an element."""
+def _table(headings: Iterable[str], rows: Iterable[Html]) -> Html:
+    head = tag("tr", *(tag("th", heading) for heading in headings))
+    return tag("div", tag("table", head, *rows), kind="scroll")
 
 
-def _tag(name: str, *parts: object, kind: str = "") -> _Html:
-    inner = "".join(p if isinstance(p, _Html) else html.escape(str(p)) for p in parts)
-    return _Html(f"<{name}{f' class={kind!r}' if kind else ''}>{inner}</{name}>")
+def _row(*cells: object, kind: str = "") -> Html:
+    is_cell = [isinstance(cell, Html) and cell.startswith("<td") for cell in cells]
+    parts = (cell if done else tag("td", cell) for cell, done in zip(cells, is_cell, strict=True))
+    return tag("tr", *parts, kind=kind)
 
 
-def _table(headings: Iterable[str], rows: Iterable[_Html]) -> _Html:
-    head = _tag("tr", *(_tag("th", heading) for heading in headings))
-    return _tag("div", _tag("table", head, *rows), kind="scroll")
-
-
-def _row(*cells: object, kind: str = "") -> _Html:
-    is_cell = [isinstance(cell, _Html) and cell.startswith("<td") for cell in cells]
-    parts = (cell if done else _tag("td", cell) for cell, done in zip(cells, is_cell, strict=True))
-    return _tag("tr", *parts, kind=kind)
-
-
-def _number(text: str) -> _Html:
-    return _tag("td", text.replace("+/-", "\N{PLUS-MINUS SIGN}"), kind="number")
+def _number(text: str) -> Html:
+    return tag("td", text.replace("+/-", "\N{PLUS-MINUS SIGN}"), kind="number")
 
 
 def page(record: SweepRecord, folder: SweepFolder) -> str:
     state = "Finished" if record.is_finished and not record.open_round else "Unfinished"
     rounds = counted(sum(not round.is_open for round in record.rounds), "round")
     parts = [
-        _tag("h1", title_of(record)),
-        _tag(
+        tag("h1", title_of(record)),
+        tag(
             "p",
             f"{state}, after {rounds} and {tqdm.format_interval(record.seconds)}.",
             kind="quiet",
         ),
-        *(_tag("p", line) for line in overall(record)),
+        *(tag("p", line) for line in overall(record)),
         *_listed("Notes", notes(record)),
-        _tag("h2", "Agents by env"),
+        tag("h2", "Agents by env"),
         _grid(record),
     ]
     for env in record.terms["envs"]:
@@ -84,38 +75,42 @@ def page(record: SweepRecord, folder: SweepFolder) -> str:
         if any(candidate.scores for candidate in record.of_env(env)):
             parts.insert(-1, _picture(plots.as_svg(record, folder, env)))
     parts += _listed("Lineage", [line for c in record.candidates for line in _lineage(record, c)])
-    parts += [_tag("h2", "Settings"), _settings(record), _tag("p", _METHOD, kind="quiet")]
-    head = _Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
-    head = _tag("head", head, _tag("title", title_of(record)), _tag("style", _Html(_STYLE)))
-    return f'<!DOCTYPE html>\n<html lang="en">{head}{_tag("body", *parts)}</html>\n'
+    parts += [tag("h2", "Settings"), _settings(record), tag("p", _METHOD, kind="quiet")]
+    head = Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
+    head = tag("head", head, tag("title", title_of(record)), tag("style", Html(_STYLE)))
+    return f'<!DOCTYPE html>\n<html lang="en">{head}{tag("body", *parts)}</html>\n'
 
 
 def fragment(record: SweepRecord) -> str:
     """The rankings alone, for a notebook."""
-    return _tag("div", *(part for env in record.terms["envs"] for part in _section(record, env)))
+    return tag("div", *(part for env in record.terms["envs"] for part in _section(record, env)))
 
 
-def _listed(heading: str, lines: list[str]) -> list[_Html]:
-    return [_tag("h2", heading), _tag("ul", *(_tag("li", x) for x in lines))] if lines else []
+def live_table(headings: Iterable[str], rows: Iterable[list[str]], caption: str) -> str:
+    return tag("div", _table(headings, (_row(*cells) for cells in rows)), tag("p", caption))
 
 
-def _picture(svg: str) -> _Html:
+def _listed(heading: str, lines: list[str]) -> list[Html]:
+    return [tag("h2", heading), tag("ul", *(tag("li", x) for x in lines))] if lines else []
+
+
+def _picture(svg: str) -> Html:
     data = base64.b64encode(svg.encode()).decode()
-    return _Html(f'<img alt="Ranking and learning curves" src="data:image/svg+xml;base64,{data}">')
+    return Html(f'<img alt="Ranking and learning curves" src="data:image/svg+xml;base64,{data}">')
 
 
-def _grid(record: SweepRecord) -> _Html:
+def _grid(record: SweepRecord) -> Html:
     envs = record.terms["envs"]
     ranked = {env: standings(record, env) for env in envs}
 
-    def cell(agent: str, env: str) -> _Html:
+    def cell(agent: str, env: str) -> Html:
         best = next(each for each in ranked[env] if each.candidate.agent == agent)
         if best.score is None:
-            return _tag("td", best.candidate.status, kind="quiet")
+            return tag("td", best.candidate.status, kind="quiet")
         score = show_score(best.score, best.ci95).replace("+/-", "\N{PLUS-MINUS SIGN}")
         about = f"#{best.candidate.number}, {best.candidate.status}, {best.candidate.steps:,} steps"
         kind = "lead" if best is ranked[env][0] else ""
-        return _tag("td", score, _Html("<br>"), _tag("small", about), kind=kind)
+        return tag("td", score, Html("<br>"), tag("small", about), kind=kind)
 
     rows = [_row(agent, *(cell(agent, env) for env in envs)) for agent in record.terms["agents"]]
     arenas = [record.arenas.get(env) for env in envs]
@@ -125,14 +120,14 @@ def _grid(record: SweepRecord) -> _Html:
     name = record.terms["score"]
     about = f"Each agent's best score, by {name}." if name else "Each agent's best return."
     advice = "" if name or len(envs) == 1 else " Compare down a column, not along a row."
-    return _tag("div", _tag("p", about + advice, kind="quiet"), _table(["", *envs], rows))
+    return tag("div", tag("p", about + advice, kind="quiet"), _table(["", *envs], rows))
 
 
-def _section(record: SweepRecord, env: str) -> list[_Html]:
+def _section(record: SweepRecord, env: str) -> list[Html]:
     ranked = standings(record, env)
     names = list(dict.fromkeys(name for c in record.of_env(env) for name in c.latest_settings))
 
-    def row(place: int, each: Standing) -> _Html:
+    def row(place: int, each: Standing) -> Html:
         candidate, settings = each.candidate, each.candidate.latest_settings
         return _row(
             "" if each.score is None else place,
@@ -149,15 +144,15 @@ def _section(record: SweepRecord, env: str) -> list[_Html]:
     headings = ["Rank", "Agent", *names, "Score", "By seed", "Scored on", "Steps", "Status"]
     words = verdict(record, env).replace("+/-", "\N{PLUS-MINUS SIGN}")
     rows = (row(place, each) for place, each in enumerate(ranked, 1))
-    return [_tag("h2", env), _tag("p", words), _table(headings, rows)]
+    return [tag("h2", env), tag("p", words), _table(headings, rows)]
 
 
-def _status(candidate: Candidate) -> _Html:
+def _status(candidate: Candidate) -> Html:
     reason, restarts = reason_of(candidate) or "", sum(t.restarts for t in candidate.trials)
     status = candidate.status + (f", {counted(restarts, 'restart')}" if restarts else "")
     if "\n" in reason.strip():
-        return _tag("details", _tag("summary", f"{status}: {gist(reason)}"), _tag("pre", reason))
-    return _tag("span", f"{status}: {reason}" if reason else status)
+        return tag("details", tag("summary", f"{status}: {gist(reason)}"), tag("pre", reason))
+    return tag("span", f"{status}: {reason}" if reason else status)
 
 
 def _lineage(record: SweepRecord, candidate: Candidate) -> list[str]:
@@ -182,7 +177,7 @@ def _lineage(record: SweepRecord, candidate: Candidate) -> list[str]:
     return lines
 
 
-def _settings(record: SweepRecord) -> _Html:
+def _settings(record: SweepRecord) -> Html:
     terms = record.terms
     rows = [
         _row(

@@ -1,13 +1,15 @@
-"""A live table on a terminal, and plain lines anywhere else."""
+"""A live table on a terminal or in a notebook, and plain lines anywhere else."""
 
 from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
+from keras_rl_parallel.common.notebook import Panel, is_in_notebook
 from keras_rl_parallel.common.screen import ProgressLine
 from keras_rl_parallel.common.text import counted, gist, printable, short_path
 from keras_rl_parallel.sweeps.folder import SweepFolder
@@ -15,6 +17,7 @@ from keras_rl_parallel.sweeps.ranking import Standing, show_score, standings, ti
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord, Trial
 from keras_rl_parallel.sweeps.space import describe_settings
 from keras_rl_parallel.sweeps.views.leaderboard import notes, reason_of, summary, title_of
+from keras_rl_parallel.sweeps.views.report import live_table
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -24,12 +27,14 @@ _REFRESH_SECONDS = 0.5
 _SECONDS_BETWEEN_LINES = 60.0
 _CLOSING_ROWS = 10
 _WIDTH_IN_A_FILE = 160
+_HEADINGS = ("env", "agent", "settings", "score", "random", "steps", "status")
 
 
 class Screen:
     def __init__(self, verbose: int) -> None:
         self._verbose = verbose
         self._live: Live | None = None
+        self._panel = Panel(1.0) if verbose == 1 and is_in_notebook() else None
         self._shown_at = time.monotonic()
 
     def begin(self, record: SweepRecord, folder: SweepFolder) -> None:
@@ -40,7 +45,7 @@ class Screen:
         place = f"on {counted(gpus, 'GPU')}" if gpus else "on the CPU"
         place += f" of {counted(nodes, 'node')}" if nodes else ""
         self._say(f"  {counted(workers, 'trial')} at once, {place}")
-        if self._verbose == 1 and sys.stdout.isatty():
+        if self._verbose == 1 and sys.stdout.isatty() and not self._panel:
             from rich.live import Live
 
             self._live = Live(auto_refresh=False, transient=True)
@@ -48,7 +53,9 @@ class Screen:
 
     def update(self, running: list[list[int]]) -> None:
         waited = time.monotonic() - self._shown_at
-        if self._live and waited >= _REFRESH_SECONDS:
+        if self._panel:
+            self._panel.show(lambda: self._as_media(running))
+        elif self._live and waited >= _REFRESH_SECONDS:
             rows = (self._live.console.height - 9) // len(self._record.terms["envs"])
             self._live.update(table(self._record, running, max(1, rows)), refresh=True)
         elif not self._live and waited >= _SECONDS_BETWEEN_LINES:
@@ -64,7 +71,7 @@ class Screen:
             self._say(
                 f"{who}, {candidate.status.replace('training', 'failed')}: {gist(trial.error)}"
             )
-        elif not self._live:
+        elif not (self._live or self._panel):
             score = show_score(trial.score.mean) if trial.score else "no score"
             self._say(f"{progress(self._record)}: {who}: {score} after {trial.steps:,} steps")
             self._shown_at = time.monotonic()
@@ -73,11 +80,19 @@ class Screen:
         if self._live:
             self._live.stop()
         if self._verbose and self._record.rounds:
-            show(self._record, [], _CLOSING_ROWS)
+            if self._panel:
+                self._panel.show(lambda: self._as_media([]), force=True)
+                self._say(*_conclusions(self._record))
+            else:
+                show(self._record, [], _CLOSING_ROWS)
             endings = {"finished": "Finished", "stopped": "Stopped on request"}
             ending = endings.get(str(stop_reason), f"Stopped ({stop_reason})")
             seconds = tqdm.format_interval(self._record.seconds)
             self._say(f"{ending} after {seconds}. Report: {short_path(self._folder.report)}")
+
+    def _as_media(self, running: list[list[int]]) -> dict[str, str]:
+        caption, rows = progress(self._record), _rows(self._record, running, _CLOSING_ROWS)
+        return {"text/html": live_table(_HEADINGS, rows, caption), "text/plain": caption}
 
     def _say(self, *lines: str) -> None:
         for line in lines if self._verbose else ():
@@ -93,8 +108,12 @@ def show(record: SweepRecord, running: list[list[int]], rows_per_env: int) -> No
         console.print(table(record, running, rows_per_env))
     say = ProgressLine(bar=False).say
     say("\n".join(line.rstrip() for line in captured.get().splitlines()))
-    for line in [*summary(record), *(f"Note: {note}" for note in notes(record))]:
+    for line in _conclusions(record):
         say(printable(line))
+
+
+def _conclusions(record: SweepRecord) -> list[str]:
+    return [*summary(record), *(f"Note: {note}" for note in notes(record))]
 
 
 def progress(record: SweepRecord) -> str:
@@ -115,19 +134,23 @@ def table(record: SweepRecord, running: list[list[int]], rows_per_env: int) -> T
 
     caption = Text(progress(record)) if record.open_round else None
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption=caption, collapse_padding=True)
-    for heading in ("env", "agent", "settings", "score", "random", "steps", "status"):
+    for heading in _HEADINGS:
         is_number = heading in ("score", "random", "steps")
         grid.add_column(heading, justify="right" if is_number else "left", no_wrap=is_number)
+    for cells in _rows(record, running, rows_per_env):
+        grid.add_row(*(Text(printable(cell)) for cell in cells))
+    return grid
+
+
+def _rows(record: SweepRecord, running: list[list[int]], rows_per_env: int) -> Iterator[list[str]]:
     live = {number: steps for number, _, steps in running}
     for env in record.terms["envs"]:
         ranked = standings(record, env)
         wanted = sorted(ranked, key=lambda each: each.candidate.number not in live)[:rows_per_env]
         for standing in (each for each in ranked if each in wanted):
-            cells = _cells(record, standing, live.get(standing.candidate.number))
-            grid.add_row(*(Text(printable(cell)) for cell in cells))
+            yield _cells(record, standing, live.get(standing.candidate.number))
         if len(ranked) > rows_per_env > 1:
-            grid.add_row("", f"{len(ranked) - rows_per_env} more")
-    return grid
+            yield ["", f"{len(ranked) - rows_per_env} more"]
 
 
 def _cells(record: SweepRecord, standing: Standing, live_steps: int | None) -> list[str]:

@@ -8,6 +8,7 @@ import sqlite3
 from pathlib import Path
 from typing import Any
 
+from keras_rl_parallel.storage.atomic import replacing
 from keras_rl_parallel.sweeps.ranking import score_of
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
 from keras_rl_parallel.sweeps.space import Space, as_param, quiet_optuna
@@ -30,8 +31,13 @@ def write_studies(record: SweepRecord, space: Space, file: Path) -> None:
             entered = [candidate for candidate in record.of_env(env) if candidate.trials]
             study.add_trials([_trial(optuna, record, space, each) for each in entered])
         storage.remove_session()
-        with contextlib.closing(sqlite3.connect(file)) as disk:
-            memory.backup(disk)
+        try:
+            with contextlib.closing(sqlite3.connect(file)) as disk:
+                disk.execute("PRAGMA schema_version")  # `backup` would wait for a lock for ever.
+                memory.backup(disk)
+        except sqlite3.OperationalError:  # The mount has no locks.
+            with replacing(file) as temporary:
+                temporary.write_bytes(memory.serialize())
 
 
 def _trial(optuna: Any, record: SweepRecord, space: Space, candidate: Candidate) -> Any:

@@ -12,7 +12,8 @@ import numpy as np
 
 from keras_rl_parallel.agents.actor_critic import refuse_shared_weights
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.compat._common.files import Name, as_path
+from keras_rl_parallel.common.settings import as_path
+from keras_rl_parallel.compat._common.files import Name
 from keras_rl_parallel.compat._common.trainer import Trainer
 from keras_rl_parallel.compat._common.updates import Rule
 from keras_rl_parallel.compat.rl._replay_agent import ReplayAgent

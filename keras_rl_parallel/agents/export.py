@@ -1,0 +1,120 @@
+"""The policy as a file for another runtime: LiteRT, ONNX or a SavedModel."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from keras_rl_parallel.actors import runtimes
+from keras_rl_parallel.agents.adoption import bind
+from keras_rl_parallel.agents.networks import input_names
+from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.common.extras import require
+from keras_rl_parallel.envs.actions import DiscreteActions
+from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.learner.runtime import hushed, keras, tf, without_advice
+from keras_rl_parallel.storage.atomic import replacing, replacing_folder
+
+_ONNX_OPSET = 15  # Old enough for the runtimes that boards come with.
+_SAVED_MODEL_PARTS = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
+
+
+def export_policy(model: keras.Model, spaces: Spaces, path: Path) -> None:
+    converter = {".tflite": _as_litert, ".onnx": _as_onnx}.get(path.suffix.lower())
+    if converter is None:
+        _check_folder(path)
+    with tf.device("CPU:0"), _quiet():
+        policy = _frozen(model, spaces)
+        if converter is None:
+            with replacing_folder(path) as temporary:
+                _save(policy, temporary)
+            return
+        try:
+            content = converter(policy)
+        except ImportError:
+            raise
+        except Exception as error:  # The converters' errors have no common class.
+            raise RunError(
+                f"This model cannot be written as {path.suffix}: {str(error).strip()[:600]}\n"
+                "Use other layers, or export to a folder, as a SavedModel has all TensorFlow's ops."
+            ) from None
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
+
+
+def _check_folder(path: Path) -> None:
+    if path.suffix[1:].isalpha() or path.suffix == ".h5" or path.is_file():
+        raise ValueError(
+            "Expected a path ending in .tflite or .onnx, or a folder for a SavedModel. "
+            f"Received: {path}. For .keras and .h5, use `save`."
+        )
+    if path.is_dir() and not {each.name for each in path.iterdir()} <= _SAVED_MODEL_PARTS:
+        raise RunError(f"{path} holds other files than a SavedModel. Name a new folder.")
+
+
+def _frozen(model: keras.Model, spaces: Spaces) -> Any:
+    """A function of one named input for each leaf, with the weights as constants."""
+    bound = bind(model, spaces.observation)
+    names = [name.replace("-", "_").replace(".", "_") for name in input_names(spaces.observation)]
+    output = "q_values" if isinstance(spaces.action, DiscreteActions) else "action"
+    weights = [variable.numpy() for variable in model.weights]
+
+    def policy(*leaves: Any) -> dict[str, Any]:
+        result = bound.run([*map(tf.constant, weights)], leaves, [0, 0], training=False).output
+        return {output: tf.identity(result, name=output)}
+
+    inputs = zip(bound.shapes, names, strict=True)
+    specs = [tf.TensorSpec((None, *shape), name=name) for shape, name in inputs]
+    function = tf.function(policy, input_signature=specs, autograph=False)
+    graph = function.get_concrete_function().graph.as_graph_def()
+    if any(node.op in runtimes.PYTHON_OPS for node in runtimes.nodes_of(graph)):
+        raise RunError(
+            "The model calls a Python function, which no exported file can hold. Write that layer "
+            "with `keras.ops`."
+        )
+    return function
+
+
+def _save(policy: Any, folder: Path | str) -> None:
+    module = tf.Module()
+    module.serve = tf.function(
+        lambda *leaves: tf.nest.flatten(policy(*leaves))[0],
+        input_signature=policy.input_signature,
+        autograph=False,
+    )
+    module.untracked = list(policy.get_concrete_function().variables)  # That Keras does not know.
+    tf.saved_model.save(module, str(folder), signatures=policy.get_concrete_function())
+
+
+def _as_litert(policy: Any) -> bytes:
+    # By way of a SavedModel, which gives the file a signature with the inputs' names.
+    with tempfile.TemporaryDirectory() as folder:
+        _save(policy, folder)
+        return tf.lite.TFLiteConverter.from_saved_model(folder).convert()
+
+
+def _as_onnx(policy: Any) -> bytes:
+    tf2onnx = require("tf2onnx", "Export to ONNX", "tf2onnx")
+    model, _ = tf2onnx.convert.from_function(policy, policy.input_signature, opset=_ONNX_OPSET)
+    # An op that it cannot translate is only logged, and left in the file.
+    importlib.import_module("onnx.checker").check_model(model)
+    return model.SerializeToString()
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
+    with (
+        hushed(),
+        without_advice(),
+        contextlib.redirect_stdout(io.StringIO()),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        yield

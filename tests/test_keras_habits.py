@@ -1,0 +1,90 @@
+import csv
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import toy_envs
+from helpers import QUIET, names_in, run_python, small_agent, weights_of, write
+
+import keras_rl_parallel as krp
+
+
+class Hill(toy_envs.Toy):
+    """Its episodes pay more up to number 20, and then less."""
+
+    episode = -1
+
+    def reset(self, **options):
+        self.episode += 1
+        return super().reset(**options)
+
+    def reward(self, action):
+        return -abs(self.episode - 20)
+
+
+def test_early_stopping_counts_episodes_and_restores_the_best_weights():
+    agent, seen = small_agent(Hill), {}
+    note = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda episode, _: seen.update({episode: weights_of(agent)})
+    )
+    stop = keras.callbacks.EarlyStopping("episode_return", patience=9, restore_best_weights=True)
+    history = agent.fit(10_000, actors=0, send_every=5, callbacks=[note, stop], **QUIET)
+    assert (history.stop_reason, list(seen)) == ("stop_training", list(range(30)))
+    assert (weights_of(agent) == seen[20]).all() and (seen[29] != seen[20]).any()
+
+
+def test_csv_logger_and_model_checkpoint_get_every_log():
+    agent = small_agent()
+    callbacks = [
+        keras.callbacks.CSVLogger("log.csv"),
+        keras.callbacks.ModelCheckpoint("top.keras", "evaluation", save_best_only=True),
+    ]
+    options = QUIET | {"eval_every": 100, "actors": 0}
+    history = agent.fit(500, callbacks=callbacks, **options)
+    with Path("log.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    returns = history.history["episode_return"]
+    assert [(int(row["epoch"]), float(row["episode_return"])) for row in rows] == [
+        *enumerate(returns)
+    ]
+    assert float(rows[-1]["average_return"]) == pytest.approx(np.mean(returns[-20:]))
+    assert rows[0]["evaluation"] == rows[0]["loss"] == "" and float(rows[-1]["loss"]) > 0
+    assert float(rows[-1]["evaluation"]) in [logs["mean"] for logs in history.evaluations]
+    assert krp.load("top.keras").predict([1, 0]) in (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("callback", "advice"),
+    [
+        (keras.callbacks.EarlyStopping, "one of episode_return.*val_loss"),
+        (lambda: keras.callbacks.EarlyStopping("evaluation"), "`eval_every` cannot be None"),
+        (keras.callbacks.ReduceLROnPlateau, "schedule"),
+        (keras.callbacks.TensorBoard, "krp.callbacks.TensorBoard"),
+        (lambda: keras.callbacks.BackupAndRestore("x"), "resume=True"),
+    ],
+)
+def test_those_that_cannot_work_are_refused_before_anything_starts(callback, advice):
+    with pytest.raises(ValueError, match=advice):
+        small_agent().fit(10, eval_every=None, callbacks=[callback()])
+    assert names_in() == []
+
+
+def test_batch_hooks_are_warned_of_and_a_sweep_points_to_fit_options():
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=print)
+    with pytest.warns(UserWarning, match="hooks for batches"):
+        small_agent().fit(5, actors=0, callbacks=callback, **QUIET)
+    with pytest.raises(ValueError, match="fit_options"):
+        krp.sweep([krp.D3QN], ["CartPole-v1"], steps=1000, callbacks=[callback])
+
+
+@pytest.mark.parametrize(
+    "call", ["D3QN('CartPole-v1')", "sweep([krp.D3QN], ['CartPole-v1'], steps=99)"]
+)
+@pytest.mark.parametrize("is_in_file", [False, True])
+def test_another_backend_is_refused_with_what_to_set(call, is_in_file, monkeypatch):
+    monkeypatch.setenv("KERAS_HOME", str(write("home/keras.json", '{"backend": "jax"}').parent))
+    monkeypatch.setenv("KERAS_BACKEND", "" if is_in_file else "torch")
+    error = run_python("-c", f"import keras_rl_parallel as krp; krp.{call}").stderr.splitlines()[-1]
+    assert f"set to use {'jax' if is_in_file else 'torch'}" in error
+    assert "KERAS_BACKEND=tensorflow" in error and names_in() == ["home"]
