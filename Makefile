@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test test-slow test-cluster lint speed learning
+.PHONY: train test test-slow test-cluster test-oldest lint speed learning
 
 train: $(VENV)/installed
 	$(BIN)/krp train CartPole-v1
@@ -16,6 +16,13 @@ test-slow: $(VENV)/installed-dev
 
 test-cluster: $(VENV)/installed-dev
 	$(BIN)/pytest -m cluster -rsfE
+
+# The tests that lean most on other libraries. For all of them: make test-oldest OLDEST_TESTS=tests
+OLDEST_TESTS ?= $(addprefix tests/test_,tf_agents.py released.py export.py keras_habits.py envs.py numpy_policy.py)
+
+test-oldest: $(VENV)-oldest/installed
+	$(VENV)-oldest/bin/python -c 'import tf_agents' 2>/dev/null
+	$(VENV)-oldest/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not slow and not cluster" $(OLDEST_TESTS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -33,6 +40,12 @@ $(VENV)/installed: setup.cfg
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)-oldest/installed: setup.cfg .ci/oldest.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable '.[dev]' --requirement .ci/oldest.txt
+	$(@D)/bin/pip install --quiet --no-deps tf-agents==0.19.0
 	@touch $@
 
 $(VENV)/installed-%: $(VENV)/installed

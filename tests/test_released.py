@@ -1,0 +1,109 @@
+"""What a release has offered, and what it has written, works in every later one."""
+
+import configparser
+import functools
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import public_api
+import pytest
+import toy_envs
+
+import keras_rl_parallel as krp
+from keras_rl_parallel.compat.keon import DQNAgent
+
+RELEASED = Path(__file__).parent / "released"
+EXPECTED = json.loads((RELEASED / "format-1/expected.json").read_text())
+CUES = np.eye(2, dtype=np.float32)
+SWEEP = {"space": {"gamma": [0.0, 0.3]}, "seeds": 1, "steps": 300, "parallel": 1, "verbose": 0}
+
+
+@pytest.fixture(autouse=True)
+def copy_of_format_1(in_own_folder_and_leaving_no_process):
+    shutil.copytree(RELEASED / "format-1", ".", dirs_exist_ok=True)
+
+
+def resume_run(steps):
+    agent = krp.D3QN(toy_envs.Match, hidden=(8,))
+    return agent, agent.fit(steps, actors=0, run_dir="run", resume=True, verbose=0)
+
+
+def resume_sweep():
+    agents = {"small": functools.partial(krp.D3QN, hidden=(8,), learning_rate=0.01)}
+    return krp.sweep(agents, [toy_envs.Match], run_dir="sweep", resume=True, **SWEEP)
+
+
+def test_no_public_name_argument_or_flag_is_lost_or_added_unawares():
+    now, released = public_api.lines(), set(public_api.FILE.read_text().splitlines())
+    assert not released - now, "Programs that use these would break."
+    assert not now - released, "Hide these, or run tests/public_api.py to keep them for good."
+
+
+def test_the_oldest_versions_that_are_tested_are_those_declared():
+    (setup := configparser.ConfigParser()).read(RELEASED.parents[1] / "setup.cfg")
+    pins = (RELEASED.parents[1] / ".ci/oldest.txt").read_text().split("\n\n")[0].splitlines()[1:]
+    floors = {pin.replace("==", ">=").removesuffix(".0") for pin in pins}
+    assert len(floors) == 3 and floors <= set(setup["options"]["install_requires"].split())
+
+
+def test_a_run_opens_whole_and_goes_on():
+    agent = krp.load("run", toy_envs.Match)
+    np.testing.assert_allclose(agent.model(CUES), EXPECTED["run"]["q"], atol=1e-5)
+    assert agent.history.history["episode_return"] == EXPECTED["run"]["returns"]
+    assert agent.restore_best().evaluate(5, actors=0, verbose=0).mean == 5
+    agent, history = resume_run(400)
+    assert (history.steps, history.updates) == (400, EXPECTED["run"]["updates"] + 50)
+    assert agent._experience[0].storage.steps == 400
+    assert history.history["episode_return"][:60] == EXPECTED["run"]["returns"]
+
+
+@pytest.mark.parametrize("name", ["sac.keras", "sac.h5"])
+def test_a_model_acts_as_it_did_and_trains_on(name):
+    agent = krp.load(name, toy_envs.Aim)
+    np.testing.assert_allclose(agent.predict(CUES), EXPECTED["sac"], rtol=1e-4)
+    assert agent.fit(40, actors=0, run_dir=None, eval_every=None, verbose=0).steps == 140
+
+
+def test_a_drop_in_class_reads_its_weights():
+    (agent := DQNAgent(2, 2)).load("drop_in.h5")
+    np.testing.assert_allclose(agent.model(CUES), EXPECTED["drop_in"], atol=1e-5)
+
+
+def test_a_sweep_opens_and_is_refined():
+    result = resume_sweep()
+    assert [[row["settings"], row["score"]] for row in result.leaderboard] == EXPECTED["sweep"]
+    assert result.refine(100).leaderboard[0]["steps"] == 400
+    assert result.best().predict(CUES).tolist() == [0, 1]
+
+
+def make_newer(file):
+    if file.suffix != ".keras":
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
+        return
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("keras_rl_parallel.json", '{"format_version": 2}')
+
+
+@pytest.mark.parametrize(
+    ("pattern", "use"),
+    [
+        ("run/config.json", lambda: resume_run(400)),
+        ("run/config.json", lambda: krp.load("run")),
+        ("run/checkpoints/*.json", lambda: resume_run(400)),
+        ("sweep/sweep.json", resume_sweep),
+        ("sac.keras", lambda: krp.load("sac.keras")),
+    ],
+)
+def test_a_newer_format_is_refused_and_left_untouched(pattern, use):
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+    for file in Path().glob(pattern):
+        make_newer(file)
+    before = contents()
+    with pytest.raises(krp.RunError, match=r"newer keras_rl_parallel\. Upgrade"):
+        use()
+    assert contents() == before
