@@ -1,26 +1,27 @@
-import dataclasses
 import re
+import runpy
 import sys
 from pathlib import Path
 
 import pytest
 
-import keras_rl_parallel as krp
-from keras_rl_parallel.sweeps.options import SweepOptions
-from keras_rl_parallel.training.options import EvaluateOptions, FitOptions
-
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [krp.D3QNConfig, krp.TD3Config, krp.SACConfig, FitOptions, EvaluateOptions, SweepOptions],
-)
-def test_reference_has_every_setting_as_the_code_has_it(settings):
-    reference = (ROOT / "docs/reference.md").read_text()
-    for field in dataclasses.fields(settings):
-        default = repr(field.default).replace("'", '"')
-        assert f"| `{field.name}` | `{default}` | {field.metadata['help']} |" in reference
+def test_the_reference_is_what_the_docstrings_make():
+    maker = runpy.run_path(str(ROOT / "docs/make_reference.py"))
+    assert maker["FILE"].read_text(encoding="utf-8") == maker["reference"]()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
 def test_readme_example_runs_on_a_smaller_budget(capsys):
