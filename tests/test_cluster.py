@@ -274,6 +274,14 @@ def test_address_where_no_cluster_answers_fails_within_30_seconds(lab, address):
     assert not Path("run/config.json").exists()
 
 
+def test_the_manuals_sample_runs(lab):
+    page = (ray_lab.ROOT / "docs/clusters.md").read_text()
+    sample = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    sample = sample.replace("1_000_000", "300").replace("actors=16", "actors=2")
+    write("my_env.py", "from toy_envs import Match as MyEnv")
+    assert User(lab, f"{sample}tell(steps=agent.history.steps)").last() == {"steps": 300}
+
+
 def test_sweep_runs_on_both_nodes_and_its_runs_come_home(lab):
     write(
         "sweep.toml",

@@ -1,6 +1,6 @@
 """Runs each page's samples in order, on small budgets.
 
-Those that need a cluster or TF-Agents run in the tests of those.
+The tests of clusters and of TF-Agents run a sample of each.
 """
 
 import os
