@@ -76,6 +76,8 @@ def test_a_sweep_opens_and_is_refined():
     result = resume_sweep()
     assert [[row["settings"], row["score"]] for row in result.leaderboard] == EXPECTED["sweep"]
     assert result.refine(100).leaderboard[0]["steps"] == 400
+    events = b"".join(file.read_bytes() for file in Path("sweep/trials").rglob("events.out.*"))
+    assert b"episode/return" in events and b"_hparams_" not in events  # The sweep has its own.
     assert result.best().predict(CUES).tolist() == [0, 1]
 
 

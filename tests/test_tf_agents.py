@@ -1,5 +1,6 @@
 """Against the real package, which `make test-oldest` installs in an environment of its own."""
 
+import pickle
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import toy_envs
 from helpers import QUIET, SMALL, Spy, small_agent
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.common import pickling
 from keras_rl_parallel.compat.pylessons import DQNAgent
 
 pytest.importorskip("tf_agents")
@@ -115,6 +117,7 @@ def test_the_time_limit_is_read_replaced_and_put_back():
     agent = krp.SAC(env, seed=0, **SMALL)
     assert agent.evaluate(1, actors=0, verbose=0).capped == 0
     assert agent.evaluate(2, actors=0, max_episode_steps=7, verbose=0).lengths == [7, 7]
+    assert pickle.loads(pickling.dumps(env)).action_spec() == env.action_spec()
     assert drive(env, agent.as_py_policy(), 2) == (3, 3)
 
 

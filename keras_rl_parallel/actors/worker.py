@@ -62,6 +62,12 @@ class Worker:
     def _envs(self) -> list[CheckedEnv]:
         return [*(slot.env for slot in self._collector.slots), *self._evaluation_envs]
 
+    @property
+    def _evaluation_source(self) -> EnvSource:
+        """Training copies are not told to draw, which slows some envs down."""
+        source = self._setup.eval_env or self._setup.env
+        return source if self._setup.filmed_seed is None else source.rendering()
+
     def handle(self, command: Staffing | Order) -> Iterator[Report]:
         if isinstance(command, Staffing):
             self._staff(command)
@@ -89,7 +95,6 @@ class Worker:
 
     def _make(self, source: EnvSource, index: int) -> CheckedEnv:
         self._announce("starting")
-        source = source if self._setup.filmed_seed is None else source.rendering()
         env = source.make(index, limit=self._setup.max_episode_steps, place=self._place)
         self._announce("busy")
         if not env.spaces.fits(self._setup.spaces):
@@ -204,7 +209,7 @@ class Worker:
         # Only one env may be alive, so the two take turns.
         self._collector.slots.pop().env.close()
         with GlobalRandomStream(0):
-            env = self._make(self._setup.eval_env, slot.index)
+            env = self._make(self._evaluation_source, slot.index)
         with contextlib.closing(env):
             yield from self._finish_jobs(order, [env], leave=0)
         if not order.finish_evaluations:
@@ -216,8 +221,7 @@ class Worker:
             yield self._report(order.ticket, evaluated=evaluated)
 
     def _own_envs(self) -> list[CheckedEnv]:
-        source = self._setup.eval_env or self._setup.env
         for index in self._evaluation_indices[len(self._evaluation_envs) :]:
             with GlobalRandomStream(0):
-                self._evaluation_envs.append(self._make(source, index))
+                self._evaluation_envs.append(self._make(self._evaluation_source, index))
         return self._evaluation_envs

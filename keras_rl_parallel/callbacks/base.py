@@ -86,6 +86,7 @@ class BuiltIn(Callback):
     """Internal: a callback that also sees the run itself."""
 
     _run: RunView
+    _is_of_a_sweep = False  # It marks the run as a trial.
 
     @property
     def _suits_sweeps(self) -> bool:

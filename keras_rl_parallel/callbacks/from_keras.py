@@ -3,7 +3,10 @@
 import collections
 import statistics
 import warnings
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from keras_rl_parallel.callbacks.base import BuiltIn, Callback, Logs, Progress
 
@@ -48,14 +51,7 @@ class FromKeras(Callback):
         name = type(callback).__name__
         for replaced in _REPLACED.keys() & _keras_classes(callback):
             raise ValueError(f"Keras's {name} does not work here. {_REPLACED[replaced]}")
-        needs_monitor = getattr(callback, "save_best_only", True)
-        self._monitor = getattr(callback, "monitor", None) if needs_monitor else None
-        is_stock = {"EarlyStopping", "ModelCheckpoint"} & {*_keras_classes(callback)}
-        if is_stock and self._monitor not in (None, *_LOGS):
-            raise ValueError(
-                f"Expected {name}'s `monitor` to be one of {', '.join(_LOGS)}. "
-                f"Received: monitor={self._monitor!r}"
-            )
+        self._monitor = _checked_monitor(callback)
         if self._monitor == "evaluation" and not evaluates:
             raise ValueError(f"{name} monitors evaluations, so `eval_every` cannot be None.")
         if _has_batch_hooks(callback):
@@ -64,38 +60,82 @@ class FromKeras(Callback):
                 "blocks. Use those for epochs, which are episodes here.",
                 stacklevel=1,
             )
-        if self._monitor in _HIGHER_IS_BETTER and getattr(callback, "mode", None) == "auto":
-            callback.mode = "max"
+        file_name = str(getattr(callback, "filepath", ""))
+        self._needs = [log for log in _LOGS if log == self._monitor or f"{{{log}" in file_name]
         self._callback = callback
         self._losses = losses
 
     def on_train_begin(self, logs: Logs) -> None:
-        history = self.agent.history
+        history, callback = self.agent.history, self._callback
         self._returns = collections.deque(history.history["episode_return"], _RECENT_EPISODES)
+        self._logs: Logs = dict.fromkeys(_LOGS)
         self._evaluation = history.evaluations[-1]["mean"] if history.evaluations else None
-        self._logs: Logs = {}
-        self._callback.set_model(_Model(self.agent))
-        self._callback.set_params({"epochs": logs["episodes"], "steps": None, "verbose": 0})
-        self._callback.on_train_begin({})
+        self._episode = len(history.history["step"])
+        # A rerun script has a new callback, which would replace its best file with anything.
+        if self._monitor and "ModelCheckpoint" in _keras_classes(callback):
+            earlier = _values_so_far(history, self._monitor)
+            if callback.best is None and earlier and Path(callback.filepath).exists():
+                callback.best = (max if callback.mode == "max" else min)(earlier)
+        callback.set_model(_Model(self.agent))
+        callback.set_params({"epochs": logs["episodes"], "steps": None, "verbose": 0})
+        callback.on_train_begin({})
 
     def on_episode_end(self, episode: int, logs: Logs) -> None:
         self._returns.append(logs["episode_return"])
+        is_full = len(self._returns) == _RECENT_EPISODES
         known = logs | {
-            "average_return": statistics.fmean(self._returns),
+            "average_return": statistics.fmean(self._returns) if is_full else None,
             "evaluation": self._evaluation,
             "loss": self._losses.latest,
         }
-        self._logs = {name: known[name] for name in _LOGS}
-        if self._logs.get(self._monitor or "", 0) is not None:
-            self._callback.on_epoch_begin(episode, {})
-            self._callback.on_epoch_end(episode, dict(self._logs))
+        self._episode, self._logs = episode, {name: known[name] for name in _LOGS}
+        self._tell_epoch()
 
     def on_evaluation_end(self, logs: Logs) -> None:
         self._evaluation = logs["mean"]
         self._callback.on_test_end({"evaluation": logs["mean"], "step": logs["step"]})
 
     def on_train_end(self, logs: Logs) -> None:
-        self._callback.on_train_end(self._logs | {"evaluation": self._evaluation})
+        is_news = self._logs["evaluation"] != self._evaluation
+        self._logs["evaluation"] = self._evaluation
+        if is_news and self._monitor == "evaluation":  # No episode follows the last one.
+            self._tell_epoch()
+        self._callback.on_train_end(dict(self._logs))
+
+    def _tell_epoch(self) -> None:
+        if all(self._logs[name] is not None for name in self._needs):
+            self._callback.on_epoch_begin(self._episode, {})
+            self._callback.on_epoch_end(self._episode, dict(self._logs))
+
+
+def _checked_monitor(callback: Any) -> str | None:
+    """The log that it acts on, if any. It is also told which way is better."""
+    monitor, name = getattr(callback, "monitor", None), type(callback).__name__
+    if monitor in _HIGHER_IS_BETTER and getattr(callback, "mode", None) == "auto":
+        callback.mode = "max"
+    is_used = getattr(callback, "save_best_only", True)
+    if {"EarlyStopping", "ModelCheckpoint"} & {*_keras_classes(callback)}:
+        if is_used and monitor not in _LOGS:
+            raise ValueError(
+                f"Expected {name}'s `monitor` to be one of {', '.join(_LOGS)}. "
+                f"Received: monitor={monitor!r}"
+            )
+        if getattr(callback, "mode", None) == "auto" and monitor not in ("loss", "val_loss"):
+            raise ValueError(f'Tell {name} which {monitor} is better: `mode="max"` or `"min"`.')
+    return monitor if is_used else None
+
+
+def _values_so_far(history: Any, log: str) -> list[float]:
+    if log == "evaluation":
+        return [logs["mean"] for logs in history.evaluations]
+    returns, window = history.history["episode_return"], _RECENT_EPISODES
+    if log == "average_return" and len(returns) >= window:
+        return np.convolve(returns, np.ones(window) / window, "valid").tolist()
+    return history.history.get(log, [])
+
+
+def writes_one_file(callback: Any) -> bool:
+    return bool({"CSVLogger", "ModelCheckpoint"} & {*_keras_classes(callback)})
 
 
 def _has_batch_hooks(callback: Any) -> bool:

@@ -58,7 +58,8 @@ class TensorBoard(BuiltIn):
         self._file.restart_at(logs["step"] + 1)  # A killed run wrote on after its checkpoint.
         self._file.layout(_LAYOUT | _SHARES if self._run.has_action_shares else _LAYOUT)
         self._file.text("settings", _as_table(self._run.settings), logs["step"])
-        self._file.hparams(self._run.hparams)
+        if self._run.hparams:
+            self._file.hparams(self._run.hparams)
         self._histograms_at = time.monotonic(), 0.0, logs["step"]
         self._has_warned = False
         self._flushed_at = 0.0

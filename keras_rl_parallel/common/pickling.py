@@ -21,6 +21,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _load_code, (marshal.dumps(value), linecache.getlines(value.co_filename))
         if type(value) is type(Path()) and is_in_project(value):
             return _load_path, (str(value),)
+        delegate = getattr(type(value), "__getattr__", None)
+        if str(getattr(delegate, "__module__", "")).startswith("tf_agents.environments."):
+            # Its wrappers look for `__setstate__` in an env that they do not have yet, for ever.
+            return object.__new__, (type(value),), vars(value), None, None, _fill_object
         reduction = super().reducer_override(value)
         if isinstance(value, FunctionType) and reduction is not NotImplemented:
             return *reduction[:-1], functools.partial(_fill_function, reduction[-1])
@@ -34,6 +38,10 @@ def dumps(value: Any) -> bytes:
 
 def _load_path(path: str) -> Path:
     return here(Path(path))
+
+
+def _fill_object(value: Any, state: dict[str, Any]) -> None:
+    vars(value).update(state)
 
 
 def _fill_function(fill: Callable[[Any, Any], None], function: FunctionType, state: Any) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from keras_rl_parallel.callbacks.from_keras import writes_one_file
 from keras_rl_parallel.cluster.address import ADDRESS
 from keras_rl_parallel.common.settings import (
     FLAG,
@@ -82,6 +83,11 @@ def checked_fit_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
     plain = FitOptions(steps=1, **{name: options[name] for name in known if name in options})
     options |= {name: getattr(plain, name) for name in known if name in options}
     options["callbacks"] = checked_callbacks(options.get("callbacks"))
+    for callback in filter(writes_one_file, options["callbacks"]):
+        raise ValueError(
+            f"Every trial would write to this {type(callback).__name__}'s one file. Leave it out: "
+            "each trial's folder has its episodes.csv and its best model."
+        )
     if not (plain.checkpoint_every and plain.keep_best):
         name = "keep_best" if plain.checkpoint_every else "checkpoint_every"
         raise ValueError(

@@ -33,6 +33,8 @@ _NOT_FOR_SCRIPTS = ("envs_per_actor", "eval_every", "eval_episodes")
 class Clock(BuiltIn):
     """Times the training, and ends it early enough for the job to be over in its time."""
 
+    _is_of_a_sweep = True
+
     def __init__(self, job: Job, tell: Callable[[int], None]) -> None:
         self._job = job
         self._tell = tell

@@ -186,7 +186,7 @@ class Fit:
             weights=state.latest,
             notices=[*filter(None, [self._program.notice, *self._learner.engine.notices])],
             settings=hparams | self._options.as_dict(),
-            hparams=hparams,
+            hparams={} if self._observers.is_trial else hparams,  # A sweep writes its own.
         )
         self._recorder = Recorder(trainee, self._budget, self._observers, view, self._started)
         first_step, error = history.steps, None
@@ -207,6 +207,7 @@ class Fit:
             state.has_live_envs = False
             view.weights = state.latest
             with contextlib.ExitStack() as steps:  # Each runs even if an earlier one raises.
+                steps.callback(self._keep_restored_weights)
                 steps.callback(self._tell_end, error)
                 steps.callback(self._close_pool)  # Before `on_train_end`, which may want the env.
                 self._pool.dismiss()
@@ -241,6 +242,12 @@ class Fit:
         )
         with contextlib.closing(run):
             run.train(self._head_start)
+
+    def _keep_restored_weights(self) -> None:
+        """Keras's `EarlyStopping` sets them after the last checkpoint."""
+        if self._observers.restores_weights and self._state.finished_budget is not None:
+            self._trainee.prepare()
+            self._checkpoint(0)
 
     def _close_pool(self) -> None:
         self._pool.close(CLOSE_SECONDS if self._interrupts.count < 2 else 0)

@@ -35,11 +35,13 @@ class Observers:
         interrupts: Interrupts,
     ) -> None:
         has_folder, evaluates = options.run_dir is not None, options.eval_every is not None
-        losses = Losses()
+        callbacks, losses = checked_callbacks(given), Losses()
         users = [
             FromKeras(each, losses, evaluates=evaluates) if is_keras_callback(each) else each
-            for each in checked_callbacks(given)
+            for each in callbacks
         ]
+        self.restores_weights = any(getattr(c, "restore_best_weights", False) for c in callbacks)
+        self.is_trial = any(isinstance(each, BuiltIn) and each._is_of_a_sweep for each in users)
         self.wants_clips = any(isinstance(each, TensorBoard) and each.clips for each in users)
         best = [callback for callback in users if isinstance(callback, BestModels)]
         if len(best) > 1:
