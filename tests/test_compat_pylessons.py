@@ -1,5 +1,6 @@
 import collections
 import math
+import pickle
 import random
 from pathlib import Path
 
@@ -363,3 +364,13 @@ def test_env_with_an_api_of_its_own_gets_its_arguments():
 
     env = DQNAgent(Own).env
     assert (env.reset(3), env.step(1, flag=2), env.render(True)) == (3, (1, 2, True), True)
+
+
+def test_a_loop_that_clears_its_memory_loses_no_update():
+    agent = with_table()
+    for reward in range(203):  # Enough for updates to be gathered.
+        agent.remember(STATE, 0, reward, NEXT, True)
+        agent.replay()
+        assert len(pickle.loads(pickle.dumps(agent.memory))) == 1
+        agent.memory.clear()
+    assert agent.model.get_weights()[0][0, 0] == pytest.approx(202)

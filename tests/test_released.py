@@ -109,3 +109,13 @@ def test_a_newer_format_is_refused_and_left_untouched(pattern, use):
     with pytest.raises(krp.RunError, match=r"newer keras_rl_parallel\. Upgrade"):
         use()
     assert contents() == before
+
+
+def test_newer_stored_evaluations_are_refused_and_left_untouched():
+    agent = krp.load("run", env=toy_envs.Match)
+    agent.evaluate(episodes=2, run_dir="run", verbose=0)
+    (file,) = Path("run/evaluations").iterdir()
+    file.write_text(newer := file.read_text().replace('"format_version": 1', '"format_version": 2'))
+    with pytest.raises(krp.RunError, match=r"newer keras_rl_parallel\. Upgrade"):
+        agent.evaluate(episodes=3, run_dir="run", verbose=0)
+    assert file.read_text() == newer

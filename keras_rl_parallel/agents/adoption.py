@@ -22,11 +22,14 @@ def adopt(
     given: Any,
     role: str,
     spec: ObservationSpec,
-    outputs: Mapping[Any, str],
+    outputs: Mapping[Shape, str] | None,
     seed: int,
     action_size: int | None = None,
 ) -> BoundModel:
-    """`given` is a model or builds one. `outputs` says what each allowed output shape means."""
+    """`given` is a model or builds one. `outputs` says what each allowed output shape means.
+
+    With None for it, a vector of any size is allowed.
+    """
     with seeded(seed):
         model = given() if callable(given) and not isinstance(given, keras.Layer) else given
         if not isinstance(model, keras.Model):
@@ -44,8 +47,10 @@ def adopt(
                 f"{users_traceback(error)}"
             ) from None
     shapes = [(None, *tensor.shape[1:]) for tensor in tf.nest.flatten(output)]
-    if tf.nest.is_nested(output) or shapes[0][1:] not in outputs:
-        expected = "; or ".join(f"{(None, *shape)}, {what}" for shape, what in outputs.items())
+    fits = len(shapes[0]) == 2 if outputs is None else shapes[0][1:] in outputs
+    if tf.nest.is_nested(output) or not fits:
+        allowed = [f"{(None, *shape)}, {what}" for shape, what in (outputs or {}).items()]
+        expected = "; or ".join(allowed) or "(None, actions), a value for each action"
         raise Misfit(
             f"Expected the {role}'s output shape to be {expected}. "
             f"Received: {shapes if tf.nest.is_nested(output) else shapes[0]}"

@@ -7,7 +7,7 @@ from typing import Any
 
 from keras_rl_parallel.agents.algorithms import ALGORITHMS, default_algorithm
 from keras_rl_parallel.agents.timing import seconds_per_update
-from keras_rl_parallel.cli.commands import ENV_HELP, add_agent_flags, given_settings
+from keras_rl_parallel.cli.agent_flags import ENV_HELP, add_agent_flags, given_settings
 from keras_rl_parallel.common import machine
 from keras_rl_parallel.common.screen import ProgressLine
 from keras_rl_parallel.common.version import VERSION

@@ -15,12 +15,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_rl_parallel.cli.commands import add_train
 from keras_rl_parallel.cli.doctor import add_doctor
 from keras_rl_parallel.cli.flags import Parser
 from keras_rl_parallel.cli.models import add_evaluate, add_export, add_play
 from keras_rl_parallel.cli.status import add_status_and_stop
 from keras_rl_parallel.cli.sweep import add_sweep
+from keras_rl_parallel.cli.train import add_train
 from keras_rl_parallel.common.errors import DivergenceError, EnvError, RunError
 from keras_rl_parallel.common.version import VERSION
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from keras_rl_parallel.agents.loading import load
 from keras_rl_parallel.agents.play import PlayOptions
-from keras_rl_parallel.cli.commands import ENV_HELP
+from keras_rl_parallel.cli.agent_flags import ENV_HELP
 from keras_rl_parallel.cli.flags import add_flags, given_flags
 from keras_rl_parallel.common.settings import as_path
 from keras_rl_parallel.common.text import printable

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from keras_rl_parallel.cli.commands import add_agent_flags, given_settings
+from keras_rl_parallel.cli.agent_flags import add_agent_flags, given_settings
 from keras_rl_parallel.cli.flags import add_flags, flag_of, given_flags, parse_value
 from keras_rl_parallel.cli.sweep_file import sweep_arguments
 from keras_rl_parallel.cli.toml_file import TomlFile

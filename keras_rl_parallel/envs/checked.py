@@ -138,7 +138,7 @@ class CheckedEnv:
     def _checked_result(self, result: Any) -> tuple[Array, float, bool, bool, Any]:
         try:
             observation, reward, terminated, truncated, info = (
-                result if len(result) == 5 else _from_old_api(*result)
+                result if len(result) == 5 else from_old_api(*result)
             )
             terminated, truncated = bool(terminated), bool(truncated)
         except (TypeError, ValueError):
@@ -190,7 +190,7 @@ def blocked_of(envs: Sequence[CheckedEnv]) -> Array | None:
     return None
 
 
-def _from_old_api(observation: Any, reward: Any, done: Any, info: Any) -> tuple[Any, ...]:
+def from_old_api(observation: Any, reward: Any, done: Any, info: Any) -> tuple[Any, ...]:
     cut = isinstance(info, dict) and bool(info.get("TimeLimit.truncated"))
     return observation, reward, done and not cut, done and cut, info
 

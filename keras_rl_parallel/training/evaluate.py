@@ -18,7 +18,7 @@ from keras_rl_parallel.actors.messages import (
 )
 from keras_rl_parallel.actors.policy import Policy
 from keras_rl_parallel.actors.pool import ActorPool
-from keras_rl_parallel.common.errors import EnvError
+from keras_rl_parallel.common.errors import EnvError, RunError
 from keras_rl_parallel.common.machine import usable_cores
 from keras_rl_parallel.common.screen import ProgressLine
 from keras_rl_parallel.envs.source import InspectedEnv
@@ -28,6 +28,7 @@ from keras_rl_parallel.training.faults import FaultLog
 from keras_rl_parallel.training.options import EvaluateOptions, given_or
 from keras_rl_parallel.training.results import Evaluation
 
+_FORMAT_VERSION = 1
 _STORED = ("evaluation", "seed", "episode_return", "length", "capped")
 _TRIES_PER_EPISODE = 4
 _FAULTS_BEFORE_ANY_EPISODE = 12
@@ -67,11 +68,15 @@ class _Scorecard:
             name = hashlib.sha256(terms + job.policy.weights.tobytes()).hexdigest()[:16]
             self._file = Path(options.run_dir).expanduser() / "evaluations" / f"{name}.jsonl"
             entries = read_journal(self._file)
+        if entries and entries[0]["format_version"] > _FORMAT_VERSION:
+            raise RunError(
+                f"{self._file} was written by a newer keras_rl_parallel. Upgrade to use it."
+            )
         # Fresh seeds lie below those that a run ranks its models on.
         fresh = secrets.randbelow(evaluations.FIRST_SEED // 2)
         first = entries[0]["first_seed"] if entries else given_or(options.seed, fresh)
         if self._file and not entries:
-            append_to_journal(self._file, {"format_version": 1, "first_seed": first})
+            append_to_journal(self._file, {"format_version": _FORMAT_VERSION, "first_seed": first})
         seeds = range(first, first + options.episodes)
         stored = {e["seed"]: EvaluatedEpisode(**e) for e in entries[1:] if e.get("seed") in seeds}
         self.played = list(stored.values())

@@ -26,9 +26,13 @@ from keras_rl_parallel.training.state import Trainee
 
 
 class Hosted(Agent[Any]):
-    rule: Rule
     host: ScriptHost | None = None
     epsilon: Callable[[], float | None] = staticmethod(lambda: None)
+
+    def __init__(self, rule: Rule, spaces: Spaces, **options: Any) -> None:
+        self.rule = rule
+        models = dict(zip([self._network_role, "critic"], rule.models, strict=False))
+        super().__init__(spaces, **models, **options)
 
     def _trainee(self, budget: Budget) -> Trainee:
         assert self._experience is not None
@@ -92,12 +96,7 @@ def new_engine(rule: Rule, spaces: Spaces, gamma: float) -> Hosted:
         "prioritized": False,
         "max_grad_norm": None,
     }
-    kind: Any = _QEngine if len(rule.models) == 1 else _ActorCriticEngine
-    engine: Any = kind.__new__(kind)
-    engine.rule = rule
-    roles = zip([kind._network_role, "critic"], rule.models, strict=False)
-    engine.__init__(spaces, **dict(roles), **options)
-    return engine
+    return (_QEngine if len(rule.models) == 1 else _ActorCriticEngine)(rule, spaces, **options)
 
 
 def bind_policy(
@@ -114,15 +113,7 @@ def bind_policy(
     spec: ObservationSpec = (
         NestedSpec("Tuple", tuple(range(len(parts))), parts) if parts[1:] else parts[0]
     )
-    bound = adopt(model, "model", spec, _ANY_VECTOR, seed_from_globals())
+    bound = adopt(model, "model", spec, None, seed_from_globals())
     size = bound(bound.blank_inputs()).shape[1]
     box = BoxActions((-1,) * size, (1,) * size, (size,))
     return bound, Spaces(spec, box if is_actor else DiscreteActions((size,), (0,)))
-
-
-class _AnyVector(dict[Any, str]):
-    def __contains__(self, shape: Any) -> bool:
-        return len(shape) == 1
-
-
-_ANY_VECTOR = _AnyVector({("actions",): "a value for each action"})

@@ -1,6 +1,6 @@
 """The replay as the older classes show it: a sequence of the latest transitions."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -36,6 +36,7 @@ class TransitionMemory(Sequence[Transition]):
         self.env: OldApiEnv | None = None  # Knows which ends are time limits.
         self.shows_batches = False  # Whether a state is read back with a leading axis of 1.
         self.spaces: Spaces | None = None
+        self._before_clearing: Callable[[], None] | None = None  # Runs updates that are owed.
         self._replay: UniformReplay | None = None
         self._unstored: list[Step] = []
         self._length_at_step_0 = 0
@@ -56,6 +57,8 @@ class TransitionMemory(Sequence[Transition]):
     def clear(self) -> None:
         if self.link:
             raise RuntimeError("An actor cannot clear the memory, which all actors share.")
+        if self._before_clearing:
+            self._before_clearing()
         self._replay, self._unstored = None, []
 
     def add(
@@ -99,7 +102,10 @@ class TransitionMemory(Sequence[Transition]):
     def state_for_actor(self, steps: int) -> dict[str, Any]:
         """Of an empty twin, for a run that has taken so many steps."""
         emptied: dict[str, Any] = {"_replay": None, "_unstored": [], "env": None}
-        return vars(self) | emptied | {"_length_at_step_0": len(self) - steps}
+        return self.__getstate__() | emptied | {"_length_at_step_0": len(self) - steps}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_before_clearing": None}
 
     def __len__(self) -> int:
         if self.link:

@@ -11,7 +11,13 @@ import gymnasium
 import numpy as np
 
 from keras_rl_parallel.envs import lookup
-from keras_rl_parallel.envs.checked import layers_of, parameters_of, takes_seed, time_limits
+from keras_rl_parallel.envs.checked import (
+    from_old_api,
+    layers_of,
+    parameters_of,
+    takes_seed,
+    time_limits,
+)
 from keras_rl_parallel.envs.indices import IndexLease
 from keras_rl_parallel.envs.py_environment import adapted
 from keras_rl_parallel.envs.source import EnvSource, build_env, is_env
@@ -86,10 +92,9 @@ class OldApiEnv:
         result = self._raw.step(*arguments, **options)
         if len(result) not in (4, 5):
             return result  # An API of the user's own, which their loop expects.
-        observation, reward, *flags, info = result
+        result = result if len(result) == 5 else from_old_api(*result)
+        observation, reward, terminated, truncated, info = result
         self._length += 1
-        is_cut = isinstance(info, dict) and bool(info.get("TimeLimit.truncated"))
-        terminated, truncated = flags if len(flags) == 2 else (flags[0] and not is_cut, is_cut)
         limit = self._max_episode_steps if self._has_limit else None
         truncated = truncated or (limit is not None and self._length >= limit)
         self.was_cut, self.last_info = bool(truncated and not terminated), info

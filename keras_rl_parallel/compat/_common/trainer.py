@@ -156,6 +156,7 @@ class Trainer:
         if self._gathered and self._gathered[0] != (rule, dials, memory):
             self._run_gathered()
         self._gathered.append((rule, dials, memory))
+        memory._before_clearing = self._run_gathered
         self._unseen_updates += 1
         gathers = self._unseen_updates > _UPDATES_BEFORE_GATHERING and not self.agenda
         if not gathers or len(self._gathered) == _UPDATES_GATHERED:

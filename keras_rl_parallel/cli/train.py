@@ -1,14 +1,13 @@
 """`krp train`: a thin layer over the Python API."""
 
 import argparse
-import collections
-import copy
 import dataclasses
 from typing import Any
 
 from keras_rl_parallel.agents.algorithms import ALGORITHMS, default_algorithm
 from keras_rl_parallel.agents.config import from_json
 from keras_rl_parallel.callbacks import BestModels
+from keras_rl_parallel.cli.agent_flags import ENV_HELP, add_agent_flags, given_settings
 from keras_rl_parallel.cli.flags import Listing, add_flags, given_flags, parse_value
 from keras_rl_parallel.envs.source import EnvSource
 from keras_rl_parallel.learner.devices import strategy_on
@@ -16,7 +15,6 @@ from keras_rl_parallel.storage.run_folder import MODEL_FORMATS, RunFolder
 from keras_rl_parallel.training.options import FitOptions
 
 _DEFAULT_STEPS = 100_000
-ENV_HELP = "A Gymnasium id, module:Id-v0, or file.py:ClassOrFunction."
 
 
 def add_train(commands: Any) -> None:
@@ -42,34 +40,6 @@ def add_train(commands: Any) -> None:
     add_flags(parser, "the run", dataclasses.fields(FitOptions))
     add_agent_flags(parser)
     parser.set_defaults(run=_train, parser=parser)
-
-
-def add_agent_flags(parser: argparse.ArgumentParser, *, chooses_algorithm: bool = True) -> None:
-    """Each setting once, in a group for the algorithms that have it."""
-    help = "Default: d3qn for discrete actions, sac for continuous ones."
-    if chooses_algorithm:
-        parser.add_argument("--algorithm", type=str.lower, choices=ALGORITHMS, help=help)
-    owners: dict[str, dict[str, Any]] = collections.defaultdict(dict)
-    for name, algorithm in ALGORITHMS.items():
-        for field in dataclasses.fields(algorithm._config_type):
-            owners[field.name][name] = field
-    groups = collections.defaultdict(list)
-    for fields in owners.values():
-        shown, last = copy.copy(next(iter(fields.values()))), [*fields.values()][-1]
-        if shown.default != last.default:
-            shown.default = f"{shown.default} for d3qn, else {last.default}"
-        groups[", ".join(fields)].append(shown)
-    for names, group in groups.items():
-        add_flags(parser, f"settings of {names}", group)
-
-
-def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    configs = [algorithm._config_type for algorithm in ALGORITHMS.values()]
-    settings: dict[str, Any] = {}
-    for config in configs:
-        settings |= given_flags(arguments, config)
-        config(**given_flags(arguments, config))  # A bad value is refused before the env is made.
-    return settings
 
 
 def _train(arguments: argparse.Namespace) -> None:
