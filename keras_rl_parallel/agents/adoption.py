@@ -22,7 +22,7 @@ def adopt(
     given: Any,
     role: str,
     spec: ObservationSpec,
-    outputs: Mapping[Shape, str] | None,
+    outputs: Mapping[Any, str] | None,
     seed: int,
     action_size: int | None = None,
 ) -> BoundModel:
