@@ -219,7 +219,7 @@ def test_sync_run_gives_the_weights_of_a_local_one_and_a_users_loop_takes_turns_
             agent.fit(300, actors=2, mode="sync", verbose=0, **options)
             return [each.tolist() for each in agent.model.get_weights()]
 
-        is_same = weights(cluster="auto") == weights()
+        is_same = weights(cluster="auto") == weights(cluster="ray://head") == weights()
         agent = DQNAgent("CartPole-v1")
         history = agent.run_parallel(episodes=10, actors=5, cluster="auto", verbose=0)
         tell(is_same=is_same, actors=sorted(history.history["actor"]))
