@@ -176,6 +176,16 @@ def test_off_a_terminal_progress_is_plain_lines(capsys):
         assert expected in printed
 
 
+def test_progress_starts_no_process_where_fork_is_not_the_default():
+    code = (
+        "import multiprocessing, psutil; multiprocessing.set_start_method('spawn');"
+        "from keras_rl_parallel.common.screen import ProgressLine;"
+        "ProgressLine(bar=False).say('said'); print(psutil.Process().children())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], env=user_environment())
+    assert printed.split() == [b"said", b"[]"]
+
+
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
 @pytest.mark.slow
 def test_on_a_terminal_progress_is_a_bar():

@@ -1,7 +1,9 @@
 """Progress with time left: a bar on a terminal or in a notebook, and plain lines anywhere else."""
 
 import collections
+import functools
 import sys
+import threading
 import time
 from typing import Any
 
@@ -92,8 +94,15 @@ class ProgressLine:
         return f"{speed} {self._unit}/s, {left} left"
 
 
+@functools.cache
 def _tqdm() -> Any:
     """On first use: a drop-in class imports this module on a cluster's nodes too, which lack it."""
     from tqdm import tqdm
 
-    return tqdm
+    class Bar(tqdm):  # type: ignore[type-arg]
+        pass
+
+    # tqdm's own lock is multiprocessing's, which leaves a helper process behind wherever fork is
+    # not the default: on macOS, and from Python 3.14.
+    Bar.set_lock(threading.RLock())
+    return Bar
