@@ -46,9 +46,10 @@ def _write_mp4(images: Iterator[Any], rate: float, path: Path) -> None:
     av, first = _av(), next(images)
     with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("h264", rate=Fraction(rate).limit_denominator(1000))
+        codec = stream.codec_context
         # Browsers play only this layout of colours, which needs even sides.
-        stream.pix_fmt = "yuv420p"
-        stream.width, stream.height = (side + side % 2 for side in first.size)
+        codec.pix_fmt = "yuv420p"
+        codec.width, codec.height = (side + side % 2 for side in first.size)
         for image in itertools.chain([first], images):
             container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())
