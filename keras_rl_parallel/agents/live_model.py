@@ -49,11 +49,12 @@ class LiveModel:
             inputs = prepared = inputs_for(spec)
             if normalizes:
                 prepared = [*map(_normalized, spec.leaves, inputs)]
-                self.normalizer = BoundModel(keras.Model(inputs, prepared), network.shapes, list)
             nested = spec.nest(iter(inputs))
             outputs = BoundModel(uncompiled(network.model), network.shapes, network.arrange)(
                 prepared
             )
+            if normalizes:  # Only now: Keras 3.12 refuses an input that no layer has taken yet.
+                self.normalizer = BoundModel(keras.Model(inputs, prepared), network.shapes, list)
             self._acting = bind(keras.Model(nested, outputs), spec)
             name = _SCALED_POLICY if head else "policy"
             self.model = keras.Model(nested, head(outputs) if head else outputs, name=name)
