@@ -149,7 +149,8 @@ def test_learns_with_own_processor_annealing_and_the_stock_callbacks(capsys):
         callbacks.FileLogger("log.json"),
         callbacks.ModelIntervalCheckpoint("w{step}.h5f", 150),
     ]
-    seen, boards = [], [keras.callbacks.CSVLogger("log.csv"), keras.callbacks.TensorBoard("board")]
+    board = keras.callbacks.TensorBoard("board", write_graph=True, update_freq="batch")
+    seen, boards = [], [keras.callbacks.CSVLogger("log.csv"), board]
     agent.fit(toy_envs.Match(), 300, callbacks=[*files, *boards, epochs], log_interval=150)
     assert agent.test(toy_envs.Match(), 3).history["episode_reward"] == [5] * 3
     log = json.loads(Path("log.json").read_text())

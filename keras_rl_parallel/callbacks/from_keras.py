@@ -24,7 +24,7 @@ _REPLACED = {
 }
 
 
-def _keras_classes(callback: Any) -> list[str]:
+def keras_classes(callback: Any) -> list[str]:
     """By name, so that checking arguments does not import Keras."""
     return [
         base.__name__ for base in type(callback).__mro__ if base.__module__.startswith("keras.")
@@ -32,7 +32,7 @@ def _keras_classes(callback: Any) -> list[str]:
 
 
 def is_keras_callback(callback: Any) -> bool:
-    return "Callback" in _keras_classes(callback)
+    return "Callback" in keras_classes(callback)
 
 
 class Losses(BuiltIn):
@@ -49,7 +49,7 @@ class FromKeras(Callback):
 
     def __init__(self, callback: Any, losses: Losses, *, evaluates: bool) -> None:
         name = type(callback).__name__
-        for replaced in _REPLACED.keys() & _keras_classes(callback):
+        for replaced in _REPLACED.keys() & keras_classes(callback):
             raise ValueError(f"Keras's {name} does not work here. {_REPLACED[replaced]}")
         self._monitor = _checked_monitor(callback)
         if self._monitor == "evaluation" and not evaluates:
@@ -72,7 +72,7 @@ class FromKeras(Callback):
         self._evaluation = history.evaluations[-1]["mean"] if history.evaluations else None
         self._episode = len(history.history["step"])
         # A rerun script has a new callback, which would replace its best file with anything.
-        if self._monitor and "ModelCheckpoint" in _keras_classes(callback):
+        if self._monitor and "ModelCheckpoint" in keras_classes(callback):
             earlier = _values_so_far(history, self._monitor)
             if callback.best is None and earlier and Path(callback.filepath).exists():
                 callback.best = (max if callback.mode == "max" else min)(earlier)
@@ -114,7 +114,7 @@ def _checked_monitor(callback: Any) -> str | None:
     if monitor in _HIGHER_IS_BETTER and getattr(callback, "mode", None) == "auto":
         callback.mode = "max"
     is_used = getattr(callback, "save_best_only", True)
-    if {"EarlyStopping", "ModelCheckpoint"} & {*_keras_classes(callback)}:
+    if {"EarlyStopping", "ModelCheckpoint"} & {*keras_classes(callback)}:
         if is_used and monitor not in _LOGS:
             raise ValueError(
                 f"Expected {name}'s `monitor` to be one of {', '.join(_LOGS)}. "
@@ -135,11 +135,11 @@ def _values_so_far(history: Any, log: str) -> list[float]:
 
 
 def writes_one_file(callback: Any) -> bool:
-    return bool({"CSVLogger", "ModelCheckpoint"} & {*_keras_classes(callback)})
+    return bool({"CSVLogger", "ModelCheckpoint"} & {*keras_classes(callback)})
 
 
 def _has_batch_hooks(callback: Any) -> bool:
-    if "ModelCheckpoint" in _keras_classes(callback):
+    if "ModelCheckpoint" in keras_classes(callback):
         return callback.save_freq != "epoch"
     hooks = [f"on_{phase}batch_{end}" for phase in ("", "train_") for end in ("begin", "end")]
     modules = [getattr(getattr(callback, hook), "__module__", None) or "" for hook in hooks]

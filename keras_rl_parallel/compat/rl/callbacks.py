@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_rl_parallel.callbacks.from_keras import keras_classes
 from keras_rl_parallel.common.settings import as_path, whole
 from keras_rl_parallel.compat._common.files import Name
 from keras_rl_parallel.storage.atomic import replacing
@@ -78,9 +79,7 @@ class CallbackList:
     def __getattr__(self, name: str) -> Any:
         if not callable(getattr(Callback, name, None)) or name.startswith("__"):
             raise AttributeError(name)
-        names = name, _KERAS_HOOKS.get(name, name)
-        found = ([getattr(each, n) for n in names if hasattr(each, n)] for each in self.callbacks)
-        hooks = [methods[0] for methods in found if methods]
+        hooks = [hook for each in self.callbacks if (hook := _hook_of(each, name))]
         count = 0 if not name.startswith("on_") else 1 if name.startswith("on_train") else 2
 
         def call_all(*arguments: Any) -> None:
@@ -89,6 +88,16 @@ class CallbackList:
 
         setattr(self, name, call_all)
         return call_all
+
+
+def _hook_of(callback: Any, name: str) -> Any:
+    if hasattr(callback, name):
+        return getattr(callback, name)
+    hook: Any = getattr(callback, _KERAS_HOOKS.get(name, name), None)
+    if name == "on_step_end" and "TensorBoard" in keras_classes(callback):
+        # It would write every log as a number, the observation and `info` too.
+        return lambda step, logs: hook(step, {"reward": logs["reward"]})
+    return hook
 
 
 class Visualizer(Callback):

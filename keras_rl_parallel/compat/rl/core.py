@@ -58,6 +58,7 @@ class Agent(Shippable):
 
     compiled = False
     stop_training = False
+    train_function = None  # Keras's `TensorBoard` looks here for a graph to write.
 
     def __init__(self, processor: Processor | None = None) -> None:
         self.processor = processor
