@@ -18,7 +18,7 @@ test-cluster: $(VENV)/installed-dev
 	$(BIN)/pytest -m cluster -rsfE
 
 # The tests that lean most on other libraries. For all of them: make test-oldest OLDEST_TESTS=tests
-OLDEST_TESTS ?= $(addprefix tests/test_,tf_agents.py released.py export.py keras_habits.py envs.py numpy_policy.py)
+OLDEST_TESTS ?= $(addprefix tests/test_,tf_agents.py released.py export.py keras_habits.py envs.py numpy_policy.py spaces.py compat_rl.py)
 
 test-oldest: $(VENV)-oldest/installed
 	$(VENV)-oldest/bin/python -c 'import tf_agents' 2>/dev/null

@@ -1,8 +1,10 @@
 import json
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 from helpers import run_python, write
+from packaging.version import Version
 
 import keras_rl_parallel as krp
 from keras_rl_parallel.cli.flags import flag_of
@@ -35,7 +37,10 @@ def test_train_then_evaluate(capsys):
     done = run_python(
         "-m", "keras_rl_parallel", "train", "my env.py:Mine", *f"{flags} {more}".split()
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    noise = done.stderr.splitlines()
+    if Version(metadata.version("tensorflow")) < Version("2.20"):  # It logs XLA's start regardless.
+        noise = [line for line in noise if not line.startswith(("I0000", "WARNING: All log"))]
+    assert (done.returncode, noise) == (0, [])
     assert done.stdout.startswith("Training D3QN on my env.py:Mine, seed 0\n  learner: ")
     settings = json.loads(Path("007/config.json").read_text())["settings"]
     assert (settings["hidden"], settings["dueling"], settings["max_grad_norm"]) == (
