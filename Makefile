@@ -2,27 +2,32 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
+QUICK := -m "not slow and not docs and not cluster"
 
-.PHONY: train test test-slow test-cluster test-oldest lint speed learning
+.PHONY: train test test-slow test-docs test-cluster test-oldest lint speed learning
 
 train: $(VENV)/installed
 	$(BIN)/krp train CartPole-v1
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not slow and not cluster"
+	$(BIN)/pytest $(IN_PARALLEL) $(QUICK)
 
 test-slow: $(VENV)/installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m slow
+	$(BIN)/pytest $(IN_PARALLEL) -m slow
+
+test-docs: $(VENV)/installed-dev
+	$(BIN)/pytest $(IN_PARALLEL) -m docs
 
 test-cluster: $(VENV)/installed-dev
-	$(BIN)/pytest -m cluster -rsfE
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m cluster -rsfE
 
 # The tests that lean most on other libraries. For all of them: make test-oldest OLDEST_TESTS=tests
 OLDEST_TESTS ?= $(addprefix tests/test_,tf_agents.py released.py export.py keras_habits.py envs.py numpy_policy.py spaces.py compat_rl.py)
 
 test-oldest: $(VENV)-oldest/installed
 	$(VENV)-oldest/bin/python -c 'import tf_agents' 2>/dev/null
-	$(VENV)-oldest/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not slow and not cluster" $(OLDEST_TESTS)
+	$(VENV)-oldest/bin/pytest $(IN_PARALLEL) $(QUICK) $(OLDEST_TESTS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

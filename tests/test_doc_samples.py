@@ -52,11 +52,12 @@ def smaller(text):
     text = re.sub(r"\b\d+_?000\b(?! \+)", "200", text).replace("episodes=200", "episodes=5")
     text = text.replace("seconds=8 * 3600", "steps=50").replace("actors=8", "actors=1, steps=200")
     text = text.replace("[1e-4, 1e-3]", "[1e-3]").replace("--trials 4", "--trials 1")
+    text = re.sub(r"\[0\.9, (0\.95, )?0\.99\]", "[0.99]", text)
     text = text.replace("krp.DDPG, krp.TD3, krp.SAC", "krp.DDPG").replace(", Legs, Gripper", "")
     return re.sub(r"(krp\.sweep\(.*?steps=\d+)", r"\1, seeds=1", text, flags=re.DOTALL)
 
 
-@pytest.mark.slow
+@pytest.mark.docs
 @pytest.mark.timeout(900)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -39,7 +39,7 @@ def test_readme_example_runs_on_a_smaller_budget(capsys):
         ("keras_rl", 200, "Episode 3: reward:", "cartpole.h5f"),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.docs
 def test_migration_example_runs(family, argument, last_words, file, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["example", str(argument)])
     monkeypatch.delenv("DISPLAY", raising=False)

@@ -10,21 +10,8 @@ from helpers import QUIET, names_in, run_python, small_agent, weights_of, write
 import keras_rl_parallel as krp
 
 
-class Hill(toy_envs.Toy):
-    """Its episodes pay more up to number 20, and then less."""
-
-    episode = -1
-
-    def reset(self, **options):
-        self.episode += 1
-        return super().reset(**options)
-
-    def reward(self, action):
-        return -abs(self.episode - 20)
-
-
 def test_early_stopping_counts_episodes_and_restores_the_best_weights():
-    agent, seen = small_agent(Hill), {}
+    agent, seen = small_agent(toy_envs.Hill), {}
     note = keras.callbacks.LambdaCallback(
         on_epoch_end=lambda episode, _: seen.update({episode: weights_of(agent)})
     )

@@ -168,16 +168,6 @@ def test_keras_optimizer_is_used_and_stored():
     assert type(loaded) is keras.optimizers.AdamW and loaded.learning_rate == 0.5
 
 
-class Fading(toy_envs.Match):
-    """Each evaluation scores less than the one before, so the first weights are the best."""
-
-    episodes = 0
-
-    def reward(self, action):
-        self.episodes += self.t == 0
-        return -self.episodes
-
-
 def fading_run(folder, best, **options):
     agent = small_agent(epsilon_decay_steps=1000, gamma=0.9)
     agent.fit(
@@ -188,7 +178,7 @@ def fading_run(folder, best, **options):
         send_every=10,
         eval_every=100,
         eval_episodes=1,
-        eval_env=Fading,
+        eval_env=toy_envs.Fading,
         run_dir=folder,
         callbacks=[best],
         verbose=0,

@@ -33,13 +33,15 @@ def test_all_begin_with_the_same_install_and_hold_no_output():
     assert not any(cell.get("outputs") for book in books for cell in book.cells)
 
 
-@pytest.mark.slow
+@pytest.mark.docs
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_shows_a_picture(path):
     book = nbformat.read(path, 4)
-    for cell in book.cells:  # A tenth of each budget.
+    for cell in book.cells:  # A tenth of each budget, and one seed.
         cell.source = re.sub(r"\b(\d+)_000\b", r"\g<1>00", cell.source)
+        cell.source = cell.source.replace("EPISODES = 100", "EPISODES = 10")
+        cell.source = re.sub(r"(?s)(krp\.sweep\(.*?steps=\d+)", r"\1, seeds=1", cell.source)
     NotebookClient(book).execute(env=user_environment())
     nbformat.write(book, "executed.ipynb")
     outputs = [output for cell in book.cells for output in cell.get("outputs", ())]
@@ -52,7 +54,7 @@ def test_a_notebook_runs_and_shows_a_picture(path):
     assert not [text for text in warned if "Warning" in text and "simulator went away" not in text]
 
 
-@pytest.mark.slow
+@pytest.mark.docs
 def test_a_cell_updates_in_place_and_can_be_interrupted_and_rerun():
     def run(code, hook=lambda message: None):
         messages = []

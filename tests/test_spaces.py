@@ -146,32 +146,18 @@ def test_masks_of_multi_discrete_actions_in_each_form():
         assert np.flatnonzero(~actions.blocked_by(mask)).tolist() == [3, 5]
 
 
-class Masked(toy_envs.Match):
-    """Action 2 and the one that is not the cue are forbidden. Every step pays 1."""
-
-    action_space = spaces.Discrete(3)
-
-    def reset(self, **options):
-        return super().reset(**options)[0], self.info()
-
-    def reward(self, action):
-        assert action == self.cue
-        return 1.0
-
-    def info(self):
-        return {"action_mask": np.eye(3, dtype=np.int8)[self.cue] * (self.t < self.length)}
-
-
 def test_masks_hold_in_exploration_evaluation_targets_and_checkpoints():
     model = keras.Sequential([keras.Input((2,)), layers.Dense(3, use_bias=False)])
     model.set_weights([np.array([[0, 50, 50], [50, 0, 50]])])
-    agent = small_agent(lambda: Masked(99), model=model, gamma=0.5, tau=0.2, learning_rate=0.03)
+    agent = small_agent(
+        lambda: toy_envs.Masked(99), model=model, gamma=0.5, tau=0.2, learning_rate=0.03
+    )
     options = {"actors": 0, "envs_per_actor": 3, "max_episode_steps": 7, "run_dir": "run"}
     assert agent.fit(1500, verbose=0, **options).restarts == 0
     np.testing.assert_allclose(np.diag(model(np.eye(2))), 2, atol=0.1)
     steps = krp.load("run")._experience[0].sample(1, 500).transitions
     np.testing.assert_equal(~steps.next_blocked[..., :2], steps.next_observation == 1)
-    assert small_agent(Masked).evaluate(2, actors=0, verbose=0).mean == 5
+    assert small_agent(toy_envs.Masked).evaluate(2, actors=0, verbose=0).mean == 5
 
 
 @pytest.mark.parametrize(
@@ -251,16 +237,6 @@ def test_moments_match_numpy_far_from_zero():
     np.testing.assert_allclose(moments.statistics(), [*exact.mean(0), *exact.var(0)], rtol=1e-6)
 
 
-class Distant(toy_envs.Match):
-    """The cue is a small change in a large number, and the first element drifts."""
-
-    steps = 0
-
-    def observe(self):
-        self.steps += 1
-        return np.float32([self.steps / 1e4, 5000 + 0.1 * super().observe()[1]])
-
-
 def statistics_of(agent):
     return np.hstack(agent.model.get_weights()[:2])
 
@@ -268,7 +244,7 @@ def statistics_of(agent):
 @pytest.mark.slow
 def test_normalization_follows_all_actors_into_files_resume_and_restore_best():
     def make():
-        return small_agent(lambda: Distant(), normalize_observations=True)
+        return small_agent(lambda: toy_envs.Distant(), normalize_observations=True)
 
     agent, options = make(), {"actors": 2, "run_dir": "run", "resume": True, "verbose": 0}
     assert agent.fit(1000, **options).evaluations[-1]["mean"] == 5
@@ -286,7 +262,7 @@ def test_normalization_follows_all_actors_into_files_resume_and_restore_best():
     best = statistics_of(krp.load("run/best.keras"))
     assert statistics_of(resumed)[0] > 1.5 * best[0]
     np.testing.assert_equal(statistics_of(resumed.restore_best()), best)
-    for each in (resumed, krp.load("run/best.keras", Distant)):
+    for each in (resumed, krp.load("run/best.keras", toy_envs.Distant)):
         each.fit(
             24, actors=0, **QUIET | {"keep_best": 0}
         )  # Those statistics are the ones to go on.

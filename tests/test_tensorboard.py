@@ -79,7 +79,7 @@ def test_continuous_actions_are_in_the_envs_units_and_a_blind_env_trains_on():
     assert -101 < min(x.min for x in spreads) < -50 and 250 < max(x.max for x in spreads) < 301
 
 
-@pytest.mark.slow
+@pytest.mark.docs
 def test_a_real_tensorboard_shows_every_view(history):
     def shown(selector):
         script = """

@@ -249,3 +249,52 @@ class Drawn(Match):
     def render(self):
         self.picture[..., 0] = 40 * self.t % 256
         return self.picture if self.render_mode == "rgb_array" else None
+
+
+class Fading(Match):
+    """Each evaluation scores less than the one before, so the first weights are the best."""
+
+    episodes = 0
+
+    def reward(self, action):
+        self.episodes += self.t == 0
+        return -self.episodes
+
+
+class Masked(Match):
+    """Action 2 and the one that is not the cue are forbidden. Every step pays 1."""
+
+    action_space = spaces.Discrete(3)
+
+    def reset(self, **options):
+        return super().reset(**options)[0], self.info()
+
+    def reward(self, action):
+        assert action == self.cue
+        return 1.0
+
+    def info(self):
+        return {"action_mask": np.eye(3, dtype=np.int8)[self.cue] * (self.t < self.length)}
+
+
+class Distant(Match):
+    """The cue is a small change in a large number, and the first element drifts."""
+
+    steps = 0
+
+    def observe(self):
+        self.steps += 1
+        return np.float32([self.steps / 1e4, 5000 + 0.1 * super().observe()[1]])
+
+
+class Hill(Toy):
+    """Its episodes pay more up to number 20, and then less."""
+
+    episode = -1
+
+    def reset(self, **options):
+        self.episode += 1
+        return super().reset(**options)
+
+    def reward(self, action):
+        return -abs(self.episode - 20)
