@@ -81,6 +81,10 @@ def write(name, source):
     return path
 
 
+def with_one_seed(source):
+    return re.sub(r"(krp\.sweep\(.*?steps=\d+)", r"\1, seeds=1", source, flags=re.DOTALL)
+
+
 def eventually(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():

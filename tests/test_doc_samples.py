@@ -12,7 +12,7 @@ from pathlib import Path
 import gymnasium
 import pytest
 import toy_envs
-from helpers import write
+from helpers import with_one_seed, write
 
 import keras_rl_parallel as krp
 from keras_rl_parallel.cli.main import main
@@ -54,7 +54,7 @@ def smaller(text):
     text = text.replace("[1e-4, 1e-3]", "[1e-3]").replace("--trials 4", "--trials 1")
     text = re.sub(r"\[0\.9, (0\.95, )?0\.99\]", "[0.99]", text)
     text = text.replace("krp.DDPG, krp.TD3, krp.SAC", "krp.DDPG").replace(", Legs, Gripper", "")
-    return re.sub(r"(krp\.sweep\(.*?steps=\d+)", r"\1, seeds=1", text, flags=re.DOTALL)
+    return with_one_seed(text)
 
 
 @pytest.mark.docs

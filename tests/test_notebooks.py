@@ -9,7 +9,7 @@ from pathlib import Path
 import nbformat
 import psutil
 import pytest
-from helpers import eventually, user_environment, write
+from helpers import eventually, user_environment, with_one_seed, write
 from jupyter_client.manager import start_new_kernel
 from nbclient import NotebookClient
 
@@ -41,7 +41,7 @@ def test_a_notebook_runs_and_shows_a_picture(path):
     for cell in book.cells:  # A tenth of each budget, and one seed.
         cell.source = re.sub(r"\b(\d+)_000\b", r"\g<1>00", cell.source)
         cell.source = cell.source.replace("EPISODES = 100", "EPISODES = 10")
-        cell.source = re.sub(r"(?s)(krp\.sweep\(.*?steps=\d+)", r"\1, seeds=1", cell.source)
+        cell.source = with_one_seed(cell.source)
     NotebookClient(book).execute(env=user_environment())
     nbformat.write(book, "executed.ipynb")
     outputs = [output for cell in book.cells for output in cell.get("outputs", ())]
