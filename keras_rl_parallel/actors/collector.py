@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_rl_parallel.actors.exploration import Exploration
+from keras_rl_parallel.actors.exploration import Exploration, new_memory
 from keras_rl_parallel.actors.info import pack_info
 from keras_rl_parallel.actors.messages import Episode
 from keras_rl_parallel.common.arrays import Array
@@ -50,7 +50,7 @@ class Collector:
         self.slots: list[Slot] = []
         self._spec = spaces.observation
         self._actions = spaces.action
-        self._noise = np.zeros((0, *spaces.action.stored_shape))
+        self._memory = new_memory(spaces.action, 0)
         self._rng = rng
         self._seed_every_episode = seed_every_episode
 
@@ -75,7 +75,8 @@ class Collector:
                 observations[0, column] = slot.observation
 
         envs = [slot.env for slot in slots]
-        noise, masks = self._noise_of(width), {}
+        memory, masks = self._memory_of(width), {}
+        last_rewards = memory["reward"]
         actions: list[Any] = []
         rewards: list[float] = []
         discounts: list[float] = []
@@ -87,11 +88,11 @@ class Collector:
             for turn in range(steps // width):
                 current, following = observations[turn], observations[turn + 1]
                 for column in idle:
-                    current[column], noise[column] = self._reset(slots[column]), 0
+                    current[column], memory[column] = self._reset(slots[column]), 0
                 idle = []
                 if (blocked := blocked_of(envs)) is not None:
                     masks[turn] = blocked
-                chosen = exploration.choose(forward(current), self._rng, blocked, noise)
+                chosen = exploration.choose(forward(current), self._rng, blocked, memory)
                 actions.extend(chosen)
                 started = time.perf_counter()
                 for column, env in enumerate(envs):
@@ -113,6 +114,7 @@ class Collector:
                             )
                         )
                 step_seconds += time.perf_counter() - started
+                last_rewards[:] = rewards[-width:]
                 if envs[0].gives_discounts:
                     discounts += [env.raw.discount for env in envs]
                 if should_send(bool(idle)):
@@ -143,11 +145,11 @@ class Collector:
             chunk = _with_masks(chunk, masks, ends, (turns, width, self._actions.mask_size))
         return Collected(chunk, tuple(episodes), step_seconds, error)
 
-    def _noise_of(self, width: int) -> Array:
-        if len(self._noise) < width:
-            more = np.zeros((width - len(self._noise), *self._noise.shape[1:]))
-            self._noise = np.concatenate([self._noise, more])
-        return self._noise[:width]
+    def _memory_of(self, width: int) -> Array:
+        if len(self._memory) < width:
+            more = new_memory(self._actions, width - len(self._memory))
+            self._memory = np.concatenate([self._memory, more])
+        return self._memory[:width]
 
     def _reset(self, slot: Slot) -> Array:
         needs_seed = self._seed_every_episode or not slot.seeded

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from keras_rl_parallel.actors.exploration import new_memory
 from keras_rl_parallel.actors.film import Film
 from keras_rl_parallel.actors.info import pack_info
-from keras_rl_parallel.actors.messages import EvaluatedEpisode, EvaluationJob
+from keras_rl_parallel.actors.messages import SAME_ACTION, EvaluatedEpisode, EvaluationJob
 from keras_rl_parallel.common.randomness import GlobalRandomStream, seed_globals
 from keras_rl_parallel.envs.checked import CheckedEnv, blocked_of
 
@@ -59,7 +60,8 @@ def _play(
     rng = np.random.default_rng(job.seeds)
     spec = envs[0].spaces.observation
     observations = np.zeros((len(envs), *spec.shape), spec.dtype)
-    noise = np.zeros((len(envs), *envs[0].spaces.action.stored_shape))
+    memory = new_memory(envs[0].spaces.action, len(envs))
+    rewards, first_action, has_varied = memory["reward"], None, False
     waiting = collections.deque(job.seeds)
     playing: dict[int, int] = {}  # From an env's column to its episode's seed.
     films: dict[int, Film] = {}
@@ -68,19 +70,26 @@ def _play(
             if waiting and column not in playing:
                 playing[column] = seed = waiting.popleft()
                 seed_globals(seed)
-                observations[column], noise[column] = env.reset(seed), 0
+                observations[column], memory[column] = env.reset(seed), 0
                 films |= {column: Film(env.raw)} if seed == filmed_seed else {}
         for column, film in films.items():
             film.shoot(envs[column].episode_length)
-        actions = job.exploration.choose(forward(observations), rng, blocked_of(envs), noise)
+        actions = job.exploration.choose(forward(observations), rng, blocked_of(envs), memory)
+        if not has_varied:
+            played = np.array([actions[column] for column in playing])
+            first_action = played[0] if first_action is None else first_action
+            has_varied = np.abs(played - first_action).max() > SAME_ACTION
         taken, ended = len(playing), []
         for column in list(playing):
             env = envs[column]
-            observations[column], _, terminated, truncated, info = env.step(actions[column])
+            observations[column], rewards[column], terminated, truncated, info = env.step(
+                actions[column]
+            )
             over = terminated or truncated
             if over or env.episode_length >= job.cap:
                 seed = playing.pop(column)
                 outcome = env.episode_return, env.episode_length, not over, pack_info(info)
                 clip = films.pop(column).finish() if column in films else None
-                ended.append(EvaluatedEpisode(job.evaluation, seed, *outcome, clip))
+                only = None if has_varied else np.asarray(first_action).tolist()
+                ended.append(EvaluatedEpisode(job.evaluation, seed, *outcome, clip, only))
         yield taken, tuple(ended)

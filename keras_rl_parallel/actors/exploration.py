@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -13,22 +14,47 @@ LOG_STD_RANGE = (-20.0, 2.0)
 # The nearest to 1 that a squashed action is taken to be, so that it can be unsquashed.
 LARGEST_SQUASHED = 1 - 1e-6
 _OU_PULL = 0.15
+_NOISE_CORRELATION = 0.9  # From one step to the next.
+
+
+def new_memory(actions: ActionSpec, envs: int) -> Array:
+    """What exploration remembers of each env's episode. Set a row to 0 when its episode begins.
+
+    Whoever steps the env writes each reward to "reward".
+    """
+    fields = [
+        ("reward", np.float64),
+        ("noise", np.float64, actions.stored_shape),
+        ("has_noise", bool),
+        # A stretch is some steps that all repeat one random action, or all follow the policy.
+        ("stretch_length", np.int64),
+        ("stretch_steps", np.int64),
+        ("stretch_reward", np.float64),
+        ("is_random", bool),
+        ("random_action", actions.stored_dtype, actions.stored_shape),
+    ]
+    return np.zeros(envs, np.dtype(fields, align=True))
 
 
 class Exploration(abc.ABC):
     @abc.abstractmethod
     def choose(
-        self, outputs: Array, rng: np.random.Generator, blocked: Array | None, noise: Array
+        self, outputs: Array, rng: np.random.Generator, blocked: Array | None, memory: Array
     ) -> Any:
         """An action for each row of `outputs`, as the replay holds it.
 
-        `blocked` marks actions that are not allowed. `noise` has a row for each env, which lasts
-        through its episode, starts at 0, and is the exploration's to change.
+        `blocked` marks actions that are not allowed. `memory` is from `new_memory`, and is the
+        exploration's to change.
         """
 
     @abc.abstractmethod
     def greedy(self) -> "Exploration":
         """The same way of acting, without chance."""
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether each step's action is drawn anew and evenly, as a random policy's is."""
+        return False
 
     def scalars(self) -> dict[str, float]:
         """What TensorBoard shows of it."""
@@ -40,7 +66,7 @@ class EpsilonGreedy(Exploration):
     epsilon: float = 0.0
 
     def choose(
-        self, outputs: Array, rng: np.random.Generator, blocked: Array | None, noise: Array
+        self, outputs: Array, rng: np.random.Generator, blocked: Array | None, memory: Array
     ) -> list[int]:
         if blocked is not None:
             explores = rng.random((len(outputs), 1)) < self.epsilon
@@ -60,22 +86,29 @@ class EpsilonGreedy(Exploration):
     def greedy(self) -> "EpsilonGreedy":
         return EpsilonGreedy()
 
+    @property
+    def is_uniform(self) -> bool:
+        return self.epsilon == 1
+
     def scalars(self) -> dict[str, float]:
         return {"epsilon": self.epsilon}
 
 
 @dataclasses.dataclass(frozen=True)
 class ActionNoise(Exploration):
-    """Gaussian noise, or with `is_correlated` an Ornstein-Uhlenbeck process."""
+    """Noise that is "gaussian", "correlated" over steps, or "ou" (Ornstein-Uhlenbeck)."""
 
     std: float = 0.0
-    is_correlated: bool = False
+    kind: str = "gaussian"
 
     def choose(
-        self, outputs: Array, rng: np.random.Generator, blocked: Array | None, noise: Array
+        self, outputs: Array, rng: np.random.Generator, blocked: Array | None, memory: Array
     ) -> Array:
-        noise *= 1 - _OU_PULL if self.is_correlated else 0
-        noise += self.std * rng.standard_normal(noise.shape)
+        if self.kind == "ou":
+            noise = memory["noise"]
+            noise[...] = (1 - _OU_PULL) * noise + self.std * rng.standard_normal(noise.shape)
+        else:
+            noise = self.std * _normal_noise(rng, memory, self.kind == "correlated")
         return np.clip(outputs + noise, -1, 1)
 
     def greedy(self) -> "ActionNoise":
@@ -90,16 +123,19 @@ class SquashedGaussian(Exploration):
     """Outputs are means and then log standard deviations. The means may be through tanh already."""
 
     means_are_squashed: bool
+    is_correlated: bool = False
     samples: bool = True
 
     def choose(
-        self, outputs: Array, rng: np.random.Generator, blocked: Array | None, noise: Array
+        self, outputs: Array, rng: np.random.Generator, blocked: Array | None, memory: Array
     ) -> Array:
-        mean, log_std = outputs[:, : noise.shape[1]], outputs[:, noise.shape[1] :]
+        size = outputs.shape[1] // 2
+        mean, log_std = outputs[:, :size], outputs[:, size:]
         if self.means_are_squashed:
             mean = np.arctanh(np.clip(mean, -LARGEST_SQUASHED, LARGEST_SQUASHED))
         if self.samples:
-            mean = mean + np.exp(np.clip(log_std, *LOG_STD_RANGE)) * rng.standard_normal(mean.shape)
+            noise = _normal_noise(rng, memory, self.is_correlated)
+            mean = mean + np.exp(np.clip(log_std, *LOG_STD_RANGE)) * noise
         return np.tanh(mean)
 
     def greedy(self) -> "SquashedGaussian":
@@ -113,13 +149,82 @@ class UniformActions(Exploration):
     afterwards: Exploration
 
     def choose(
-        self, outputs: Array, rng: np.random.Generator, blocked: Array | None, noise: Array
+        self, outputs: Array, rng: np.random.Generator, blocked: Array | None, memory: Array
     ) -> Array:
-        return rng.uniform(-1, 1, noise.shape)
+        return rng.uniform(-1, 1, memory["noise"].shape)
 
     def greedy(self) -> Exploration:
         return self.afterwards.greedy()
 
+    @property
+    def is_uniform(self) -> bool:
+        return True
+
+
+@dataclasses.dataclass(frozen=True)
+class RepeatedRandomActions(Exploration):
+    """Takes random actions in a share `epsilon` of the steps, and repeats each for a while.
+
+    Jitter cancels itself out, and a repeated action gets somewhere (Dabney et al., 2021). One
+    stretch in n lasts n steps or more, up to `max_repeat`. With `ends_on_feedback`, a stretch also
+    ends when its reward changes: where rewards guide each step, repeating only spoils the data.
+    """
+
+    policy: Exploration
+    epsilon: float
+    max_repeat: int
+    ends_on_feedback: bool = False
+
+    def choose(
+        self, outputs: Array, rng: np.random.Generator, blocked: Array | None, memory: Array
+    ) -> Any:
+        steps, held, is_random = (
+            memory["stretch_steps"],
+            memory["random_action"],
+            memory["is_random"],
+        )
+        is_over = steps >= memory["stretch_length"]
+        if self.ends_on_feedback:
+            is_over |= (memory["reward"] != memory["stretch_reward"]) & (steps > 1)
+            memory["stretch_reward"] = memory["reward"]
+        if blocked is not None:
+            is_over |= is_random & blocked[np.arange(len(held)), held]
+        for env in is_over.nonzero()[0].tolist():
+            steps[env], is_random[env] = 0, rng.random() < self.epsilon
+            memory["stretch_length"][env] = min(1 / (1 - rng.random()), self.max_repeat)
+            if is_random[env]:
+                held[env] = _random_action(held[env], outputs.shape[1], rng, blocked, env)
+        steps += 1
+        actions = np.array(self.policy.choose(outputs, rng, blocked, memory))
+        actions[is_random] = held[is_random]
+        return actions if held.ndim > 1 else actions.tolist()
+
+    def greedy(self) -> Exploration:
+        return self.policy.greedy()
+
+    def scalars(self) -> dict[str, float]:
+        return self.policy.scalars() | {"epsilon": self.epsilon}
+
 
 def at_random(actions: ActionSpec) -> Exploration:
     return UniformActions(ActionNoise()) if isinstance(actions, BoxActions) else EpsilonGreedy(1.0)
+
+
+def _random_action(
+    like: Array, choices: int, rng: np.random.Generator, blocked: Array | None, env: int
+) -> Any:
+    if like.ndim:  # Half of the elements are at a bound, as full force explores furthest.
+        return np.clip(rng.uniform(-2, 2, like.shape), -1, 1)
+    return (
+        int(rng.random() * choices) if blocked is None else rng.choice((~blocked[env]).nonzero()[0])
+    )
+
+
+def _normal_noise(rng: np.random.Generator, memory: Array, is_correlated: bool) -> Array:
+    """Standard normal at every step, the first too."""
+    noise = rng.standard_normal(memory["noise"].shape)
+    if is_correlated:
+        mixed = _NOISE_CORRELATION * memory["noise"] + math.sqrt(1 - _NOISE_CORRELATION**2) * noise
+        memory["noise"] = noise = np.where(memory["has_noise"][:, None], mixed, noise)
+        memory["has_noise"] = True
+    return noise

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keras_rl_parallel.actors.exploration import EpsilonGreedy, Exploration
 from keras_rl_parallel.actors.film import Clip
@@ -13,6 +13,7 @@ from keras_rl_parallel.replay.chunk import Chunk
 
 PULSE_SECONDS = 0.25
 SEND_SECONDS = 0.1
+SAME_ACTION = 0.02  # Continuous actions in [-1, 1] that differ by no more count as one.
 # Each message over a cluster is a call of Ray's, which costs far more than a pipe.
 _REMOTE_SECONDS = 1.0
 
@@ -113,6 +114,7 @@ class EvaluatedEpisode(NamedTuple):
     capped: bool
     pickled_info: dict[str, bytes] | None = None
     clip: Clip | None = None
+    only_action: Any = None  # As the replay holds it, if its actor has played no other in this job.
 
 
 @dataclasses.dataclass(frozen=True)

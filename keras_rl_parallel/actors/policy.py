@@ -12,6 +12,7 @@ from keras_rl_parallel.actors.operations import FUNCTIONS
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.envs.observations import split_leaves
 from keras_rl_parallel.processes.child import Shared
+from keras_rl_parallel.replay.standardization import Standardization
 
 # From a batch of stored observations to a row of outputs for each.
 Forward = Callable[[Array], Array]
@@ -68,6 +69,28 @@ class NumpyProgram:
 
 
 @dataclasses.dataclass(frozen=True)
+class StandardizingProgram:
+    """Standardizes observations for `network`. The statistics come first in its weights."""
+
+    standardization: Standardization
+    network: Program
+
+    @property
+    def weight_count(self) -> int:
+        return self.standardization.size + self.network.weight_count
+
+    @property
+    def notice(self) -> str:
+        return self.network.notice
+
+    def bind(self, weights: Array) -> Forward:
+        statistics, weights = np.split(weights, [self.standardization.size])
+        standardize = self.standardization.bind(statistics)
+        forward: Callable[[Any], Array] = self.network.bind(weights)
+        return lambda observations: forward(standardize(split_leaves(observations)))
+
+
+@dataclasses.dataclass(frozen=True)
 class BlankProgram:
     """No model, for exploration that takes no notice of one."""
 
@@ -90,5 +113,6 @@ class Policy(Shared):
         return self.program.bind(self.weights)
 
 
-def float_leaves(observations: Array) -> list[Array]:
-    return [leaf.astype(np.float32, copy=False) for leaf in split_leaves(observations)]
+def float_leaves(observations: Array | list[Array]) -> list[Array]:
+    leaves = observations if isinstance(observations, list) else split_leaves(observations)
+    return [leaf.astype(np.float32, copy=False) for leaf in leaves]

@@ -6,38 +6,46 @@ import abc
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from keras_rl_parallel.actors.exploration import Exploration, UniformActions
-from keras_rl_parallel.actors.policy import float_leaves
+from keras_rl_parallel.actors.exploration import (
+    Exploration,
+    RepeatedRandomActions,
+    UniformActions,
+    new_memory,
+)
 from keras_rl_parallel.agents import networks
-from keras_rl_parallel.agents.adoption import adopt
+from keras_rl_parallel.agents.adoption import adopt, is_new
 from keras_rl_parallel.agents.base import Agent
 from keras_rl_parallel.agents.config import (
     LEARNING_RATE,
     AgentConfig,
     AgentSettings,
-    new_optimizer,
+    new_descent,
+    reward_factor,
     with_default,
 )
+from keras_rl_parallel.agents.epsilon import epsilon_at
 from keras_rl_parallel.agents.live_model import LiveModel, refuse_whole_policy
+from keras_rl_parallel.agents.output_range import check_actor
 from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.settings import setting
 from keras_rl_parallel.envs.actions import BoxActions
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.bound import BoundModel
-from keras_rl_parallel.learner.descent import Descent, TrainingPasses
+from keras_rl_parallel.learner.descent import TrainingPasses
+from keras_rl_parallel.learner.freshness import is_fresh
 from keras_rl_parallel.learner.network import Network
-from keras_rl_parallel.learner.programs import trial_observations
 from keras_rl_parallel.learner.runtime import keras, tf
 from keras_rl_parallel.learner.weights import Snapshot, read_weights, write_weights
 from keras_rl_parallel.replay.storage import Transitions
 
 _MOST_NUMBERS_FOR_A_SMALL_NETWORK = 16
+_EPSILONS = ("epsilon_start", "epsilon_end")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,7 +53,8 @@ class ActorCriticConfig(AgentConfig):
     updates_per_step: float = with_default("updates_per_step", 1.0)
     prioritized: bool = with_default("prioritized", False)
     max_grad_norm: float | None = with_default("max_grad_norm", None)
-    tau: float = with_default("tau", 0.005)
+    tau: float = with_default("tau", 0.02)
+    epsilon_start: float = with_default("epsilon_start", 0.5)
     critic_learning_rate: Any = setting(
         None, LEARNING_RATE.or_(None), "The critics' step size or schedule, if not the actor's."
     )
@@ -66,9 +75,8 @@ class Critics:
         for twin in self.online[1:]:
             twin.shuffle(np.random.default_rng(seed))
         self.targets = [(critic.copy(), critic) for critic in self.online]
-        optimizer = new_optimizer(config, config.critic_learning_rate)
-        self.descent = Descent(self.online, optimizer, config.max_grad_norm, seed + 1)
-        self._reward_scale = config.reward_scale
+        self.descent = new_descent(self.online, config, seed + 1, config.critic_learning_rate)
+        self._reward_scale = reward_factor(config)
 
     def first_value(self, observation: list[Any], action: Any) -> Any:
         return _lowest(self.online[:1], observation, action)
@@ -98,11 +106,6 @@ def _lowest(critics: list[Network], observation: list[Any], action: Any) -> Any:
     )
 
 
-def _with_last_negated(weights: list[Any], model: keras.Model) -> list[Any]:
-    last = {id(weight) for weight in model.trainable_weights[-2:]}
-    return [-x if id(own) in last else x for x, own in zip(weights, model.weights, strict=True)]
-
-
 def refuse_shared_weights(actor: keras.Model, critic: keras.Model) -> None:
     critics = set(map(id, critic.weights))
     if shared := [weight.path for weight in actor.trainable_weights if id(weight) in critics]:
@@ -113,7 +116,7 @@ def refuse_shared_weights(actor: keras.Model, critic: keras.Model) -> None:
 
 
 class ActorCritic(Agent[Config]):
-    _network_role = "actor"
+    _network_role, _value_role = "actor", "critic"
     _action_type = BoxActions
     _sample_efficient: ClassVar = {"updates_per_step": 4, "layer_normalization": True}
 
@@ -126,11 +129,33 @@ class ActorCritic(Agent[Config]):
         seed: int | None,
         settings: Mapping[str, Any],
     ) -> None:
-        super().__init__(env, actor, strategy, seed, settings)
         self._shown_in_critic: Snapshot | None = None
+        self._has_given_critic, self._checks_actor = critic is not None, is_new(actor)
+        super().__init__(env, {"actor": actor, "critic": critic}, strategy, seed, settings)
+
+    def _adopt_networks(self, networks: Mapping[str, Any]) -> None:
+        super()._adopt_networks(networks)
+        critic = networks["critic"]
         self._built_critic = None if critic is None else self._adopt_critic(critic)
         if self._built_model and self._built_critic:
             refuse_shared_weights(self._built_model.network.model, self._built_critic.model)
+        if self._checks_actor and not all(map(is_fresh, self._live_model.network.layers)):
+            # A trained actor knows its way already, and its machine may not take random actions.
+            unset: Any = dict.fromkeys(set(_EPSILONS) - self._given_settings, 0.0)
+            self.config = dataclasses.replace(self.config, **unset)
+
+    @classmethod
+    def _defaults_beside(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        sets_noise = not settings.keys().isdisjoint(("noise", "noise_std", "noise_decay_steps"))
+        return super()._defaults_beside(settings) | dict.fromkeys(_EPSILONS * sets_noise, 0.0)
+
+    def _rebuild_models(self) -> None:
+        super()._rebuild_models()
+        self._built_critic = self._built_critic if self._has_given_critic else None
+
+    @abc.abstractmethod
+    def _noise(self, step: int) -> Exploration:
+        """How it explores around its own action."""
 
     @abc.abstractmethod
     def _default_actor_head(self, features: Any) -> Any: ...
@@ -139,11 +164,6 @@ class ActorCritic(Agent[Config]):
     def _actions(self) -> BoxActions:
         assert isinstance(self._spaces.action, BoxActions)
         return self._spaces.action
-
-    @property
-    def _critic(self) -> BoundModel:
-        assert self._built_critic is not None
-        return self._built_critic
 
     def _build_other_models(self) -> None:
         self._built_critic = self._built_critic or self._adopt_critic(self._default_critic)
@@ -179,33 +199,9 @@ class ActorCritic(Agent[Config]):
         return self._bounded(adopt(given, "actor", self._spaces.observation, outputs, self.seed))
 
     def _bounded(self, actor: BoundModel) -> BoundModel:
-        """Refuse an actor that scales its own output, or has no bound at all."""
         refuse_whole_policy(actor.model)
-        # With large weights, as fresh ones keep any output small.
-        rng, spec = np.random.default_rng(0), self._spaces.observation
-        weights = [
-            tf.cast(rng.normal(0, 10, w.shape), w.dtype) if w.trainable else w.numpy()
-            for w in actor.model.weights
-        ]
-        trials = zip(spec.leaves, float_leaves(trial_observations(spec, 32)), strict=True)
-        inputs = [tf.constant(x if leaf.counts else np.abs(x)) for leaf, x in trials]
-        outputs = np.array(
-            [
-                actor.run(signed, inputs, [0, 0], training=False).output
-                for signed in (weights, _with_last_negated(weights, actor.model))
-            ]
-        )
-        if (largest := float(np.abs(np.nan_to_num(outputs)).max())) > 1.001:
-            raise ValueError(
-                f"Expected the actor's output to stay in [-1, 1], but it can reach {largest:.4g}. "
-                'End it with `activation="tanh"`; the agent scales that to the env\'s bounds.'
-            )
-        if (outputs >= 0).all() and outputs.min() < 1e-3 and outputs.max() > 0.999:
-            warnings.warn(
-                "The actor's output seems to stay in [0, 1], which is the upper half of the env's "
-                'range. End it with `activation="tanh"`.',
-                stacklevel=1,
-            )
+        if self._checks_actor:
+            check_actor(actor, self._spaces.observation)
         return actor
 
     def _head(self, action: Any) -> Any:
@@ -218,16 +214,37 @@ class ActorCritic(Agent[Config]):
 
     def _new_live_model(self, network: BoundModel) -> LiveModel:
         spec = self._spaces.observation
-        return LiveModel(network, spec, normalizes=self._normalizes, head=self._head)
+        return LiveModel(network, spec, normalizes=self._normalizer, head=self._head)
+
+    def _exploration(self, step: int) -> Exploration:
+        noise, epsilon = self._noise(step), epsilon_at(self.config, step, self._state.horizon)
+        return (
+            RepeatedRandomActions(noise, epsilon, self.config.max_action_repeat)
+            if epsilon
+            else noise
+        )
 
     def _training_exploration(self, step: int) -> Exploration:
-        is_warming_up = self._experience is not None and step < self._experience[1].warmup_steps
         exploration = self._exploration(step)
-        return UniformActions(exploration) if is_warming_up else exploration
+        return UniformActions(exploration) if self._is_warming_up(step) else exploration
 
-    def _models_by_role(self) -> dict[str, keras.Model]:
-        critic = {"critic": self._built_critic.model} if self._built_critic else {}
-        return super()._models_by_role() | critic
+    def _networks(self) -> dict[str, BoundModel]:
+        return super()._networks() | ({"critic": self._built_critic} if self._built_critic else {})
+
+    def _q_values(self, observations: Array, actions: Array | None) -> Array:
+        live, latest = self._live_model, self._state.latest
+        if latest and len(latest.weights) <= live.size:
+            raise RunError(
+                "This agent was loaded without its critic. Pass `critic=` or `custom_objects` to "
+                "`krp.load`, or train on."
+            )
+        if actions is None:
+            memory = new_memory(self._actions, len(observations))
+            actions = (
+                self._noise(0).greedy().choose(live.forward(observations), self._rng, None, memory)
+            )
+        inputs = [*live.network_inputs(observations), tf.constant(actions, tf.float32)]
+        return np.reshape(self._value_network(inputs, training=False), -1)
 
     def _shown_weights(self) -> Array:
         weights, start = super()._shown_weights(), self._live_model.size

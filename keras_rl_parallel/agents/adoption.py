@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_rl_parallel.agents.networks import input_names, seeded
 from keras_rl_parallel.common.errors import users_traceback
@@ -18,6 +18,21 @@ class Misfit(ValueError):
     """An algorithm or a model is not made for the env's spaces."""
 
 
+class KnownNetwork(NamedTuple):
+    """A network from one of our files or from a drop-in class. Its outputs are not checked."""
+
+    model: Any
+    is_default: bool = False
+
+
+def is_users_own(given: Any) -> bool:
+    return given is not None and not (isinstance(given, KnownNetwork) and given.is_default)
+
+
+def is_new(given: Any) -> bool:
+    return given is not None and not isinstance(given, KnownNetwork)
+
+
 def adopt(
     given: Any,
     role: str,
@@ -30,6 +45,7 @@ def adopt(
 
     With None for it, a vector of any size is allowed.
     """
+    given = given.model if isinstance(given, KnownNetwork) else given
     with seeded(seed):
         model = given() if callable(given) and not isinstance(given, keras.Layer) else given
         if not isinstance(model, keras.Model):

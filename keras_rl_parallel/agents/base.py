@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import os
 from collections.abc import Iterable
 from typing import Any, Literal, Self
 
+import numpy as np
+
+from keras_rl_parallel.agents.config import reward_factor
 from keras_rl_parallel.agents.core import AgentCore, Config
 from keras_rl_parallel.agents.export import export_policy
 from keras_rl_parallel.agents.play import PlayOptions, Video, play
-from keras_rl_parallel.agents.predict import choose_actions
+from keras_rl_parallel.agents.predict import as_batch, choose_actions, stored_actions
 from keras_rl_parallel.agents.py_policy import py_policy
 from keras_rl_parallel.callbacks import Callback
+from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import DivergenceError, RunError
 from keras_rl_parallel.common.markup import facts, tag
 from keras_rl_parallel.common.settings import as_path
@@ -20,7 +25,9 @@ from keras_rl_parallel.learner.devices import outside_any_scope
 from keras_rl_parallel.learner.runtime import keras
 from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.storage.ranking import Candidate
+from keras_rl_parallel.storage.run_folder import RunFolder
 from keras_rl_parallel.training.budget import Budget
+from keras_rl_parallel.training.checkpoint import stored_settings
 from keras_rl_parallel.training.fit import Fit
 from keras_rl_parallel.training.options import EvaluateOptions, FitOptions
 from keras_rl_parallel.training.results import Evaluation, History
@@ -82,7 +89,8 @@ class Agent(AgentCore[Config]):
             run_dir: The run's folder. "auto" is a new one under runs/; None writes nothing,
                 and keeps the best weights in memory.
             resume: Go on with the run in `run_dir`, or start it. The budget is then the run's
-                total, so the same script can be rerun until it returns at once.
+                total, so the same script can be rerun until it returns at once. Settings that the
+                agent was not given stay the run's own.
             checkpoint_every: Seconds between checkpoints; None for none.
             step_timeout: Seconds before a silent `step` or `reset` counts as hung.
             eval_every: Steps between evaluations; None for never.
@@ -100,13 +108,22 @@ class Agent(AgentCore[Config]):
         options = FitOptions(**{name: given[name] for name in FitOptions.names()})
         if self._is_training:
             raise RuntimeError("This agent is already training. Call `fit` after it has finished.")
-        trainee = self._trainee(Budget(options.steps, options.episodes))
+        own_config, may_resume = self.config, options.resume and not self.history.steps
         self.stop_training, self._is_training = False, True
         try:
             with outside_any_scope():
+                if may_resume and (
+                    stored := stored_settings(RunFolder.at(str(options.run_dir)), self._algorithm)
+                ):
+                    self._keep_settings(stored)
+                trainee = self._trainee(Budget(options.steps, options.episodes))
                 Fit(trainee, options, eval_env, callbacks).run()
         except DivergenceError:
             self._learner = None  # Its optimizer's state is spoilt too.
+            raise
+        except RunError:
+            if may_resume and not self.history.steps:
+                self._reconfigure(own_config)
             raise
         finally:
             self._is_training = False
@@ -130,6 +147,30 @@ class Agent(AgentCore[Config]):
             self._acting(deterministic),
             self._rng,
         )
+
+    def q_values(self, observation: Any, action: Any = None) -> Any:
+        """The discounted return that the agent expects, in the env's own reward units.
+
+        D3QN gives an array with a value for each action. With `action`, and for the other agents,
+        it is one number: the first critic's, which for SAC includes the worth of entropy. A batch
+        of observations adds a first axis.
+
+        Args:
+            observation: As the env returns it, or a batch of such.
+            action: As the env takes it, or one for each observation. A critic's default is the
+                greedy action.
+        """
+        batch, is_single = as_batch(observation, self._spaces.observation)
+        actions = (
+            None if action is None else stored_actions(action, self._spaces.action, len(batch))
+        )
+        self._show_latest()
+        values = self._q_values(batch, actions).astype(np.float64) / reward_factor(self.config)
+        return values[0] if is_single else values
+
+    @abc.abstractmethod
+    def _q_values(self, observations: Array, actions: Array | None) -> Array:
+        """The networks' values for a batch, with actions as the replay holds them."""
 
     def evaluate(
         self,
@@ -200,7 +241,8 @@ class Agent(AgentCore[Config]):
         Args:
             path: A .tflite file for LiteRT, an .onnx file, or a folder for a SavedModel.
         """
-        export_policy(self.model, self._spaces, as_path(path))
+        self._show_latest()
+        export_policy(self._live_model, self._spaces, as_path(path))
 
     def play(
         self,

@@ -3,12 +3,13 @@
 import dataclasses
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from keras_rl_parallel.common.settings import (
     FLAG,
     FRACTION,
+    NOT_NEGATIVE,
     POSITIVE,
     SIZES,
     Rule,
@@ -18,6 +19,8 @@ from keras_rl_parallel.common.settings import (
     setting,
     whole,
 )
+from keras_rl_parallel.learner.descent import Descent
+from keras_rl_parallel.learner.network import Weights
 from keras_rl_parallel.learner.runtime import keras
 from keras_rl_parallel.learner.weights import current_value
 
@@ -25,6 +28,17 @@ _OPTIMIZER_NAMES = one_of(
     "adam", "adamw", "adamax", "nadam", "rmsprop", "sgd", "adagrad", "adadelta", "lion", "lamb"
 )
 _KERAS_OBJECTS = ("learning_rate", "critic_learning_rate", "optimizer")
+NETWORK_SETTINGS = ("hidden", "dueling", "layer_normalization", "normalize_observations")
+# How runs and models of format 1 trained, where they do not say.
+_FORMAT_1_SETTINGS = {
+    "loss": "huber",
+    "average_weights": False,
+    "weight_decay": 0.0,
+    "epsilon_start": 0.0,
+    "epsilon_end": 0.0,
+    "max_action_repeat": 1,
+    "correlated_noise": False,
+}
 
 
 def _learning_rate(value: Any) -> Any:
@@ -45,6 +59,7 @@ def _precision(value: Any) -> Any:
 
 
 LEARNING_RATE = Rule("a number above 0 or a Keras schedule", _learning_rate)
+AUTO_FLAG = FLAG.or_("auto")
 PRECISION = Rule("True, False, 'float16' or 'bfloat16'", _precision)
 
 
@@ -78,16 +93,27 @@ class AgentConfig(Settings):
         "Steps before the first update. Auto is a tenth of the budget, at most 1,000.",
     )
     updates_per_step: float = setting(0.5, POSITIVE, "Updates for each env step after the warm-up.")
-    n_step: int = setting(3, whole(1), "Rewards summed before bootstrapping.")
+    n_step: int | str = setting(
+        "auto",
+        whole(1).or_("auto"),
+        "Rewards summed before bootstrapping. Auto is 3, and D3QN stops short of an action that "
+        "it would no longer take.",
+    )
     prioritized: bool = setting(True, FLAG, "Sample steps with large TD errors more often.")
     priority_exponent: float = setting(
         0.6, FRACTION, "How strongly errors set priorities (alpha); 0 is uniform."
     )
     importance_exponent: float = setting(
-        0.4, FRACTION, "How fully importance weights undo the priorities' bias (beta)."
+        1.0, FRACTION, "How fully importance weights undo the priorities' bias (beta)."
     )
     max_grad_norm: float | None = setting(
         10.0, POSITIVE.or_(None), "Clip the summed gradient to this global norm."
+    )
+    weight_decay: float = setting(
+        0.1,
+        NOT_NEGATIVE,
+        "Each update shrinks the kernels by this share of the learning rate. The default is 0 if "
+        "you give an `optimizer`.",
     )
     tau: float = setting(
         1.0,
@@ -99,11 +125,27 @@ class AgentConfig(Settings):
         Rule(f"a Keras optimizer or {_OPTIMIZER_NAMES.expected}", _optimizer),
         "An optimizer's name, or a Keras optimizer, which brings its own learning rate.",
     )
-    reward_scale: float = setting(
-        1.0, POSITIVE, "Multiplies rewards for learning. Reported returns stay the env's own."
+    reward_scale: float | str = setting(
+        "auto",
+        POSITIVE.or_("auto"),
+        "Multiplies rewards for learning. Auto follows the size of the values, and the model gives "
+        "them in the env's units. Reported returns are always the env's own.",
     )
-    normalize_observations: bool = setting(
-        False, FLAG, "Standardize observations by running statistics, inside the model."
+    normalize_observations: bool | str = setting(
+        "auto",
+        AUTO_FLAG,
+        "Standardize observations by running statistics, inside the model. With auto, a network of "
+        "your own goes on taking raw observations; with True, it sees standardized ones.",
+    )
+    epsilon_start: float = setting(1.0, FRACTION, "The chance of a random action at step 0.")
+    epsilon_end: float = setting(0.02, FRACTION, "The chance of a random action after the decay.")
+    epsilon_decay_steps: int | str = setting(
+        "auto",
+        whole(0).or_("auto"),
+        "Steps over which epsilon falls linearly. Auto is a fifth of the run's budget.",
+    )
+    max_action_repeat: int = setting(
+        30, whole(1), "The most steps for which one random action is repeated."
     )
     mixed_precision: bool | str = setting(
         False,
@@ -115,6 +157,11 @@ class AgentConfig(Settings):
         one_of("sample_efficient", None),
         "Other defaults. With sample_efficient, many updates make up for few steps of a slow env.",
     )
+
+
+def reward_factor(config: AgentConfig) -> float:
+    """What a loss multiplies rewards by. With "auto", batches arrive in the learner's units."""
+    return 1.0 if isinstance(config.reward_scale, str) else config.reward_scale
 
 
 def with_default(name: str, default: Any) -> Any:
@@ -135,21 +182,39 @@ class AgentSettings(TypedDict, total=False):
     buffer_size: int | str
     warmup_steps: int | str
     updates_per_step: float
-    n_step: int
+    n_step: int | str
+    weight_decay: float
     prioritized: bool
     priority_exponent: float
     importance_exponent: float
     max_grad_norm: float | None
     tau: float
     optimizer: Any
-    reward_scale: float
-    normalize_observations: bool
+    reward_scale: float | str
+    normalize_observations: bool | str
+    epsilon_start: float
+    epsilon_end: float
+    epsilon_decay_steps: int | str
+    max_action_repeat: int
     mixed_precision: bool | str
     preset: str | None
 
 
-def new_optimizer(config: AgentConfig, learning_rate: Any = None) -> Any:
-    """A fresh optimizer. Call it in the strategy's scope, which an optimizer captures."""
+def new_descent(
+    trained: Sequence[Weights],
+    config: AgentConfig,
+    seed: int,
+    learning_rate: Any = None,
+    updates_apart: int = 1,
+) -> Descent:
+    """Call it in the strategy's scope, which an optimizer captures."""
+    optimizer = _new_optimizer(config, learning_rate)
+    return Descent(
+        trained, optimizer, config.max_grad_norm, seed, updates_apart, config.weight_decay
+    )
+
+
+def _new_optimizer(config: AgentConfig, learning_rate: Any) -> Any:
     if isinstance(config.optimizer, str):
         options = {"learning_rate": learning_rate or config.learning_rate}
         return keras.optimizers.get({"class_name": config.optimizer, "config": options})
@@ -179,6 +244,11 @@ def to_json(config: AgentConfig) -> dict[str, Any]:
             except (NotImplementedError, TypeError):
                 stored[name] = {"class_name": type(stored[name]).__name__}
     return stored
+
+
+def upgraded(stored: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """Stored settings, with those of `names` that were added since as they would have been."""
+    return {name: x for name, x in _FORMAT_1_SETTINGS.items() if name in names} | dict(stored)
 
 
 def from_json(stored: dict[str, Any], custom_objects: dict[str, Any] | None) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
 import itertools
 import math
 import secrets
@@ -15,10 +16,16 @@ import numpy as np
 
 from keras_rl_parallel.actors.exploration import Exploration
 from keras_rl_parallel.actors.policy import Program
-from keras_rl_parallel.agents.adoption import Misfit
-from keras_rl_parallel.agents.config import AgentConfig, to_json
-from keras_rl_parallel.agents.experience import new_experience, normalizes, replay_capacity
+from keras_rl_parallel.agents.adoption import Misfit, is_new, is_users_own
+from keras_rl_parallel.agents.config import NETWORK_SETTINGS, AgentConfig, to_json, upgraded
+from keras_rl_parallel.agents.experience import (
+    new_experience,
+    normalizer_for,
+    observation_statistics,
+    replay_capacity,
+)
 from keras_rl_parallel.agents.live_model import LiveModel
+from keras_rl_parallel.agents.output_range import refuse_bounded_values, refuse_values_of_one_sign
 from keras_rl_parallel.agents.portability import loading_advice
 from keras_rl_parallel.agents.saving import read_snapshot, save_agent
 from keras_rl_parallel.common.arrays import Array
@@ -28,12 +35,17 @@ from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.bound import BoundModel
 from keras_rl_parallel.learner.devices import is_in_scope, outside_any_scope, resolve_strategy
+from keras_rl_parallel.learner.first_layers import FirstLayers
 from keras_rl_parallel.learner.loop import Learner, Update
 from keras_rl_parallel.learner.network import Network
 from keras_rl_parallel.learner.runtime import check_backend, keras, tf, want_every_core
+from keras_rl_parallel.learner.value_head import find_value_head
 from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.replay.buffers import UniformReplay
 from keras_rl_parallel.replay.limiter import Limiter
+from keras_rl_parallel.replay.scaling import Scaling
+from keras_rl_parallel.replay.standardization import Standardization
+from keras_rl_parallel.replay.value_scale import ValueScale
 from keras_rl_parallel.storage.ranking import Candidate
 from keras_rl_parallel.storage.run_folder import RunFolder
 from keras_rl_parallel.training import checkpoint
@@ -63,11 +75,18 @@ class AgentCore(abc.ABC, Generic[Config]):
     _config_type: ClassVar[Any]
     _sample_efficient: ClassVar[dict[str, Any]]  # The defaults of that preset.
     _network_role: ClassVar[str]  # The argument that takes the policy's network.
+    _value_role: ClassVar[str]  # The one that takes the Q-network.
     _action_type: ClassVar[type[ActionSpec]]
 
     def __init__(
-        self, env: Any, model: Any, strategy: Any, seed: int | None, settings: Mapping[str, Any]
+        self,
+        env: Any,
+        networks: Mapping[str, Any],
+        strategy: Any,
+        seed: int | None,
+        settings: Mapping[str, Any],
     ) -> None:
+        """`networks` are the arguments that take one, by name."""
         check_backend()
         refuse_unknown(settings, self._config_type.names(), self._algorithm, _SETTING_HINTS)
         self.config: Config = self._config_type(**settings)
@@ -89,23 +108,74 @@ class AgentCore(abc.ABC, Generic[Config]):
         sizes = itertools.pairwise(self.config.hidden)
         if self.config.batch_size * max(map(math.prod, sizes), default=0) >= _PRODUCT_FOR_ALL_CORES:
             want_every_core()
-        self._normalizes = normalizes(self.config, self._spaces)
+        self._given_settings = set(settings)
+        self._has_own_networks = any(map(is_users_own, networks.values()))
+        self._has_given_policy = networks[self._network_role] is not None
+        self._checks_values = is_new(networks[self._value_role])
         if self._env:
             replay_capacity(self.config, self._spaces)
-        self._batch_size_is_users = "batch_size" in settings
         strategy = tf.distribute.get_strategy() if strategy is None and is_in_scope() else strategy
         self._strategy = None if strategy is None else self._fit_batch_to(strategy)
         self._learner: Learner | None = None
         self._experience: tuple[UniformReplay, Limiter] | None = None
         self._is_training = False
         self._built_model: LiveModel | None = None
-        if model is not None:
-            self._built_model = self._new_live_model(self._adopt_network(model))
+        self._adopt_networks(networks)
+        if self._checks_values:
+            refuse_bounded_values(self._value_network, self._spaces.observation, self._value_role)
+
+    def _adopt_networks(self, networks: Mapping[str, Any]) -> None:
+        if (given := networks[self._network_role]) is not None:
+            self._built_model = self._new_live_model(self._adopt_network(given))
 
     @classmethod
     def _config_for(cls, spaces: Spaces, settings: Mapping[str, Any]) -> Any:
         preset = cls._sample_efficient if settings.get("preset") else {}
-        return cls._config_type(**cls._defaults_for(spaces) | preset | dict(settings))
+        defaults = cls._defaults_for(spaces) | cls._defaults_beside(settings)
+        return cls._config_type(**defaults | preset | dict(settings))
+
+    @classmethod
+    def _defaults_beside(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Defaults that step back, so that the given settings mean just what they say."""
+        return {"weight_decay": 0.0} if "optimizer" in settings else {}
+
+    @classmethod
+    def _settings_to_keep(
+        cls, stored: Mapping[str, Any], given: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Those of a run's settings that neither the given ones nor their preset replace."""
+        replaced = set(given)
+        if given.get("preset") and not stored.get("preset"):
+            replaced |= cls._sample_efficient.keys() - NETWORK_SETTINGS
+        stored = upgraded(stored, cls._config_type.names())
+        return {name: value for name, value in stored.items() if name not in replaced}
+
+    def _keep_settings(self, stored: Mapping[str, Any]) -> None:
+        """Take on a run's settings, whatever the defaults are now. Those that were given win."""
+        given = {name: getattr(self.config, name) for name in self._given_settings}
+        # A Keras object is the caller's to pass again.
+        kept = self._settings_to_keep(stored, given).items()
+        self._reconfigure(
+            dataclasses.replace(self.config, **{k: v for k, v in kept if not isinstance(v, dict)})
+        )
+
+    def _reconfigure(self, config: Config) -> None:
+        """Drop whatever was built from other settings. The agent must not have trained yet."""
+        if config == self.config:
+            return
+        is_reshaped = any(
+            getattr(config, n, None) != getattr(self.config, n, None) for n in NETWORK_SETTINGS
+        )
+        self.config, self._learner, self._experience = config, None, None
+        self._strategy = self._strategy and self._fit_batch_to(self._strategy)
+        self._state.latest = None
+        vars(self).pop("_first_layers", None)
+        if is_reshaped:
+            self._rebuild_models()
+
+    def _rebuild_models(self) -> None:
+        is_kept = self._built_model and self._has_given_policy
+        self._built_model = self._new_live_model(self._live_model.network) if is_kept else None
 
     @classmethod
     def _check_actions(cls, spaces: Spaces) -> None:
@@ -126,8 +196,8 @@ class AgentCore(abc.ABC, Generic[Config]):
     def _adopt_network(self, given: Any) -> BoundModel: ...
 
     @abc.abstractmethod
-    def _new_update(self, network: BoundModel) -> Update:
-        """Called in the strategy's scope."""
+    def _new_update(self, networks: Mapping[str, BoundModel]) -> Update:
+        """Called in the strategy's scope, with the networks by their argument's name."""
 
     @abc.abstractmethod
     def _exploration(self, step: int) -> Exploration: ...
@@ -135,15 +205,49 @@ class AgentCore(abc.ABC, Generic[Config]):
     def _training_exploration(self, step: int) -> Exploration:
         return self._exploration(step)
 
+    def _is_warming_up(self, step: int) -> bool:
+        return self._experience is not None and step < self._experience[1].warmup_steps
+
     def _random_steps(self, budget: int) -> int:
         """How many of a new run's steps are all but random, if its warm-up is that long."""
         return budget
 
+    @property
+    def _normalizer(self) -> bool | Standardization:
+        return normalizer_for(self.config, self._spaces, has_own_networks=self._has_own_networks)
+
     def _new_live_model(self, network: BoundModel) -> LiveModel:
-        return LiveModel(network, self._spaces.observation, normalizes=self._normalizes)
+        return LiveModel(network, self._spaces.observation, normalizes=self._normalizer)
+
+    def _networks(self) -> dict[str, BoundModel]:
+        """Those that have been built, by their argument's name."""
+        return {self._network_role: self._live_model.network}
 
     def _models_by_role(self) -> dict[str, keras.Model]:
-        return {self._network_role: self._live_model.network.model}
+        return {role: network.model for role, network in self._networks().items()}
+
+    @property
+    def _value_network(self) -> BoundModel:
+        self._build_other_models()
+        return self._networks()[self._value_role]
+
+    @functools.cached_property
+    def _first_layers(self) -> FirstLayers | None:
+        if self.config.normalize_observations != "auto" or not self._has_own_networks:
+            return None
+        self._build_other_models()
+        return FirstLayers(self._networks(), self._spaces.observation)
+
+    def _networks_to_train(self) -> dict[str, BoundModel]:
+        """With the layers marked by which the learner changes their units."""
+        self._build_other_models()
+        networks, role = self._networks(), self._value_role
+        for name, layers in self._first_layers.by_role.items() if self._first_layers else ():
+            networks[name] = dataclasses.replace(networks[name], first_layers=layers)
+        if self.config.reward_scale == "auto":
+            head = find_value_head(networks[role], self._spaces.observation)
+            networks[role] = dataclasses.replace(networks[role], value_head=head)
+        return networks
 
     def _build_other_models(self) -> None:
         """Build any models beside the policy, which must happen outside the strategy's scope."""
@@ -177,10 +281,41 @@ class AgentCore(abc.ABC, Generic[Config]):
     def _trainee(self, budget: Budget) -> Trainee:
         env = self._require_env("fit")
         if self._experience is None or not self._experience[1].steps:
-            self._experience = new_experience(self.config, env.spaces, self.seed, budget)
+            self._experience = new_experience(
+                self.config, env.spaces, self._new_scaling(), self.seed, budget
+            )
             if self._state.latest:
                 self._adopt_statistics(self._state.latest.weights, self.history.steps)
         return self._trainee_with(*self._experience)
+
+    def _new_scaling(self) -> Scaling:
+        values = ValueScale() if self.config.reward_scale == "auto" else None
+        if values and self._has_own_networks:  # Default ones are built later, beside the actors.
+            if self._checks_values:
+                spec = self._spaces.observation
+                refuse_values_of_one_sign(self._value_network, spec, self._value_role)
+            head = find_value_head(self._value_network, self._spaces.observation)
+            values = ValueScale(may_shift=head.shifted is not None) if head else None
+        observations = observation_statistics(self._normalizer, self._spaces)
+        return Scaling(observations, self._first_layers, values)
+
+    def _notices(self) -> list[str]:
+        """What "auto" could not do for a network of the user's own."""
+        assert self._experience is not None
+        notices = []
+        if self.config.reward_scale == "auto" and not self._experience[0].scaling.values:
+            notices.append(
+                f"the {self._value_role} does not end in a trainable linear layer, so rewards are "
+                "not rescaled; if they are far from 1, add one or set `reward_scale`"
+            )
+        if self._first_layers and Standardization.of(self._spaces.observation).leaves:
+            notices += [
+                f"the {role} does not begin with a stock dense, convolutional or recurrent layer, "
+                "so it learns on raw observations; `normalize_observations=True` standardizes them"
+                for role, layers in self._first_layers.by_role.items()
+                if not layers
+            ]
+        return notices
 
     def _trainee_with(self, replay: UniformReplay, limiter: Limiter) -> Trainee:
         return Trainee(
@@ -197,6 +332,7 @@ class AgentCore(abc.ABC, Generic[Config]):
             save=self._save_candidate,
             loading_advice=lambda: loading_advice(self._models_by_role()),
             read_snapshot=read_snapshot,
+            notices=self._notices,
         )
 
     def _restore(self, folder: RunFolder) -> None:
@@ -218,6 +354,7 @@ class AgentCore(abc.ABC, Generic[Config]):
     def _fix_terms(self, horizon: float, evaluation_cap: int) -> None:
         """Set what the first budget otherwise would, for runs that are to be compared."""
         self._state.horizon, self._state.evaluation_cap = horizon, evaluation_cap
+        self._state.horizon_is_fixed = True
 
     def _evaluate_on(self, env: InspectedEnv, options: EvaluateOptions) -> Evaluation:
         exploration = self._acting(options.deterministic)
@@ -238,7 +375,7 @@ class AgentCore(abc.ABC, Generic[Config]):
         strategy = resolve_strategy(strategy)
         size, replicas = self.config.batch_size, strategy.num_replicas_in_sync
         even = size + -size % replicas
-        if even != size and self._batch_size_is_users:
+        if even != size and "batch_size" in self._given_settings:
             raise ValueError(
                 f"Expected `batch_size` to split evenly over {replicas} replicas. "
                 f"Received: batch_size={size}. Try {even}."
@@ -265,9 +402,9 @@ class AgentCore(abc.ABC, Generic[Config]):
     def _new_learner(self) -> Learner:
         live = self._live_model
         self._strategy = strategy = self._strategy or self._fit_batch_to(None)
-        self._build_other_models()
+        networks = self._networks_to_train()
         with strategy.scope():
-            update = self._new_update(live.network)
+            update = self._new_update(networks)
             normalizer = Network(live.normalizer) if live.normalizer else None
         learner = Learner(
             update,
@@ -275,6 +412,7 @@ class AgentCore(abc.ABC, Generic[Config]):
             self._spaces,
             self.config.batch_size,
             normalizer=normalizer,
+            standardization=live.standardization,
             mixed_precision=self.config.mixed_precision,
         )
         learner.start_at(self.history.updates)
@@ -282,7 +420,7 @@ class AgentCore(abc.ABC, Generic[Config]):
 
     def _adopt_statistics(self, weights: Array, steps: int) -> None:
         """Make the running statistics go on from those that these weights were trained with."""
-        if self._experience and (moments := self._experience[0].moments):
+        if self._experience and (moments := self._experience[0].scaling.observations):
             moments.adopt(weights[: moments.size], steps)
 
     def _save_candidate(self, candidate: Candidate, path: Path) -> None:
@@ -299,6 +437,7 @@ class AgentCore(abc.ABC, Generic[Config]):
             "algorithm": self._algorithm,
             "spaces": dataclasses.asdict(self._spaces),
             "settings": to_json(self.config),
+            "has_own_networks": self._has_own_networks,
             "weight_shapes": self._weight_shapes(),
             "steps": steps,
             "updates": updates,

@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
-import math
+from collections.abc import Mapping
 from typing import Any, ClassVar, Unpack
 
 import numpy as np
 
-from keras_rl_parallel.actors.exploration import EpsilonGreedy
+from keras_rl_parallel.actors.exploration import EpsilonGreedy, Exploration, RepeatedRandomActions
 from keras_rl_parallel.agents import networks
 from keras_rl_parallel.agents.adoption import adopt
 from keras_rl_parallel.agents.base import Agent
-from keras_rl_parallel.agents.config import AgentConfig, AgentSettings, new_optimizer
-from keras_rl_parallel.common.settings import FLAG, FRACTION, setting, whole
+from keras_rl_parallel.agents.config import AgentConfig, AgentSettings, new_descent, reward_factor
+from keras_rl_parallel.agents.epsilon import decay_steps, epsilon_at
+from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.settings import FLAG, one_of, setting, whole
 from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.bound import BoundModel
-from keras_rl_parallel.learner.descent import Batch, Descent, TrainingPasses
+from keras_rl_parallel.learner.descent import Batch, TrainingPasses
 from keras_rl_parallel.learner.dueling import dueling_sum
 from keras_rl_parallel.learner.loop import Update
 from keras_rl_parallel.learner.network import Network
 from keras_rl_parallel.learner.runtime import keras, tf
 from keras_rl_parallel.training.options import given_or
 
-_AUTO_DECAY_SHARE = 0.2
-_PRESET_DECAY_SHARE, _PRESET_DECAY_STEPS = 0.05, 5000
+_UPDATES_AVERAGED, _UPDATES_BETWEEN_AVERAGING = 200, 8
 _NEARLY_RANDOM_SHARE = 0.1
 _AUTO_COPY_INTERVAL, _PRESET_COPY_INTERVAL = 250, 100
 # One frozen matrix is the quickest dueling head, but it grows with the square of the actions.
@@ -47,12 +48,13 @@ class D3QNConfig(AgentConfig):
         whole(1).or_("auto"),
         "Updates between target updates. Auto is 250, or 1 if `tau` is below 1.",
     )
-    epsilon_start: float = setting(1.0, FRACTION, "The chance of a random action at step 0.")
-    epsilon_end: float = setting(0.02, FRACTION, "The chance of a random action after the decay.")
-    epsilon_decay_steps: int | str = setting(
-        "auto",
-        whole(0).or_("auto"),
-        "Steps over which epsilon falls linearly. Auto is a fifth of the first budget.",
+    loss: str = setting(
+        "squared",
+        one_of("squared", "huber"),
+        "Squared learns the mean return. Huber discounts large errors, and so rare large rewards.",
+    )
+    average_weights: bool = setting(
+        True, FLAG, "Act, evaluate and save with the mean of the last 200 updates' weights."
     )
 
 
@@ -60,9 +62,8 @@ class D3QNSettings(AgentSettings, total=False):
     double: bool
     dueling: bool
     target_update_interval: int | str
-    epsilon_start: float
-    epsilon_end: float
-    epsilon_decay_steps: int | str
+    loss: str
+    average_weights: bool
 
 
 def td_target(
@@ -104,11 +105,14 @@ class D3QNUpdate(Update):
     def __init__(self, model: BoundModel, config: D3QNConfig, seed: int) -> None:
         self._config = config
         self._online, self._target = Network(model), Network(model)
-        self._descent = Descent([self._online], new_optimizer(config), config.max_grad_norm, seed)
+        self._descent = new_descent([self._online], config, seed)
         copies = _PRESET_COPY_INTERVAL if config.preset else _AUTO_COPY_INTERVAL
         self._interval = given_or(config.target_update_interval, copies if config.tau == 1 else 1)
-        self.trained = [self._online]
-        self.targets = [(self._target, self._online)]
+        # The average is then the policy, and loading a policy sets the other two.
+        self._average = Network(model) if config.average_weights else None
+        policy = self._average or self._online
+        self.trained = [policy]
+        self.targets = [(n, policy) for n in (self._target, self._online) if n is not policy]
         self.descents = [self._descent]
 
     def __call__(self, batch: Batch, number: Any) -> dict[str, Any]:
@@ -117,20 +121,34 @@ class D3QNUpdate(Update):
             self._move_target()
         else:
             tf.cond(tf.equal(number % self._interval, 0), self._move_target, lambda: None)
+        if self._average:
+            self._move_average(self._average, number)
         return values
 
     def _loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
         step = batch.transitions
         target = td_target(
-            step.reward * self._config.reward_scale,
+            step.reward * reward_factor(self._config),
             step.discount,
             self._target(*step.next_observation),
             self._online(*step.next_observation) if self._config.double else None,
             step.next_blocked,
         )
-        q = value_of(train(self._online, *step.observation), step.action)
+        values = train(self._online, *step.observation)
+        q = value_of(values, step.action)
         error = tf.stop_gradient(target) - q
-        return huber_loss(error), {"td_error": error, "q": q}
+        loss = huber_loss(error) if self._config.loss == "huber" else 0.5 * tf.square(error)
+        results = {"td_error": error, "q": q}
+        if self._config.n_step == "auto":
+            results["gap"] = tf.reduce_max(tf.where(step.blocked, -np.inf, values), axis=1) - q
+        return loss, results
+
+    def _move_average(self, average: Network, number: Any) -> None:
+        """Over a tenth of the updates so far, until that is enough. Noisy rewards then cancel."""
+        count, apart = tf.cast(number, tf.float32), _UPDATES_BETWEEN_AVERAGING
+        rate = tf.minimum(1.0, apart / tf.minimum(count / 10, _UPDATES_AVERAGED))
+        is_due = tf.equal(number % apart, 0) | tf.equal(rate, 1.0)
+        tf.cond(is_due, lambda: average.follow(self._online, rate), lambda: None)
 
     def _move_target(self) -> None:
         self._target.follow(self._online, self._config.tau)
@@ -151,7 +169,7 @@ class D3QN(Agent[D3QNConfig]):
 
     _algorithm = "D3QN"
     _config_type = D3QNConfig
-    _network_role = "model"
+    _network_role = _value_role = "model"
     _action_type = DiscreteActions
     _sample_efficient: ClassVar = {"updates_per_step": 2, "layer_normalization": True}
 
@@ -164,7 +182,7 @@ class D3QN(Agent[D3QNConfig]):
         seed: int | None = None,
         **settings: Unpack[D3QNSettings],
     ) -> None:
-        super().__init__(env, model, strategy, seed, settings)
+        super().__init__(env, {"model": model}, strategy, seed, settings)
 
     @staticmethod
     def _defaults_for(spaces: Spaces) -> dict[str, Any]:
@@ -192,21 +210,32 @@ class D3QN(Agent[D3QNConfig]):
         outputs = {(self._spaces.action.size,): "a Q-value for each action"}
         return adopt(given, "model", self._spaces.observation, outputs, self.seed)
 
-    def _new_update(self, network: BoundModel) -> D3QNUpdate:
-        return D3QNUpdate(network, self.config, self.seed)
+    def _new_update(self, networks: Mapping[str, BoundModel]) -> Update:
+        return D3QNUpdate(networks["model"], self.config, self.seed)
 
-    def _exploration(self, step: int) -> EpsilonGreedy:
-        start, end = self.config.epsilon_start, self.config.epsilon_end
-        span = self._decay_steps(self._state.horizon or math.inf)
-        return EpsilonGreedy(end if step >= span else start + (end - start) * step / span)
+    def _q_values(self, observations: Array, actions: Array | None) -> Array:
+        values = self._live_model.forward(observations)
+        return values if actions is None else values[np.arange(len(values)), actions]
+
+    def _exploration(self, step: int) -> Exploration:
+        epsilon, repeat = (
+            epsilon_at(self.config, step, self._state.horizon),
+            self.config.max_action_repeat,
+        )
+        if repeat == 1:
+            return EpsilonGreedy(epsilon)
+        return RepeatedRandomActions(EpsilonGreedy(), epsilon, repeat, ends_on_feedback=True)
+
+    def _training_exploration(self, step: int) -> Exploration:
+        is_random = self._warms_up_at_random and self._is_warming_up(step)
+        return EpsilonGreedy(1.0) if is_random else self._exploration(step)
 
     def _random_steps(self, budget: int) -> int:
-        span = self._decay_steps(self._state.horizon or budget)
+        if self._warms_up_at_random:
+            return budget
+        span = decay_steps(self.config, self._state.horizon or budget)
         return int(_NEARLY_RANDOM_SHARE * span) if self.config.epsilon_start == 1 else 0
 
-    def _decay_steps(self, horizon: float) -> float:
-        given = self.config.epsilon_decay_steps
-        if isinstance(given, int):
-            return given
-        shorter = max(_PRESET_DECAY_SHARE * horizon, _PRESET_DECAY_STEPS)
-        return min(_AUTO_DECAY_SHARE * horizon, shorter if self.config.preset else math.inf)
+    @property
+    def _warms_up_at_random(self) -> bool:
+        return self.config.epsilon_start == 1 and self.config.epsilon_decay_steps == "auto"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, TypeVar, Unpack
 
 from keras_rl_parallel.actors.exploration import ActionNoise
@@ -12,10 +13,10 @@ from keras_rl_parallel.agents.actor_critic import (
     ActorCriticSettings,
     Critics,
 )
-from keras_rl_parallel.agents.config import new_optimizer
+from keras_rl_parallel.agents.config import new_descent
 from keras_rl_parallel.common.settings import NOT_NEGATIVE, one_of, setting, whole
 from keras_rl_parallel.learner.bound import BoundModel
-from keras_rl_parallel.learner.descent import Batch, Descent, TrainingPasses
+from keras_rl_parallel.learner.descent import Batch, TrainingPasses
 from keras_rl_parallel.learner.loop import Update
 from keras_rl_parallel.learner.network import Network
 from keras_rl_parallel.learner.runtime import keras
@@ -28,9 +29,10 @@ class DDPGConfig(ActorCriticConfig):
     """The settings of `DDPG`. Each field's `metadata["help"]` says what it does."""
 
     noise: str = setting(
-        "gaussian",
-        one_of("gaussian", "ou"),
-        "Exploration noise: gaussian, or ou (Ornstein-Uhlenbeck), which drifts within an episode.",
+        "correlated",
+        one_of("correlated", "gaussian", "ou"),
+        "Exploration noise: correlated, which changes over about ten steps; gaussian, which is "
+        "drawn anew at each; or ou (Ornstein-Uhlenbeck), which adds up its draws.",
     )
     noise_std: float = setting(
         0.2, NOT_NEGATIVE, "The noise drawn at each step, where 1 is half the action's range."
@@ -53,7 +55,7 @@ class DDPGUpdate(Update):
         self._tau = config.tau
         self._actor, self._target_actor = Network(actor), Network(actor)
         self._critics = Critics(critic, 1, config, seed)
-        self._descent = Descent([self._actor], new_optimizer(config), config.max_grad_norm, seed)
+        self._descent = new_descent([self._actor], config, seed)
         self.trained = [self._actor, *self._critics.online]
         self.targets = [(self._target_actor, self._actor), *self._critics.targets]
         self.descents = [self._descent, self._critics.descent]
@@ -87,11 +89,11 @@ class DeterministicActor(ActorCritic[Config]):
             features
         )
 
-    def _exploration(self, step: int) -> ActionNoise:
+    def _noise(self, step: int) -> ActionNoise:
         decay_steps = self.config.noise_decay_steps
         decayed = min(1, step / decay_steps) if decay_steps else 0
         std = self.config.noise_std * (1 - decayed * (1 - _NOISE_LEFT_AFTER_DECAY))
-        return ActionNoise(std, is_correlated=self.config.noise == "ou")
+        return ActionNoise(std, self.config.noise)
 
 
 class DDPG(DeterministicActor[DDPGConfig]):
@@ -123,5 +125,5 @@ class DDPG(DeterministicActor[DDPGConfig]):
     ) -> None:
         super().__init__(env, actor, critic, strategy, seed, settings)
 
-    def _new_update(self, network: BoundModel) -> DDPGUpdate:
-        return DDPGUpdate(network, self._critic, self.config, self.seed)
+    def _new_update(self, networks: Mapping[str, BoundModel]) -> Update:
+        return DDPGUpdate(networks["actor"], networks["critic"], self.config, self.seed)

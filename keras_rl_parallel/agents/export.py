@@ -12,26 +12,38 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from keras_rl_parallel.actors import runtimes
 from keras_rl_parallel.agents.adoption import bind
+from keras_rl_parallel.agents.live_model import LiveModel
 from keras_rl_parallel.agents.networks import input_names
+from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.extras import require
 from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.spaces import Spaces
-from keras_rl_parallel.learner.runtime import hushed, keras, tf, without_advice
+from keras_rl_parallel.learner.runtime import hushed, tf, without_advice
 from keras_rl_parallel.storage.atomic import replacing, replacing_folder
 
 _ONNX_OPSET = 15  # Old enough for the runtimes that boards come with.
+_MOST_ROUNDING = 0.02  # In deviations.
 _SAVED_MODEL_PARTS = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
 
 
-def export_policy(model: keras.Model, spaces: Spaces, path: Path) -> None:
+def export_policy(live: LiveModel, spaces: Spaces, path: Path) -> None:
     converter = {".tflite": _as_litert, ".onnx": _as_onnx}.get(path.suffix.lower())
     if converter is None:
         _check_folder(path)
     with tf.device("CPU:0"), _quiet():
-        policy = _frozen(model, spaces)
+        policy = _frozen(live, spaces)
+        is_wide = any(spec.dtype == tf.float64 for spec in policy.input_signature)
+        if is_wide and converter is _as_litert:
+            raise RunError(
+                "An element of the observation is too large for float32 to show its changes, and "
+                "LiteRT cannot compute in float64. Export to .onnx or to a folder, or train on an "
+                "env that subtracts the element's offset or gives it as an integer."
+            )
         if converter is None:
             with replacing_folder(path) as temporary:
                 _save(policy, temporary)
@@ -59,19 +71,25 @@ def _check_folder(path: Path) -> None:
         raise RunError(f"{path} holds other files than a SavedModel. Name a new folder.")
 
 
-def _frozen(model: keras.Model, spaces: Spaces) -> Any:
+def _frozen(live: LiveModel, spaces: Spaces) -> Any:
     """A function of one named input for each leaf, with the weights as constants."""
+    model, origins = live.model_after_origins(), _origins(live)
     bound = bind(model, spaces.observation)
     names = [name.replace("-", "_").replace(".", "_") for name in input_names(spaces.observation)]
     output = "q_values" if isinstance(spaces.action, DiscreteActions) else "action"
     weights = [variable.numpy() for variable in model.weights]
 
     def policy(*leaves: Any) -> dict[str, Any]:
-        result = bound.run([*map(tf.constant, weights)], leaves, [0, 0], training=False).output
+        given = [
+            tf.cast(x - origins[i], tf.float32) if i in origins else x for i, x in enumerate(leaves)
+        ]
+        result = bound.run([*map(tf.constant, weights)], given, [0, 0], training=False).output
         return {output: tf.identity(result, name=output)}
 
-    inputs = zip(bound.shapes, names, strict=True)
-    specs = [tf.TensorSpec((None, *shape), name=name) for shape, name in inputs]
+    specs = [
+        tf.TensorSpec((None, *shape), origins[i].dtype if i in origins else tf.float32, name)
+        for i, (shape, name) in enumerate(zip(bound.shapes, names, strict=True))
+    ]
     function = tf.function(policy, input_signature=specs, autograph=False)
     graph = function.get_concrete_function().graph.as_graph_def()
     if any(node.op in runtimes.PYTHON_OPS for node in runtimes.nodes_of(graph)):
@@ -80,6 +98,24 @@ def _frozen(model: keras.Model, spaces: Spaces) -> Any:
             "with `keras.ops`."
         )
     return function
+
+
+def _origins(live: LiveModel) -> dict[int, Array]:
+    """What to subtract from each wide leaf, in the dtype that the file takes it in.
+
+    That is float32, which every runtime has, unless rounding to it would hide an element's changes.
+    """
+    origins = {}
+    for leaf, weights in (
+        live.standardization.split(live.statistics()) if live.standardization else ()
+    ):
+        if leaf.has_origin:
+            low, high, _, deviation = leaf.summary_of(weights)
+            rounding = np.spacing(np.maximum(-low, high).astype(np.float32)) * (deviation > 0)
+            is_needed = (rounding > _MOST_ROUNDING * deviation).any()
+            dtype = "float32" if not is_needed else "float64" if leaf.spec.is_float else "int64"
+            origins[leaf.index] = weights[: leaf.features].reshape(leaf.spec.shape).astype(dtype)
+    return origins
 
 
 def _save(policy: Any, folder: Path | str) -> None:

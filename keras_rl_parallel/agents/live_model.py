@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_rl_parallel.actors.policy import Policy, Program, float_leaves
+from keras_rl_parallel.actors.policy import Policy, Program, StandardizingProgram
 from keras_rl_parallel.agents.adoption import bind, graph_of
 from keras_rl_parallel.agents.networks import inputs_for
+from keras_rl_parallel.agents.normalizers import StandardizingLayers, normalized_by_moments
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.envs.observations import ArraySpec, ObservationSpec
+from keras_rl_parallel.envs.observations import ObservationSpec, split_leaves
 from keras_rl_parallel.learner.bound import BoundModel
 from keras_rl_parallel.learner.programs import program_for
 from keras_rl_parallel.learner.runtime import keras, tf
 from keras_rl_parallel.learner.weights import Snapshot, read_weights, write_weights
-from keras_rl_parallel.replay.moments import is_normalized
+from keras_rl_parallel.replay.standardization import Standardization
 
-_MOST_DEVIATIONS = 10.0
 _SCALED_POLICY = "policy_within_bounds"
 
 
@@ -29,6 +30,7 @@ class LiveModel:
     """Raw observations, the normalizer if any, the network, and `head` if any.
 
     Actors run it up to the head. Its flat weights are the normalizer's and then the network's.
+    `normalizes` is True for running moments, or the `Standardization` of "auto".
     """
 
     def __init__(
@@ -36,34 +38,70 @@ class LiveModel:
         network: BoundModel,
         spec: ObservationSpec,
         *,
-        normalizes: bool,
+        normalizes: bool | Standardization,
         head: Callable[[Any], Any] | None = None,
     ) -> None:
         self.network = network
         self.normalizer: BoundModel | None = None
+        self.standardization = None if isinstance(normalizes, bool) else normalizes
         self.model = network.model
         self._spec = spec
+        self._head = head
         self._acting = network
         self._shown: Snapshot | None = None
+        self._layers = StandardizingLayers(self.standardization) if self.standardization else None
+        indices = range(len(spec.leaves))
+        self._dtypes = [self._layers.input_dtype(i) if self._layers else "float32" for i in indices]
+        statistics = []
         if normalizes or head:
-            inputs = prepared = inputs_for(spec)
-            if normalizes:
-                prepared = [*map(_normalized, spec.leaves, inputs)]
-            nested = spec.nest(iter(inputs))
-            outputs = BoundModel(uncompiled(network.model), network.shapes, network.arrange)(
-                prepared
-            )
-            if normalizes:  # Only now: Keras 3.12 refuses an input that no layer has taken yet.
+            inputs = prepared = inputs_for(spec, self._dtypes)
+            if self._layers:
+                prepared = self._layers.standardize(self._layers.subtract_origins(inputs))
+                statistics = self._layers.first_variables()
+            elif normalizes:
+                prepared = [*map(normalized_by_moments, spec.leaves, inputs)]
+            outputs = self._network_on(prepared)
+            if normalizes is True:  # Only now: Keras 3.12 refuses an input that no layer has taken.
                 self.normalizer = BoundModel(keras.Model(inputs, prepared), network.shapes, list)
-            self._acting = bind(keras.Model(nested, outputs), spec)
-            name = _SCALED_POLICY if head else "policy"
-            self.model = keras.Model(nested, head(outputs) if head else outputs, name=name)
-        statistics = self.normalizer.model.weights if self.normalizer else []
+                statistics = self.normalizer.model.weights
+            self._acting = bind(keras.Model(spec.nest(iter(inputs)), outputs), spec)
+            self.model = self._whole_model(inputs, outputs)
+        self._statistics = statistics
         self._variables = [*statistics, *network.model.weights]
         self.size = sum(math.prod(variable.shape) for variable in self._variables)
 
+    def _network_on(self, leaves: Sequence[Any]) -> Any:
+        return dataclasses.replace(self.network, model=uncompiled(self.network.model))(leaves)
+
+    def _whole_model(self, inputs: Sequence[Any], outputs: Any) -> keras.Model:
+        nested = self._spec.nest(iter(inputs))
+        if self._head:
+            return keras.Model(nested, self._head(outputs), name=_SCALED_POLICY)
+        return keras.Model(nested, outputs, name="policy")
+
+    def model_after_origins(self) -> keras.Model:
+        """`model` in float32 alone, for observations whose origins have been subtracted."""
+        if self._layers is None or "float64" not in self._dtypes:
+            return self.model
+        inputs = inputs_for(self._spec)
+        return self._whole_model(inputs, self._network_on(self._layers.standardize(inputs)))
+
+    def statistics(self) -> Array:
+        return read_weights(self._statistics)
+
+    def network_inputs(self, observations: Array) -> list[Any]:
+        """A batch of stored observations as the agent's networks take it."""
+        leaves = split_leaves(observations)
+        if self.standardization:
+            leaves = self.standardization.bind(self.statistics())(leaves)
+        tensors = [tf.constant(leaf.astype(np.float32)) for leaf in leaves]
+        return tf.nest.flatten(self.normalizer(tensors)) if self.normalizer else tensors
+
     @functools.cached_property
     def program(self) -> Program:
+        if self.standardization:
+            network = program_for(self.network, self.network.model.weights, self._spec)
+            return StandardizingProgram(self.standardization, network)
         return program_for(self._acting, self._variables, self._spec)
 
     @property
@@ -96,14 +134,18 @@ class LiveModel:
                     vars(self).pop("_call", None)
 
     def forward(self, observations: Array) -> Array:
-        return self._call(*map(tf.constant, float_leaves(observations))).numpy()
+        leaves = zip(split_leaves(observations), self._dtypes, strict=True)
+        return self._call(
+            *(tf.constant(x.astype(dtype, copy=False)) for x, dtype in leaves)
+        ).numpy()
 
     @functools.cached_property
     def _call(self) -> Any:
         def call(*leaves: Any) -> Any:
             return tf.cast(self._acting(leaves, training=False), tf.float32)
 
-        specs = [tf.TensorSpec((None, *shape)) for shape in self.network.shapes]
+        inputs = zip(self.network.shapes, self._dtypes, strict=True)
+        specs = [tf.TensorSpec((None, *shape), dtype) for shape, dtype in inputs]
         return tf.function(call, autograph=False).get_concrete_function(*specs)
 
     def weights(self) -> Array:
@@ -136,19 +178,3 @@ def uncompiled(model: keras.Model) -> keras.Model:
     if not model.compiled or graph is None:
         return model
     return keras.Model(graph.input, graph.output, name=model.name)
-
-
-def _normalized(leaf: ArraySpec, x: Any) -> Any:
-    if not is_normalized(leaf):
-        return x
-    layers, exact = keras.layers, {"dtype": "float32"}
-    # Not `Normalization`, which ignores statistics that are assigned after it is built.
-    standardize = layers.BatchNormalization(
-        epsilon=1e-8, center=False, scale=False, trainable=False, **exact
-    )
-    x = standardize(layers.Reshape((math.prod(leaf.shape),), **exact)(x))
-    # Clipped, for an element that had barely changed so far.
-    x = layers.Rescaling(1.0, _MOST_DEVIATIONS, **exact)(x)
-    x = layers.ReLU(2 * _MOST_DEVIATIONS, **exact)(x)
-    x = layers.Rescaling(1.0, -_MOST_DEVIATIONS, **exact)(x)
-    return layers.Reshape(leaf.shape, **exact)(x)

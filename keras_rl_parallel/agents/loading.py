@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from keras_rl_parallel.agents.adoption import KnownNetwork
 from keras_rl_parallel.agents.algorithms import ALGORITHMS, default_algorithm
 from keras_rl_parallel.agents.base import Agent
-from keras_rl_parallel.agents.config import from_json
+from keras_rl_parallel.agents.config import NETWORK_SETTINGS, from_json
 from keras_rl_parallel.agents.live_model import refuse_whole_policy
 from keras_rl_parallel.agents.saving import read_snapshot
 from keras_rl_parallel.common.errors import RunError
@@ -27,8 +28,6 @@ from keras_rl_parallel.storage.model_file import REBUILD_ADVICE, read_model, rea
 from keras_rl_parallel.storage.run_folder import RunFolder
 from keras_rl_parallel.storage.weights_file import read_weights_for
 from keras_rl_parallel.training.checkpoint import newest_description
-
-NETWORK_SETTINGS = ("hidden", "dueling", "layer_normalization", "normalize_observations")
 
 
 def load(
@@ -72,14 +71,11 @@ def load(
     try:
         algorithm = ALGORITHMS[note["algorithm"].lower()]
         spaces = Spaces.from_dict(note["spaces"])
-        stored = {k: v for k, v in (saved or note)["settings"].items() if k not in settings}
+        stored = algorithm._settings_to_keep((saved or note)["settings"], settings)
         steps = int(note["steps"])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise RunError(f"The settings stored in {file} are damaged: {error!r}.") from None
     _refuse_reshaping(settings, note["settings"])
-    if settings.get("preset") and not (saved or note)["settings"].get("preset"):
-        for name in algorithm._sample_efficient.keys() - NETWORK_SETTINGS:
-            stored.pop(name, None)
     if inspected and not inspected.spaces.fits(spaces):
         raise RunError(
             f"{file} was trained for {spaces}, but {inspected.source.name} has "
@@ -87,6 +83,9 @@ def load(
         )
 
     models, weights = _read_models(file, note, algorithm._network_role, custom_objects, settings)
+    is_default = not note.get("has_own_networks")
+    models |= {role: settings[role] for role in note["weight_shapes"] if role in settings}
+    known = {role: KnownNetwork(model, is_default) for role, model in models.items()}
     if not isinstance(settings.get("optimizer", ""), str):
         stored.pop("learning_rate", None)
     # Set apart, because a stored batch size may be rounded to fit this machine's replicas.
@@ -94,7 +93,7 @@ def load(
     # Restoring a checkpoint needs only the env's spaces.
     stand_in = InspectedEnv(EnvSource(None, ""), spaces, None) if saved else spaces
     agent: Agent[Any] = algorithm(
-        inspected or stand_in, **from_json(stored, custom_objects) | models | settings
+        inspected or stand_in, **from_json(stored, custom_objects) | settings | known
     )
     agent._resume(_fitted(weights, agent, note, file), steps, note.get("horizon"), batch_size)
     if folder and saved:

@@ -9,7 +9,12 @@ from typing import Any
 
 from keras_rl_parallel.agents.config import AgentConfig
 from keras_rl_parallel.common.randomness import GlobalRandomStream
-from keras_rl_parallel.envs.observations import ArraySpec, ObservationSpec
+from keras_rl_parallel.envs.observations import (
+    LEAST_IMAGE_SIDE,
+    ArraySpec,
+    ObservationSpec,
+    image_layout,
+)
 from keras_rl_parallel.learner.runtime import keras, load
 
 # The least side of an image for each stack of (filters, size, stride). The first is from Mnih et
@@ -18,7 +23,7 @@ LARGE_IMAGE_SIDE = 36
 _CONVOLUTIONS = (
     (LARGE_IMAGE_SIDE, ((32, 8, 4), (64, 4, 2), (64, 3, 1))),
     (16, ((16, 4, 2), (32, 3, 1))),
-    (5, ((16, 3, 1),)),
+    (LEAST_IMAGE_SIDE, ((16, 3, 1),)),
 )
 
 
@@ -36,14 +41,16 @@ def input_names(spec: ObservationSpec) -> list[str]:
     return names
 
 
-def inputs_for(spec: ObservationSpec) -> list[Any]:
-    leaves = zip(spec.leaves, input_names(spec), strict=True)
-    return [keras.Input(leaf.shape, name=name) for leaf, name in leaves]
+def inputs_for(spec: ObservationSpec, dtypes: Sequence[str] = ()) -> list[Any]:
+    leaves = zip(
+        spec.leaves, input_names(spec), dtypes or ["float32"] * len(spec.leaves), strict=True
+    )
+    return [keras.Input(leaf.shape, dtype=dtype, name=name) for leaf, name, dtype in leaves]
 
 
 def trunk(spec: ObservationSpec, inputs: Sequence[Any], config: AgentConfig) -> Any:
     """The features after the hidden layers. Inputs beyond the leaves join those as they are."""
-    features = [_encode(leaf, x) for leaf, x in zip(spec.leaves, inputs, strict=False)]
+    features = [_encode(leaf, x, config) for leaf, x in zip(spec.leaves, inputs, strict=False)]
     features += inputs[len(features) :]
     x = keras.layers.Concatenate()(features) if len(features) > 1 else features[0]
     for number, units in enumerate(config.hidden, 1):
@@ -56,19 +63,19 @@ def trunk(spec: ObservationSpec, inputs: Sequence[Any], config: AgentConfig) -> 
 
 def image_side(spec: ObservationSpec) -> int:
     """The shorter side of its largest image, or 0 if it has none."""
-    return max(_image_layout(leaf)[0] for leaf in spec.leaves)
+    return max(image_layout(leaf)[0] for leaf in spec.leaves)
 
 
-def _encode(leaf: ArraySpec, x: Any) -> Any:
+def _encode(leaf: ArraySpec, x: Any, config: AgentConfig) -> Any:
     layers = keras.layers
     if leaf.counts:
         # Not "multi_hot", whose op XLA cannot compile in a loop.
         x = layers.Reshape((len(leaf.counts),))(x)
         x = layers.Rescaling(1.0, [-start for start in leaf.starts])(x)
         x = layers.CategoryEncoding(max(leaf.counts), "one_hot")(x)
-    if leaf.is_pixels:
+    side, axes = image_layout(leaf)
+    if leaf.is_pixels and (side or config.normalize_observations != "auto"):
         x = layers.Rescaling(1 / 255)(x)
-    side, axes = _image_layout(leaf)
     if side:
         if axes != tuple(sorted(axes)):
             x = layers.Permute([axis + 1 for axis in axes])(x)
@@ -79,17 +86,3 @@ def _encode(leaf: ArraySpec, x: Any) -> Any:
                 filters, size, stride, activation="relu", data_format="channels_last"
             )(x)
     return x if len(x.shape) == 2 else layers.Reshape((math.prod(x.shape[1:]),))(x)
-
-
-def _image_layout(leaf: ArraySpec) -> tuple[int, tuple[int, ...]]:
-    """An image's shorter side, or 0; and its axes as height, width, and frames or channels."""
-    shape = leaf.shape
-    if leaf.counts or not (len(shape) in (3, 4) or (len(shape) == 2 and leaf.is_pixels)):
-        return 0, ()
-    is_square_first = len(shape) == 3 and shape[0] == shape[1] != shape[2]
-    has_planes_first = len(shape) == 4 or (len(shape) == 3 and shape[0] < shape[2])
-    axes = tuple(range(len(shape)))
-    if has_planes_first and not is_square_first:
-        axes = (1, 2, 0, *axes[3:])
-    side = min(shape[axes[0]], shape[axes[1]])
-    return side if side >= _CONVOLUTIONS[-1][0] else 0, axes

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_rl_parallel.actors.exploration import Exploration
+from keras_rl_parallel.actors.exploration import Exploration, new_memory
 from keras_rl_parallel.actors.policy import Forward
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.randomness import GlobalRandomStream, seed_globals
@@ -84,13 +84,13 @@ def _frames(
     rng = np.random.default_rng(first)
     for seed in range(first, first + options.episodes):
         seed_globals(seed)
-        observation, noise = env.reset(seed), np.zeros((1, *env.spaces.action.stored_shape))
+        observation, memory = env.reset(seed), new_memory(env.spaces.action, 1)
         yield frame_of(env.raw)
         for _ in range(env.limit or _STEPS_WITH_NO_LIMIT):
             (action,) = exploration.choose(
-                forward(observation[None]), rng, blocked_of([env]), noise
+                forward(observation[None]), rng, blocked_of([env]), memory
             )
-            observation, _, terminated, truncated, _ = env.step(action)
+            observation, memory["reward"], terminated, truncated, _ = env.step(action)
             yield frame_of(env.raw)
             if terminated or truncated:
                 break

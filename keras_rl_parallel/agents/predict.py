@@ -1,10 +1,11 @@
-"""From a user's observation, single or batched, to actions that their env takes."""
+"""From a user's observation, single or batched, to actions that their env takes, and back."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from keras_rl_parallel.actors.exploration import Exploration
+from keras_rl_parallel.actors.exploration import Exploration, new_memory
 from keras_rl_parallel.actors.policy import Forward
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.envs.actions import ActionSpec, DiscreteActions
@@ -20,15 +21,28 @@ def choose_actions(
     exploration: Exploration,
     rng: np.random.Generator,
 ) -> Any:
-    batch, is_single = _as_batch(observation, spaces.observation)
+    batch, is_single = as_batch(observation, spaces.observation)
     actions = spaces.action
     blocked = None if action_mask is None else _blocked(action_mask, actions, len(batch))
-    noise = np.zeros((len(batch), *actions.stored_shape))
-    chosen = [*map(actions.to_env, exploration.choose(forward(batch), rng, blocked, noise))]
+    memory = new_memory(actions, len(batch))
+    chosen = [*map(actions.to_env, exploration.choose(forward(batch), rng, blocked, memory))]
     return chosen[0] if is_single else np.array(chosen, actions.dtype).reshape(-1, *actions.shape)
 
 
-def _as_batch(observation: Any, spec: ObservationSpec) -> tuple[Array, bool]:
+def stored_actions(given: Any, actions: ActionSpec, count: int) -> Array:
+    """One action for all observations, or else one for each, as the replay would hold them."""
+    try:
+        array = np.asarray(given, np.float64)
+        rows = array.reshape(1 if array.size == math.prod(actions.shape) else count, -1)
+        return np.broadcast_to(actions.from_env(rows), (count, *actions.stored_shape))
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"Expected `action` to be in {actions}, or to be one such for each observation. "
+            f"Received: {given!r:.200}"
+        ) from None
+
+
+def as_batch(observation: Any, spec: ObservationSpec) -> tuple[Array, bool]:
     # The model casts anyway, so an env's integers may come as any numbers.
     reading, rows = spec.as_float(), spec.unbatch(observation)
     try:

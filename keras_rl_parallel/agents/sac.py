@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, Unpack
 
 from keras_rl_parallel.actors.exploration import LARGEST_SQUASHED, LOG_STD_RANGE, SquashedGaussian
@@ -15,16 +16,18 @@ from keras_rl_parallel.agents.actor_critic import (
     Critics,
 )
 from keras_rl_parallel.agents.adoption import adopt, bind
-from keras_rl_parallel.agents.config import new_optimizer
+from keras_rl_parallel.agents.config import new_descent
 from keras_rl_parallel.agents.live_model import uncompiled
-from keras_rl_parallel.common.settings import NUMBER, POSITIVE, setting
+from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.settings import FLAG, NUMBER, POSITIVE, setting
 from keras_rl_parallel.learner.bound import BoundModel
-from keras_rl_parallel.learner.descent import Batch, Descent, TrainingPasses
+from keras_rl_parallel.learner.descent import Batch, TrainingPasses
 from keras_rl_parallel.learner.loop import Update
 from keras_rl_parallel.learner.network import Network, Weights
 from keras_rl_parallel.learner.runtime import keras, tf
+from keras_rl_parallel.replay.scaling import Units
 
-_FIRST_TEMPERATURE = 1.0
+_FIRST_TEMPERATURE, _FIRST_TEMPERATURE_IN_OWN_UNITS = 1.0, 0.1
 # A user's actor, whose means are through tanh already, joined to a network for the deviations.
 # The name travels in files, and marks it when it is loaded.
 _JOINED = "actor_with_log_std"
@@ -42,11 +45,15 @@ class SACConfig(ActorCriticConfig):
         NUMBER.or_("auto"),
         "The entropy that a learned temperature aims at. Auto is -1 for each action element.",
     )
+    correlated_noise: bool = setting(
+        True, FLAG, "Draw actions with noise that changes over about ten steps, not anew at each."
+    )
 
 
 class SACSettings(ActorCriticSettings, total=False):
     temperature: float | str
     target_entropy: float | str
+    correlated_noise: bool
 
 
 def draw_action(outputs: Any, noise: Any, means_are_squashed: bool) -> tuple[Any, Any]:
@@ -62,6 +69,19 @@ def draw_action(outputs: Any, noise: Any, means_are_squashed: bool) -> tuple[Any
     return tf.tanh(drawn), tf.reduce_sum(gaussian - log_slope, axis=1)
 
 
+class LogTemperature(Weights):
+    """The log of the temperature, or of a factor on a fixed one. It is in the units of values."""
+
+    def __init__(self, config: SACConfig) -> None:
+        self.is_learned = config.temperature == "auto"
+        is_rescaled = config.reward_scale == "auto"
+        first = _FIRST_TEMPERATURE_IN_OWN_UNITS if is_rescaled else _FIRST_TEMPERATURE
+        super().__init__([keras.Variable([math.log(first) * self.is_learned], name="temperature")])
+
+    def rescale(self, values: list[Array], old: Units, new: Units) -> None:
+        values[0] += math.log(old.scale / new.scale)
+
+
 class SACUpdate(Update):
     metrics = ("loss", "q", "actor_loss", "entropy", "temperature")
 
@@ -71,13 +91,12 @@ class SACUpdate(Update):
         self._config = config
         self._actor, self._is_squashed = Network(actor), actor.model.name == _JOINED
         self._critics = Critics(critic, 2, config, seed)
-        self._log_temperature = keras.Variable([math.log(_FIRST_TEMPERATURE)], name="temperature")
-        temperature = Weights([self._log_temperature])
+        temperature = LogTemperature(config)
+        (self._log_temperature,) = temperature.variables
         given = config.target_entropy
         self._target_entropy = -action_size if isinstance(given, str) else given
         # One optimizer serves both, as their losses have no weight in common.
-        optimizer, limit = new_optimizer(config), config.max_grad_norm
-        self._descent = Descent([self._actor, temperature], optimizer, limit, seed)
+        self._descent = new_descent([self._actor, temperature], config, seed)
         self.trained = [self._actor, *self._critics.online, temperature]
         self.targets = self._critics.targets
         self.descents = [self._descent, self._critics.descent]
@@ -173,8 +192,10 @@ class SAC(ActorCritic[SACConfig]):
         squash = layers.Activation("tanh", **exact)
         return super()._head(mean if self._means_are_squashed else squash(mean))
 
-    def _new_update(self, network: BoundModel) -> SACUpdate:
-        return SACUpdate(network, self._critic, self.config, self.seed, self._actions.size)
+    def _new_update(self, networks: Mapping[str, BoundModel]) -> Update:
+        return SACUpdate(
+            networks["actor"], networks["critic"], self.config, self.seed, self._actions.size
+        )
 
-    def _exploration(self, step: int) -> SquashedGaussian:
-        return SquashedGaussian(self._means_are_squashed)
+    def _noise(self, step: int) -> SquashedGaussian:
+        return SquashedGaussian(self._means_are_squashed, self.config.correlated_noise)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Unpack
 
 from keras_rl_parallel.agents.actor_critic import Critics
-from keras_rl_parallel.agents.config import new_optimizer
+from keras_rl_parallel.agents.config import new_descent
 from keras_rl_parallel.agents.ddpg import DDPGConfig, DDPGSettings, DeterministicActor
 from keras_rl_parallel.common.settings import NOT_NEGATIVE, setting, whole
 from keras_rl_parallel.learner.bound import BoundModel
-from keras_rl_parallel.learner.descent import Batch, Descent, TrainingPasses
+from keras_rl_parallel.learner.descent import Batch, TrainingPasses
 from keras_rl_parallel.learner.loop import Update
 from keras_rl_parallel.learner.network import Network
 from keras_rl_parallel.learner.runtime import tf
@@ -40,8 +41,7 @@ class TD3Update(Update):
         self._config = config
         self._actor, self._target_actor = Network(actor), Network(actor)
         self._critics = Critics(critic, 2, config, seed)
-        optimizer, delay = new_optimizer(config), config.policy_delay
-        self._descent = Descent([self._actor], optimizer, config.max_grad_norm, seed, delay)
+        self._descent = new_descent([self._actor], config, seed, updates_apart=config.policy_delay)
         self.trained = [self._actor, *self._critics.online]
         self.targets = [(self._target_actor, self._actor), *self._critics.targets]
         self.descents = [self._descent, self._critics.descent]
@@ -97,5 +97,7 @@ class TD3(DeterministicActor[TD3Config]):
     ) -> None:
         super().__init__(env, actor, critic, strategy, seed, settings)
 
-    def _new_update(self, network: BoundModel) -> TD3Update:
-        return TD3Update(network, self._critic, self.config, self.seed, self._actions.size)
+    def _new_update(self, networks: Mapping[str, BoundModel]) -> Update:
+        return TD3Update(
+            networks["actor"], networks["critic"], self.config, self.seed, self._actions.size
+        )

@@ -34,7 +34,10 @@ class Callback:
         """
 
     def on_evaluation_end(self, logs: Logs) -> None:
-        """`logs` has `mean`, `std`, `ci95`, `returns`, `lengths`, `infos`, `capped` and `step`."""
+        """`logs` has `mean`, `std`, `ci95`, `returns`, `lengths`, `infos`, `capped` and `step`.
+
+        If the model took one action throughout, that is `only_action`.
+        """
 
     def on_train_end(self, logs: Logs) -> None:
         """`logs` has `step`, `updates`, `seconds`, `stop_reason` and `error`, if one ended it."""
@@ -59,6 +62,8 @@ class RunView:
     clip: Clip | None = None  # Of the latest evaluation.
     stop_reason: str = "stop_training"
     time_account: Callable[[], list[str]] = list  # Where the time goes, and what to change.
+    # A sentence on whether the best model beats a random policy, and whether that is bad news.
+    verdict: Callable[[], tuple[str, bool]] = lambda: ("", False)
 
 
 @dataclasses.dataclass

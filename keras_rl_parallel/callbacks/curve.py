@@ -34,9 +34,11 @@ def draw_curve(axes: Any, history: Any) -> None:
         widths = [score["ci95"] if math.isfinite(score["ci95"]) else 0 for score in scores]
         label = "evaluation, with its 95% interval"
         axes.errorbar(at, means, widths, fmt="o", color="C1", markersize=4, capsize=2, label=label)
+    if history.baseline is not None:
+        axes.axhline(history.baseline, color="gray", linestyle="--", label="random policy")
     if len(steps) or scores:
         axes.legend(
-            fontsize="small", loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False
+            fontsize="small", loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False
         )
     else:
         axes.text(0.5, 0.5, "No episode has ended yet", ha="center", transform=axes.transAxes)

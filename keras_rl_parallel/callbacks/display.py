@@ -4,9 +4,10 @@ import statistics
 
 from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress, RunView
 from keras_rl_parallel.common.screen import ProgressLine
-from keras_rl_parallel.common.text import short_path
+from keras_rl_parallel.common.text import number, short_path
 
 _RECENT_EPISODES = 20
+_FIRST_EARLY_VERDICT, _LAST_EARLY_VERDICT = 0.3, 0.9  # Shares of the budget.
 _SECONDS_TO_ACCOUNT = 120.0  # Advice is of little use only at the end of a run of days.
 
 
@@ -22,6 +23,7 @@ class Display(BuiltIn):
     def on_train_begin(self, logs: Logs) -> None:
         self._first_step = logs["step"]
         self._account_at = self.agent.history.seconds + _SECONDS_TO_ACCOUNT
+        self._verdict_at = _FIRST_EARLY_VERDICT
         self._budget = f"/{logs['step'] + logs['steps']:,}" if logs["steps"] else ""
         self._line = ProgressLine(bar=self._verbose == 1)
         self._line.say(f"Training {self._run.title}")
@@ -41,26 +43,36 @@ class Display(BuiltIn):
 
     def on_train_end(self, logs: Logs) -> None:
         self._line.close()
-        for line in [*self._run.time_account(), *closing_lines(self._run, logs)]:
+        for line in [*closing_lines(self._run, logs), *self._speed_advice()]:
             self._line.say(line)
 
     def _on_progress(self, progress: Progress) -> None:
         if progress.staffing != self._staffing:
             self._staffing = progress.staffing
             self._line.say(f"  actors: {progress.staffing}")
+        if self._verdict_at <= progress.fraction < _LAST_EARLY_VERDICT:
+            verdict, is_bad = self._run.verdict()
+            self._verdict_at = math.inf if is_bad else 2 * self._verdict_at
+            if is_bad:
+                self._line.say(f"  So far: {verdict}")
         if self.agent.history.seconds > self._account_at:
             self._account_at = math.inf
-            for line in self._run.time_account():
+            for line in self._speed_advice():
                 self._line.say(f"  {line}")
         parts = [f"step {progress.step:,}{self._budget}"]
         if self._returns:
-            parts.append(f"return {statistics.fmean(self._returns):.1f}")
+            parts.append(f"return {number(statistics.fmean(self._returns))}")
         if self._evaluation is not None:
-            parts.append(f"eval {self._evaluation:.1f}")
+            parts.append(f"eval {number(self._evaluation)}")
         if restarts := self.agent.history.restarts:
             parts.append(f"restarts {restarts:,}")
         steps = progress.step - self._first_step
         self._line.update(progress.fraction, steps, ", ".join(parts), progress.note)
+
+    def _speed_advice(self) -> list[str]:
+        """None for a run that is not learning, where it would point the wrong way."""
+        lines = self._run.time_account()
+        return lines[:1] if self._run.verdict()[1] else lines
 
 
 def closing_lines(run: RunView, logs: Logs) -> list[str]:
@@ -76,8 +88,9 @@ def closing_lines(run: RunView, logs: Logs) -> list[str]:
         f"{logs['updates']:,} updates and {logs['seconds']:.1f} s."
     ]
     for best in run.ranking.candidates[:1]:
-        score = "last weights" if best.score is None else f"{best.monitor} {best.score:.1f}"
+        score = "last weights" if best.score is None else f"{best.monitor} {number(best.score)}"
         file = run.ranking.best_file
         place = f", saved as {short_path(file)}" if file and run.folder else ""
         lines.append(f"Best model: {score.replace('_', ' ')} at step {best.step:,}{place}")
-    return lines
+    verdict, _ = run.verdict()
+    return [*lines, verdict] if verdict else lines

@@ -14,7 +14,7 @@ _HISTOGRAM_SECONDS, _HISTOGRAM_FRACTION = 300, 0.02
 # The Custom Scalars tab: sections of charts, each of the curves whose tags match a pattern.
 _LAYOUT = {
     "Is it learning?": {
-        "Return: training and evaluation": "^(episode|evaluation)/return$",
+        "Return: training and evaluation": "^(episode|evaluation|random_policy)/return$",
         "Episode length: training and evaluation": "^(episode|evaluation)/length$",
         "Exploration": "^(policy/(epsilon|noise_std)|learner/temperature)$",
     },
@@ -81,6 +81,8 @@ class TensorBoard(BuiltIn):
 
     def on_train_end(self, logs: Logs) -> None:
         self._write_histograms(logs["step"], 1.0)
+        if verdict := self.agent.history.verdict:
+            self._file.text("verdict", tag("p", verdict), logs["step"])
         if lines := self._run.time_account():
             self._file.text("bottleneck", "\n\n".join(lines), logs["step"])
         self._flush()

@@ -7,7 +7,7 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from keras_rl_parallel.agents.config import PRECISION
+from keras_rl_parallel.agents.config import AUTO_FLAG, PRECISION
 from keras_rl_parallel.common.settings import FLAG, SIZES, Settings
 
 
@@ -38,7 +38,7 @@ def add_flags(
         default = " ".join(map(str, default)) if isinstance(default, tuple) else default
         help = field.metadata["help"] + ("" if default is None else f" Default: {default}.")
         options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": help.replace("%", "%%")}
-        if rule is FLAG:
+        if rule is FLAG or rule is AUTO_FLAG:
             options["action"] = argparse.BooleanOptionalAction
         elif rule is PRECISION:
             options |= {"nargs": "?", "const": True, "metavar": "DTYPE"}

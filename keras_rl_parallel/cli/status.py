@@ -60,6 +60,8 @@ def _status(arguments: argparse.Namespace) -> None:
         if best["score"] is not None:
             monitor = best["monitor"].replace("_", " ")
             say(f"best: {monitor} {best['score']:.6g} at step {best['step']:,}")
+    if verdict := status.get("verdict"):
+        say(f"verdict: {printable(verdict)}")
     saved = newest_description(folder)
     say("checkpoint: " + (f"step {saved['history']['steps']:,}" if saved else "none yet"))
     faults = read_journal(folder.faults)

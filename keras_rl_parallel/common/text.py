@@ -1,6 +1,7 @@
 """Users' text, made fit for a screen or a file name."""
 
 import contextlib
+import math
 import re
 from pathlib import Path
 
@@ -31,3 +32,11 @@ def short_path(path: Path) -> Path:
 
 def counted(count: int, one: str, many: str | None = None) -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def number(value: float, unlike: float | None = None) -> str:
+    """A score of any size, to about four digits, or as many more as tell it from `unlike`."""
+    digits = 4
+    if unlike is not None and value and value != unlike:
+        digits = min(10, max(digits, 2 + int(math.log10(abs(value / (value - unlike))))))
+    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:,.{digits}g}"

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from keras_rl_parallel.common import machine
+from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.envs.actions import BoxActions
 from keras_rl_parallel.envs.checked import CheckedEnv
-from keras_rl_parallel.envs.observations import split_leaves
+from keras_rl_parallel.envs.observations import image_layout, split_leaves
 from keras_rl_parallel.envs.source import CannotCopy, InspectedEnv
 
 _MOST_STEPS = 5000
 _LEAST_STEPS = 3
 _SECONDS = 3.0
 _BARE_ACTOR_BYTES = 45 << 20
-_LARGE_REWARD = 100
-_LARGE_OBSERVATION = 50
+_FEWEST_LEVELS = 64  # Of float32, over an element's range.
 
 
 @dataclasses.dataclass
@@ -59,7 +59,8 @@ def check_env(inspected: InspectedEnv) -> EnvReport:
 
 
 def _play(env: CheckedEnv, report: EnvReport) -> None:
-    rng, seconds, rewards, largest = np.random.default_rng(0), list[float](), set[float](), 0.0
+    rng, seconds, rewards = np.random.default_rng(0), list[float](), set[float]()
+    extremes: dict[int, Array] = {}
     leaves = env.spaces.observation.leaves
     cpu, started = machine.tree_cpu_seconds(os.getpid()), time.perf_counter()
     while len(seconds) < _LEAST_STEPS or (
@@ -69,9 +70,10 @@ def _play(env: CheckedEnv, report: EnvReport) -> None:
         observation, reward, terminated, truncated, _ = env.step(action)
         seconds.append(time.perf_counter() - before)
         rewards.add(reward)
-        for leaf, values in zip(leaves, split_leaves(observation), strict=True):
-            if not (leaf.counts or leaf.is_pixels):
-                largest = max(largest, float(np.abs(values, dtype=float).max(initial=0)))
+        for index, values in enumerate(split_leaves(observation)):
+            if leaves[index].dtype == "float32" and not image_layout(leaves[index])[0]:
+                low, high = extremes.get(index, (values, values))
+                extremes[index] = np.array([np.minimum(low, values), np.maximum(high, values)])
         if terminated or truncated:
             report.episode_lengths.append(env.episode_length)
             env.reset()
@@ -86,12 +88,13 @@ def _play(env: CheckedEnv, report: EnvReport) -> None:
         )
     if rewards == {0}:
         report.findings.append("Every reward was 0. Learning needs random play to find some.")
-    if (top := max(map(abs, rewards))) > _LARGE_REWARD:
-        report.findings.append(f"Rewards reach {top:.4g}. Try `reward_scale={10 / top:.0e}`.")
-    if largest > _LARGE_OBSERVATION:
-        report.findings.append(
-            f"Observations reach {largest:.4g}. Try `normalize_observations=True`."
-        )
+    for low, high in extremes.values():
+        size = np.maximum(-low, high)
+        if (is_coarse := (low < high) & (high - low < _FEWEST_LEVELS * np.spacing(size))).any():
+            report.findings.append(
+                f"An element near {np.max(size * is_coarse):.4g} changes by less than float32 can "
+                "show well. Give its Box `dtype=np.float64`, and return it as that."
+            )
 
 
 def _random_action(env: CheckedEnv, rng: np.random.Generator) -> Any:

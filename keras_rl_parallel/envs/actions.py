@@ -42,6 +42,14 @@ class DiscreteActions:
         elements = np.add(np.unravel_index(index, self.counts), self.starts)
         return elements.astype(self.dtype).reshape(self.shape)
 
+    def from_env(self, rows: Array) -> Array:
+        """The index of each row of elements. Raises ValueError if one is not an action."""
+        if (rows % 1).any() or rows.shape[1] != len(self.counts):
+            raise ValueError
+        return np.asarray(
+            np.ravel_multi_index(tuple((rows.astype(int) - self.starts).T), self.counts)
+        )
+
     def blocked_by(self, mask: Any) -> Array:
         """The combinations that a mask rules out. A ValueError says what is wrong with it."""
         try:
@@ -99,6 +107,13 @@ class BoxActions:
         scaled = np.minimum(np.maximum(self.centre + self.radius * action, self.low), self.high)
         rounded = scaled if self.dtype.startswith("float") else np.rint(scaled)
         return rounded.astype(self.dtype).reshape(self.shape)
+
+    def from_env(self, rows: Array) -> Array:
+        """Each row of elements in [-1, 1]. Raises ValueError if one is out of bounds."""
+        actions = (rows - self.centre) / np.where(self.radius, self.radius, 1)
+        if rows.shape[1] != self.size or not (np.abs(actions) <= 1.001).all():
+            raise ValueError
+        return actions
 
 
 ActionSpec = DiscreteActions | BoxActions

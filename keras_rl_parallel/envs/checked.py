@@ -91,7 +91,7 @@ class CheckedEnv:
                 (terminated is False and truncated is False)
                 and (type(reward) is float and -_FLOAT32_MAX <= reward <= _FLOAT32_MAX)
                 and (observation.dtype is self._dtype and observation.shape == self._short_shape)
-                and math.isfinite(sum(observation.tolist()))
+                and abs(sum(observation.tolist())) <= _FLOAT32_MAX
             )
         except (TypeError, ValueError, AttributeError):
             is_usual = False
@@ -154,7 +154,7 @@ class CheckedEnv:
         if (
             type(observation) is np.ndarray
             and (observation.dtype is self._dtype and observation.shape == self._short_shape)
-            and math.isfinite(sum(observation.tolist()))
+            and abs(sum(observation.tolist())) <= _FLOAT32_MAX
         ):
             return observation
         try:

@@ -10,6 +10,8 @@ import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 
+LEAST_IMAGE_SIDE = 5
+
 
 @dataclasses.dataclass(frozen=True)
 class ArraySpec:
@@ -34,6 +36,15 @@ class ArraySpec:
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith("float")
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it holds measurements that float32 would round, such as a Unix time."""
+        return not self.counts and not np.can_cast(self.dtype, np.float32)
+
     def __str__(self) -> str:
         return choices_text(self.shape, self.counts, self.starts) or f"shape {self.shape}"
 
@@ -53,8 +64,9 @@ class ArraySpec:
         given = given.reshape(self.shape)
         with np.errstate(all="ignore"):
             stored = given.astype(self.dtype, copy=False)
-        if stored.dtype.kind == "f":
-            _require(np.isfinite(stored), given, "not a finite float32")
+            narrow = stored.astype(np.float32, copy=False) if self.is_float else None
+        if narrow is not None:
+            _require(np.isfinite(narrow), given, "not a finite float32")
         elif stored is not given:
             _require(stored == given, given, f"not a value of its space's dtype, {self.dtype}")
         if self.counts:
@@ -69,7 +81,8 @@ class ArraySpec:
         return list(array) if array.ndim and array.shape[1:] == self.shape else None
 
     def as_float(self) -> "ArraySpec":
-        return self if self.counts else dataclasses.replace(self, dtype="float32")
+        dtype = "float64" if self.is_wide else "float32"
+        return self if self.counts else dataclasses.replace(self, dtype=dtype)
 
     def nest(self, leaves: Iterator[Any]) -> Any:
         return next(leaves)
@@ -186,6 +199,20 @@ ObservationSpec = ArraySpec | NestedSpec
 def split_leaves(observations: Array) -> list[Array]:
     names = observations.dtype.names
     return [observations[name] for name in names] if names else [observations]
+
+
+def image_layout(leaf: ArraySpec) -> tuple[int, tuple[int, ...]]:
+    """An image's shorter side, or 0; and its axes as height, width, and frames or channels."""
+    shape = leaf.shape
+    if leaf.counts or not (len(shape) in (3, 4) or (len(shape) == 2 and leaf.is_pixels)):
+        return 0, ()
+    is_square_first = len(shape) == 3 and shape[0] == shape[1] != shape[2]
+    has_planes_first = len(shape) == 4 or (len(shape) == 3 and shape[0] < shape[2])
+    axes = tuple(range(len(shape)))
+    if has_planes_first and not is_square_first:
+        axes = (1, 2, 0, *axes[3:])
+    side = min(shape[axes[0]], shape[axes[1]])
+    return side if side >= LEAST_IMAGE_SIDE else 0, axes
 
 
 def observation_from_dict(stored: dict[str, Any]) -> ObservationSpec:

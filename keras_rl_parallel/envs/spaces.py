@@ -1,6 +1,7 @@
 """Reads an env's Gymnasium spaces into plain descriptions."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,13 @@ from keras_rl_parallel.envs.observations import (
     ArraySpec,
     NestedSpec,
     ObservationSpec,
+    image_layout,
     observation_from_dict,
 )
 
 # A bound beyond this stands for infinity, as `np.finfo(np.float32).max` often does.
 _LARGEST_BOUND = 1e30
+_MOST_WIDE_FLOATS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +37,14 @@ class Spaces:
     def fits(self, other: "Spaces") -> bool:
         same_actions = dataclasses.replace(other.action, dtype=self.action.dtype) == self.action
         return self.observation.fits(other.observation) and same_actions
+
+    def shares_storage_with(self, other: "Spaces") -> bool:
+        """Whether a replay of one can be read as the other's. Floats convert without harm."""
+        ours, theirs = (
+            [("float" if leaf.is_float else leaf.dtype, leaf.is_pixels) for leaf in spec.leaves]
+            for spec in (self.observation, other.observation)
+        )
+        return self.fits(other) and self.action == other.action and ours == theirs
 
     @classmethod
     def of(cls, env: Any, *, stacks_frames: bool = False) -> "Spaces":
@@ -74,9 +85,12 @@ def _observation_spec(space: Any, stacks_frames: bool) -> ObservationSpec:
     if is_a(space, "Box", "MultiBinary"):
         dtype, shape = np.dtype(space.dtype), tuple(map(int, space.shape))
         is_pixels = dtype == np.uint8 and bool(np.all(space.high == 255))
-        # Networks compute in float32, so wider floats would only cost memory.
-        stored = "float32" if dtype.kind == "f" else dtype.name
-        return ArraySpec(shape, stored, is_pixels=is_pixels, is_stack=stacks_frames)
+        spec = ArraySpec(shape, dtype.name, is_pixels=is_pixels, is_stack=stacks_frames)
+        # Networks compute in float32. A reading may need more until its offset is subtracted, but
+        # in an image or any large array, wider floats would only cost memory.
+        is_small = math.prod(shape) <= _MOST_WIDE_FLOATS and not image_layout(spec)[0]
+        is_kept = not spec.is_float or (dtype == np.float64 and is_small)
+        return spec if is_kept else dataclasses.replace(spec, dtype="float32")
     for kind in ("Dict", "Tuple", "OneOf"):
         if is_a(space, kind) and len(space.spaces):
             spaces = dict(space.spaces if kind == "Dict" else enumerate(space.spaces))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.learner.runtime import keras, tf
 
 
@@ -13,6 +16,29 @@ class Pass(NamedTuple):
     output: Any
     penalty: Any  # From regularizers and `add_loss`.
     new_weights: dict[int, Any]  # By position, those that the pass changed, such as moving means.
+
+
+class FirstLayer(NamedTuple):
+    """A layer whose inputs the learner standardizes. Weights are named by their position."""
+
+    layer: Any
+    kernel: int
+    bias: int | None
+    features: Array  # Those of its inputs that are standardized.
+    start: int  # Of those features, among all of an agent's.
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + len(self.features))
+
+
+class ValueHead(NamedTuple):
+    """The layers by which a Q-network's outputs are rescaled."""
+
+    layers: tuple[Any, ...]
+    scaled: tuple[int, ...]  # The outputs are proportional to these weights.
+    shifted: int | None  # Adding 1 to this weight adds `gain` to every output.
+    gain: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +49,8 @@ class BoundModel:
     shapes: tuple[tuple[int, ...], ...]
     arrange: Callable[[Sequence[Any]], Any]
     blanks: tuple[Any, ...] = ()  # A valid value of each input, where zero may not be one.
+    first_layers: tuple[FirstLayer, ...] = ()
+    value_head: ValueHead | None = None
 
     def blank_inputs(self) -> list[Any]:
         values = zip(self.shapes, self.blanks or [0] * len(self.shapes), strict=True)
@@ -69,3 +97,21 @@ class BoundModel:
                 activation = getattr(getattr(layer, "activation", None), "__name__", "linear")
                 words += [type(layer).__name__ + shapes, *{activation} - {"linear"}]
         return " ".join(words) or str([list(weight.shape) for weight in self.model.weights])
+
+
+@contextlib.contextmanager
+def intercepted(changes: Mapping[Any, Callable[[Any], Any]]) -> Iterator[None]:
+    """Meanwhile, each layer's first argument goes through its function."""
+
+    def changed_call(call: Any, change: Any, /, *arguments: Any, **options: Any) -> Any:
+        return call(*map(change, arguments[:1]), *arguments[1:], **options)
+
+    with contextlib.ExitStack() as undo:
+        for layer, change in changes.items():
+            own = vars(layer)
+            if "call" in own:
+                undo.callback(own.update, call=own["call"])
+            else:
+                undo.callback(own.pop, "call")
+            own["call"] = functools.partial(changed_call, layer.call, change)
+        yield

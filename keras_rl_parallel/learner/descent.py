@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from keras_rl_parallel.learner.network import Network, Weights
 from keras_rl_parallel.learner.runtime import keras, tf
@@ -54,6 +57,7 @@ class Descent:
         max_grad_norm: float | None,
         seed: int,
         updates_apart: int = 1,
+        weight_decay: float = 0.0,
     ) -> None:
         self.optimizer = optimizer
         self.compiles_gradients = False
@@ -62,6 +66,7 @@ class Descent:
         self._strategy = tf.distribute.get_strategy()
         self._variables = [variable for weights in trained for variable in weights.trainable]
         self._max_grad_norm = max_grad_norm
+        self._weight_decay = weight_decay
         self._seed = seed % 2**20
         self._loss_scale = keras.Variable(_LARGEST_LOSS_SCALE, trainable=False, name="loss_scale")
         self._schedule_offset = _shift_schedule(optimizer, updates_apart)
@@ -126,6 +131,8 @@ class Descent:
             self._flat.assign(flatten(self._variables))
 
     def _descend(self, gradient: Any) -> None:
+        if self._weight_decay:
+            self._decay_kernels()
         with self._strategy.scope():
             # True for one GPU inside XLA, where a replica would sum through a needless collective.
             if (
@@ -139,6 +146,17 @@ class Descent:
             parts = unflatten(self._flat.value, self._variables)
             for variable, part in zip(self._variables, parts, strict=True):
                 variable.assign(part)
+
+    def _decay_kernels(self) -> None:
+        """Apart from the gradient, as in AdamW."""
+        share = self._weight_decay * tf.cast(self.optimizer.learning_rate, tf.float32)
+        if self._flat is None:
+            for variable in self._variables:
+                if len(variable.shape) > 1:
+                    variable.assign(variable * tf.cast(1 - share, variable.dtype))
+        else:
+            masks = [np.full(math.prod(v.shape), len(v.shape) > 1) for v in self._variables]
+            self._flat.assign(self._flat * (1 - share * np.concatenate(masks, dtype=np.float32)))
 
     def _gradients(
         self, loss: Loss, batch: Batch, passes: TrainingPasses

@@ -37,6 +37,7 @@ class DirectUpdates:
             observation=tf.nest.flatten(steps.observation),
             next_observation=tf.nest.flatten(steps.next_observation),
             next_blocked=np.zeros((*shape, 1), bool),
+            blocked=np.zeros((*shape, 1), bool),
         )
         batches = Batch(steps, sample.weights, np.zeros((*shape, 0), np.float32))
         block = Block(np.array(count, np.int32), np.zeros(0, np.float32), batches)

@@ -7,6 +7,7 @@ block of many batches.
 from __future__ import annotations
 
 import queue
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,18 +29,27 @@ class Block(NamedTuple):
 
 
 class Feed:
-    """Each `put` becomes one element of `iterator`."""
+    """Each `put` becomes one element of `iterator`. `standardized` leaves come as float32."""
 
     def __init__(
-        self, spaces: Spaces, capacity: int, batch_size: int, noise_size: int, statistics_size: int
+        self,
+        spaces: Spaces,
+        capacity: int,
+        batch_size: int,
+        noise_size: int,
+        statistics_size: int,
+        standardized: Container[int],
     ) -> None:
         def zeros(shape: tuple[int, ...] = (), dtype: str = "float32") -> Array:
             return np.zeros((capacity, batch_size, *shape), dtype)
 
-        leaves = tuple(zeros(leaf.shape, leaf.dtype) for leaf in spaces.observation.leaves)
+        leaves = tuple(
+            zeros(leaf.shape, "float32" if i in standardized or leaf.is_float else leaf.dtype)
+            for i, leaf in enumerate(spaces.observation.leaves)
+        )
         actions = zeros(spaces.action.stored_shape, spaces.action.stored_dtype)
         blocked = zeros((spaces.action.mask_size,), "bool")
-        transitions = Transitions(leaves, actions, zeros(), zeros(), leaves, blocked)
+        transitions = Transitions(leaves, actions, zeros(), zeros(), leaves, blocked, blocked)
         batches = Batch(transitions, zeros(), zeros((noise_size,)))
         template = Block(np.zeros((), np.int32), np.zeros(statistics_size, np.float32), batches)
         self._empty = empty = tf.nest.flatten(template)
@@ -87,7 +97,7 @@ def _padded(array: Array | None, empty: Array) -> Array:
     if array is None:
         return empty
     if len(array) == len(empty):
-        return array
+        return array.astype(empty.dtype, copy=False)
     whole = np.empty_like(empty)  # The rest is not read.
     whole[: len(array)] = array
     return whole

@@ -6,8 +6,8 @@ import abc
 import contextlib
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,11 @@ from keras_rl_parallel.learner.descent import Batch, Descent
 from keras_rl_parallel.learner.engine import choose_engine
 from keras_rl_parallel.learner.feed import Block, Feed
 from keras_rl_parallel.learner.network import Network, Weights
+from keras_rl_parallel.learner.rescaling import Rescaling
 from keras_rl_parallel.learner.runtime import keras, tf
 from keras_rl_parallel.learner.weights import flatten, read_weights, unflatten, write_weights
+from keras_rl_parallel.replay.scaling import Units
+from keras_rl_parallel.replay.standardization import Standardization
 
 _MAX_BLOCK_UPDATES = 256
 _MAX_BLOCK_BYTES = 8 << 20
@@ -33,10 +36,20 @@ class Update(abc.ABC):
     descents: Sequence[Descent]
     metrics: Sequence[str]  # "loss" and "q" among them.
     noise_size = 0  # Standard normal draws that it needs for each sample.
+    # For each metric that is in the units of values: the power of the scale, and the shift's sign.
+    metric_units: ClassVar[Mapping[str, tuple[int, int]]] = {
+        "loss": (2, 0),
+        "q": (1, 1),
+        "actor_loss": (1, -1),
+        "temperature": (1, 0),
+    }
 
     @abc.abstractmethod
     def __call__(self, batch: Batch, number: Any) -> dict[str, Any]:
-        """Run update `number` (from 1). Return "td_error" and each metric, for each sample."""
+        """Run update `number` (from 1). Return "td_error" and each metric, for each sample.
+
+        It may add "gap": how much less the sample's action is worth than the best one.
+        """
 
 
 class BlockOutput(NamedTuple):
@@ -46,10 +59,17 @@ class BlockOutput(NamedTuple):
     metric_sums: Any  # Over the block's updates, of each batch's mean.
     weights: Any
     q: Any  # [batch_size], of the last update.
+    gaps: Any  # [capacity, batch_size]
+    rescaling: Any = ()  # Which takes `weights` to the env's units.
 
 
 class Learner:
-    """Its weights, as one vector, are the normalizer's, then the trained ones, then the targets."""
+    """Runs an update over blocks of batches, in the units that each block brings.
+
+    Its weights, as one vector, are the observations' statistics, then the trained ones, then the
+    targets. It takes and gives them in the env's units. A `normalizer` is run on each batch; with a
+    `standardization`, batches arrive standardized, and it only carries the statistics.
+    """
 
     def __init__(
         self,
@@ -59,6 +79,7 @@ class Learner:
         batch_size: int,
         *,
         normalizer: Network | None = None,
+        standardization: Standardization | None = None,
         mixed_precision: bool | str = False,
     ) -> None:
         self.update = update
@@ -66,12 +87,21 @@ class Learner:
         self.batch_size = batch_size
         self._spaces = spaces
         self._normalizer = normalizer
+        self._standardized = (
+            [leaf.index for leaf in standardization.leaves] if standardization else []
+        )
         self._statistics = normalizer or Weights([])
+        if standardization:
+            with strategy.scope():
+                first = keras.Variable(standardization.first_weights(), trainable=False)
+            self._statistics = Weights([first])
         self._groups = [self._statistics, *update.trained, *(pair[0] for pair in update.targets)]
         self._variables = [variable for group in self._groups for variable in group.variables]
         self._networks = [group for group in self._groups[1:] if isinstance(group, Network)]
         self.statistics_size = self._statistics.size
         self.trained_size = self.statistics_size + sum(group.size for group in update.trained)
+        self._rescaling = Rescaling.of(self._groups, read_weights(self._variables))
+        self._units: Units | None = None  # The last block's.
         self._lock = threading.Lock()  # A callback may set weights while a block is running.
         with tf.device(strategy.extended.worker_devices[0]):
             self._updates = tf.Variable(0, dtype=tf.int64, trainable=False)
@@ -104,7 +134,7 @@ class Learner:
     def new_feed(self) -> Feed:
         """The first call also traces the update, so call it from the thread that has the models."""
         sizes = self.update.noise_size, self.statistics_size
-        feed = Feed(self._spaces, self.block_capacity, self.batch_size, *sizes)
+        feed = Feed(self._spaces, self.block_capacity, self.batch_size, *sizes, self._standardized)
         try:
             self._next_block = self._next_block or self._trace(feed)
         except BaseException:
@@ -112,29 +142,43 @@ class Learner:
             raise
         return feed
 
-    def run_block(self, feed: Feed) -> BlockOutput:
+    def run_block(self, feed: Feed, units: Units | None = None) -> BlockOutput:
         """Take the feed's next block, waiting for it if need be, and run its updates."""
         with self._lock:
-            return self._next_block(feed.iterator)
+            if units and units is not self._units:
+                self._rescale(units)
+            return self._next_block(feed.iterator)._replace(rescaling=self._rescaling)
 
     def weights(self) -> Array:
         with self._lock:
-            return read_weights(self._variables)
+            return self._rescaling.to_env_units(read_weights(self._variables))
 
     def get_state(self) -> dict[str, Array]:
         with self._lock:
-            slots = {name: np.asarray(slot.numpy()) for name, slot in self._slots().items()}
-        return {"weights": self.weights(), **slots}
+            arrays = {name: np.asarray(slot.numpy()) for name, slot in self._slots().items()}
+            own = read_weights(self._variables)
+            arrays["weights"] = self._rescaling.to_env_units(own.copy())
+            arrays["units"] = self._rescaling.get_state()
+        # Converting back would round, and a resumed run must go on exactly.
+        return arrays if np.array_equal(own, arrays["weights"]) else arrays | {"own_weights": own}
 
     def set_state(self, arrays: dict[str, Array], updates: int) -> None:
         self.load_weights(arrays["weights"])
+        own = arrays.get("own_weights", arrays["weights"])
+        if "units" in arrays and arrays["units"].shape == self._rescaling.get_state().shape:
+            stored = self._rescaling.with_state(arrays["units"])
+            # They differ if a setting has changed what is scaled.
+            if np.array_equal(stored.to_env_units(own.copy()), arrays["weights"]):
+                write_weights(self._variables, own)
+                self._use(stored)
         for name, slot in self._slots().items():
             slot.assign(arrays[name])
         self.start_at(updates)
 
     def describe_networks(self) -> str:
         bounds = {id(n.bound): n.bound for n in [self._normalizer, *self._networks] if n}
-        return "; ".join(bound.describe() for bound in bounds.values())
+        parts = [bound.describe() for bound in bounds.values()]
+        return "; ".join(["Standardization"] * bool(self._standardized) + parts)
 
     def describe_optimizers(self) -> str:
         return ", ".join(
@@ -150,13 +194,36 @@ class Learner:
         """Set all weights, or the first few networks'. The targets of those then copy them."""
         with self._lock:
             ends = itertools.accumulate(group.size for group in self._groups)
-            given = [g for g, end in zip(self._groups, ends, strict=True) if end <= len(weights)]
-            write_weights([variable for group in given for variable in group.variables], weights)
+            given = {
+                g: end for g, end in zip(self._groups, ends, strict=True) if end <= len(weights)
+            }
+            whole = self._rescaling.to_env_units(read_weights(self._variables))
+            size = max(given.values())
+            whole[:size] = weights[:size]
+            write_weights(self._variables, whole)
             for target, source in self.update.targets:
                 if source in given and target not in given:
                     target.follow(source, 1.0)
-            for descent in self.update.descents:
-                descent.reload()
+            self._use(Rescaling.of(self._groups, whole))
+            self._units = None
+
+    def _rescale(self, units: Units) -> None:
+        """Only a few small layers change, so only those are written."""
+        before = read_weights(self._variables)
+        rescaling = self._rescaling.moved_to(units, weights := before.copy())
+        everything = Weights(self._variables)
+        pairs = zip(everything.views(before), everything.views(weights), strict=True)
+        for variable, (old, new) in zip(self._variables, pairs, strict=True):
+            if not np.array_equal(old, new):
+                variable.assign(new)
+        self._use(rescaling)
+        self._units = units
+
+    def _use(self, rescaling: Rescaling) -> None:
+        self._rescaling = rescaling
+        rescaling.assign_units()
+        for descent in self.update.descents:
+            descent.reload()
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -188,18 +255,21 @@ class Learner:
             for variable, part in zip(variables, unflatten(statistics, variables), strict=True):
                 variable.assign(part)
 
-        def one_update(index: Any, td_errors: Any, sums: Any, _: Any) -> tuple[Any, ...]:
+        def one_update(index: Any, td_errors: Any, gaps: Any, sums: Any, _: Any) -> tuple[Any, ...]:
             batch = self._batch(shares, index)
             values = self.update(batch, done + tf.cast(index, tf.int64) + 1)
             td_errors = tf.tensor_scatter_nd_update(td_errors, [[index]], [values["td_error"]])
+            if "gap" in values:
+                gaps = tf.tensor_scatter_nd_update(gaps, [[index]], [values["gap"]])
             sums += [values[name] for name in self.update.metrics]
-            return index + 1, td_errors, sums, values["q"]
+            return index + 1, td_errors, gaps, sums, values["q"]
 
-        _, td_errors, sums, q = tf.while_loop(
+        _, td_errors, gaps, sums, q = tf.while_loop(
             lambda index, *_: index < block.count,
             one_update,
             (
                 0,
+                tf.zeros((capacity, batch_size)),
                 tf.zeros((capacity, batch_size)),
                 tf.zeros((len(self.update.metrics), batch_size)),
                 tf.zeros(batch_size),
@@ -207,7 +277,8 @@ class Learner:
             parallel_iterations=1,
         )
         self._updates.assign_add(tf.cast(block.count, tf.int64))
-        return BlockOutput(td_errors, tf.reduce_mean(sums, axis=1), flatten(self._variables), q)
+        weights = flatten(self._variables)
+        return BlockOutput(td_errors, tf.reduce_mean(sums, axis=1), weights, q, gaps)
 
     def _split(self, batches: Batch) -> list[Batch]:
         """Move each replica's part of every batch to its device, once for the whole block."""

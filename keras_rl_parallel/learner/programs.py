@@ -80,7 +80,7 @@ def trial_observations(spec: ObservationSpec, count: int = 8) -> Array:
         if leaf.counts:
             chosen = rng.integers(leaf.counts, size=(count, len(leaf.counts))) + leaf.starts
             values[...] = chosen.reshape(values.shape)
-        elif leaf.dtype == "float32":
+        elif leaf.is_float:
             values[...] = rng.normal(size=values.shape)
         else:
             values[...] = rng.integers(256 if leaf.is_pixels else 2, size=values.shape)

@@ -62,7 +62,8 @@ class LearnerThread:
                 if callable(job):
                     job()
                 else:
-                    started, output = time.perf_counter(), self._learner.run_block(self._feed)
+                    started = time.perf_counter()
+                    output = self._learner.run_block(self._feed, job[1].units)
                     self._post(BlockDone(*job, output, time.perf_counter() - started))
         except Exception as error:
             self._post(error)

@@ -27,6 +27,7 @@ class Transitions(NamedTuple):
     discount: Array
     next_observation: Any
     next_blocked: Any = None  # What a mask rules out there. None until the env has given one.
+    blocked: Any = None  # The same for `observation`.
 
 
 class Storage:
@@ -128,18 +129,21 @@ class Storage:
         self._sum_returns(np.concatenate([rows, *self._rows_before(rows[firsts[joined]])]))
         return rows, bare_rows
 
-    def gather(self, rows: Array) -> Transitions:
-        reached, blocked = self._bootstrap.take(rows), None
-        if self._blocked is not None:
-            bits = self._blocked.take(reached, axis=0)
-            blocked = np.unpackbits(bits, axis=-1, count=self._mask_size).view(bool)
+    def gather(self, rows: Array, stops: Array | None = None) -> Transitions:
+        """`stops` marks rows at which a return from an earlier step bootstraps, short of n."""
+        if stops is None:
+            total, discount = self._return.take(rows), self._discount.take(rows)
+            reached = self._bootstrap.take(rows)
+        else:
+            total, discount, reached = self._sums(rows, stops)
         return Transitions(
             self._observations(rows),
             self._action.take(rows, axis=0),
-            self._return.take(rows),
-            self._discount.take(rows),
+            total,
+            discount,
             self._observations(reached),
-            blocked,
+            self._blocked_at(reached),
+            self._blocked_at(rows),
         )
 
     def unchanged_since(self, rows: Array, written: int) -> Array:
@@ -197,8 +201,14 @@ class Storage:
             self._own_discount[rows] = 1 if discounts is None else discounts
 
     def _step_discounts(self, rows: Array) -> Array:
-        discounts = self._gamma * ~self._terminal[rows]
+        discounts = self._gamma * ~self._terminal.take(rows)
         return discounts if self._own_discount is None else discounts * self._own_discount[rows]
+
+    def _blocked_at(self, rows: Array) -> Array | None:
+        if self._blocked is None:
+            return None
+        bits = self._blocked.take(rows, axis=0)
+        return np.unpackbits(bits, axis=-1, count=self._mask_size).view(bool)
 
     def _observations(self, rows: Array) -> Any:
         leaves = [leaf.take(rows) for leaf in self._leaves]
@@ -231,15 +241,19 @@ class Storage:
         return found
 
     def _sum_returns(self, rows: Array) -> None:
-        total = self._reward[rows]
+        self._return[rows], self._discount[rows], self._bootstrap[rows] = self._sums(rows)
+
+    def _sums(self, rows: Array, stops: Array | None = None) -> tuple[Array, Array, Array]:
+        """Each row's sum of rewards, and the discount and the row that it bootstraps with."""
+        total = self._reward.take(rows)
         discount = self._step_discounts(rows)
-        reached = self._following[rows]
+        reached = self._following.take(rows)
         for _ in range(self._n_step - 1):
-            goes_on = self.has_step[reached] & (discount > 0)
-            total += goes_on * discount * self._reward[reached]
+            goes_on = self.has_step.take(reached) & (discount > 0)
+            if stops is not None:
+                goes_on &= ~stops.take(reached)
+            total += goes_on * discount * self._reward.take(reached)
             further = discount * self._step_discounts(reached)
             discount = np.where(goes_on, further, discount)
-            reached = np.where(goes_on, self._following[reached], reached)
-        self._return[rows] = total
-        self._discount[rows] = discount
-        self._bootstrap[rows] = reached
+            reached = np.where(goes_on, self._following.take(reached), reached)
+        return total, discount, reached

@@ -17,7 +17,7 @@ from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.storage.atomic import replacing, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MODEL = "model.keras"
 
 

@@ -20,7 +20,7 @@ from keras_rl_parallel.learner.runtime import keras, without_advice
 from keras_rl_parallel.storage.atomic import built_locally, local_copy
 from keras_rl_parallel.storage.legacy_model import read_h5_model
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 REBUILD_ADVICE = (
     "Pass the function that builds the network to `krp.load`, as `model=` or `actor=`; the file "
     "then gives it its weights."

@@ -15,7 +15,7 @@ from keras_rl_parallel.common.text import file_stem
 from keras_rl_parallel.common.version import VERSION
 from keras_rl_parallel.storage.atomic import write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_FORMATS = ("keras", "h5")
 _CONFIG = "config.json"
 SWEEP_FILE = "sweep.json"

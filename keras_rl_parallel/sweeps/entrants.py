@@ -12,8 +12,8 @@ from typing import Any
 
 from keras_rl_parallel.agents.adoption import Misfit
 from keras_rl_parallel.agents.base import Agent
+from keras_rl_parallel.agents.config import NETWORK_SETTINGS
 from keras_rl_parallel.agents.experience import replay_capacity
-from keras_rl_parallel.agents.loading import NETWORK_SETTINGS
 from keras_rl_parallel.agents.networks import image_side
 from keras_rl_parallel.agents.saving import read_snapshot
 from keras_rl_parallel.common import pickling
@@ -121,6 +121,7 @@ class NativeEntrant(Entrant):
         entrant, settings = pickle.loads(pickling.dumps((self, settings)))
         agent: Agent[Any] = entrant.build(env, None, settings)
         note = read_note(model) or {}
+        agent._keep_settings(note["settings"])
         agent._build_other_models()
         agent._resume(read_snapshot(model), note["steps"], note["horizon"], None)
         return agent

@@ -7,6 +7,7 @@ import statistics
 
 import numpy as np
 
+from keras_rl_parallel.common.text import number
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
 from keras_rl_parallel.training.results import student_t
 
@@ -104,10 +105,12 @@ def title(candidate: Candidate) -> str:
 def show_score(score: float | None, ci95: float | None = None) -> str:
     if score is None:
         return ""
-    text = f"{score:,.0f}" if abs(score) >= 1000 else f"{score:.4g}"
+    text = number(score)
     if ci95 is None or math.isinf(ci95):
         return text
-    return f"{text} +/- " + (f"{ci95:,.0f}" if ci95 >= 100 else f"{round(ci95, 9):.2g}")
+    return f"{text} +/- " + (
+        f"{ci95:,.0f}" if ci95 >= 100 else f"{ci95 * (ci95 > 1e-9 * abs(score)):.2g}"
+    )
 
 
 def winners(record: SweepRecord, envs: list[str], top: int) -> list[Candidate]:

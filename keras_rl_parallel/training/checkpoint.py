@@ -15,6 +15,7 @@ from keras_rl_parallel.replay.storage import Storage
 from keras_rl_parallel.storage.checkpoints import CheckpointFiles, Damaged
 from keras_rl_parallel.storage.ranking import Candidate, Ranking
 from keras_rl_parallel.storage.run_folder import RunFolder
+from keras_rl_parallel.training.baseline import Baseline
 from keras_rl_parallel.training.results import History
 from keras_rl_parallel.training.state import SavedSoFar, Trainee
 
@@ -55,6 +56,8 @@ def save(trainee: Trainee, learner: Learner, folder: RunFolder, unbooked_updates
             "horizon": state.stored_horizon,
             "evaluated_on": state.evaluated_on,
             "history": {name: getattr(history, name) for name in _PLAIN_HISTORY},
+            "baseline": dataclasses.asdict(state.baseline),
+            "verdict": history.verdict,
             "updates": history.updates + unbooked_updates,
             "limiter": dataclasses.asdict(limiter),
             "best": [[c.snapshot.updates, c.step, c.monitor, c.score] for c in ranked],
@@ -132,6 +135,12 @@ def newest_description(folder: RunFolder) -> dict[str, Any] | None:
     return None
 
 
+def stored_settings(folder: RunFolder, algorithm: str) -> dict[str, Any] | None:
+    """Those of the folder's run, if it has one of this algorithm."""
+    stored = newest_description(folder) or folder.read_config()
+    return stored.get("settings") if stored.get("algorithm") == algorithm else None
+
+
 def check_fits(trainee: Trainee, folder: RunFolder) -> None:
     """Raise a RunError that names the difference. It only reads."""
     stored = newest_description(folder) or folder.read_config()
@@ -147,7 +156,7 @@ def check_fits(trainee: Trainee, folder: RunFolder) -> None:
     if stored.get("algorithm", trainee.name) != trainee.name:
         refuse("algorithm", stored["algorithm"], trainee.name)
     spaces = Spaces.from_dict(stored["spaces"])
-    if spaces != trainee.env.spaces:
+    if not spaces.shares_storage_with(trainee.env.spaces):
         # The stored replay is in the run's dtypes, which a space's short text leaves out.
         text = repr if spaces.fits(trainee.env.spaces) else str
         refuse("spaces", text(spaces), text(trainee.env.spaces))
@@ -202,6 +211,8 @@ def _take_on(trainee: Trainee, files: CheckpointFiles, description: dict[str, An
     state.evaluated_on = description["evaluated_on"] and tuple(description["evaluated_on"])
     state.latest = Snapshot(arrays["weights"], description["updates"])
     state.history = History(updates=description["updates"], **description["history"])
+    state.baseline = Baseline(**description.get("baseline", {}))
+    state.history.baseline, state.history.verdict = state.baseline.mean, description.get("verdict")
     for name, column in state.history.history.items():
         column += arrays[f"episodes_{name}"].tolist()
     state.ranking = _ranking(description, arrays)

@@ -21,6 +21,7 @@ from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.common.errors import EnvError, RunError
 from keras_rl_parallel.common.machine import usable_cores
 from keras_rl_parallel.common.screen import ProgressLine
+from keras_rl_parallel.common.text import number
 from keras_rl_parallel.envs.source import InspectedEnv
 from keras_rl_parallel.storage.journal import append_to_journal, read_journal
 from keras_rl_parallel.training import evaluations
@@ -51,8 +52,8 @@ def evaluate(
     evaluations.warn_of_gaps(result)
     if options.verbose:
         line.say(
-            f"Mean return {result.mean:.2f} +/- {result.ci95:.2f} (95%), std {result.std:.2f}, "
-            f"over {len(result.returns)} episodes"
+            f"Mean return {number(result.mean)} +/- {number(result.ci95)} (95%), "
+            f"std {number(result.std)}, over {len(result.returns)} episodes"
         )
     return result
 

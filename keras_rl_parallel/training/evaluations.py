@@ -5,10 +5,14 @@ import math
 import statistics
 import warnings
 from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from keras_rl_parallel.actors.exploration import Exploration
 from keras_rl_parallel.actors.film import Clip
 from keras_rl_parallel.actors.info import unpack_info
-from keras_rl_parallel.actors.messages import EvaluatedEpisode, EvaluationJob
+from keras_rl_parallel.actors.messages import SAME_ACTION, EvaluatedEpisode, EvaluationJob
 from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.training.budget import Budget
 from keras_rl_parallel.training.orders import Orders
@@ -55,12 +59,23 @@ def warn_of_gaps(result: Evaluation) -> None:
         )
 
 
+class Finished(NamedTuple):
+    weights: Snapshot
+    step: int
+    result: Evaluation
+    cap: int
+    clip: Clip | None
+    only_action: Any  # As the replay holds it, if no other was taken.
+    is_random: bool
+
+
 @dataclasses.dataclass
 class _Running:
     weights: Snapshot
     step: int
     unplayed: int
     retries: int
+    is_random: bool
     episodes: list[EvaluatedEpisode] = dataclasses.field(default_factory=list)
 
 
@@ -111,12 +126,15 @@ class Evaluations:
     def has_seen(self, weights: Snapshot) -> bool:
         return weights is self._last_weights
 
-    def start(self, weights: Snapshot, step: int) -> None:
+    def start(self, weights: Snapshot, step: int, at_random: Exploration | None = None) -> None:
+        """With `at_random`, it is of a random policy, and the weights do not matter."""
         seeds = range(FIRST_SEED, FIRST_SEED + self._plan.eval_episodes)
-        self._orders.evaluate(self._started, weights, seeds, self._cap)
-        self._running[self._started] = _Running(weights, step, len(seeds), 2 + len(seeds))
+        self._orders.evaluate(self._started, weights, seeds, self._cap, at_random)
+        running = _Running(weights, step, len(seeds), 2 + len(seeds), at_random is not None)
+        self._running[self._started] = running
         self._started += 1
-        self._last_weights, self._last_at = weights, self._budget.steps_spent
+        if not running.is_random:
+            self._last_weights, self._last_at = weights, self._budget.steps_spent
 
     def retry(self, jobs: Iterable[EvaluationJob], *, is_free: bool = False) -> None:
         """Give out again what a fault broke off, a bounded number of times unless `is_free`."""
@@ -129,10 +147,8 @@ class Evaluations:
             else:
                 running.unplayed -= len(job.seeds)
 
-    def absorb(
-        self, episodes: Iterable[EvaluatedEpisode]
-    ) -> Iterator[tuple[Snapshot, int, Evaluation, Clip | None]]:
-        """Yield the weights, step, result and clip of each complete evaluation, oldest first."""
+    def absorb(self, episodes: Iterable[EvaluatedEpisode]) -> Iterator[Finished]:
+        """Yield each evaluation that is complete, oldest first."""
         for episode in episodes:
             self._running[episode.evaluation].episodes.append(episode)
             self._running[episode.evaluation].unplayed -= 1
@@ -141,10 +157,19 @@ class Evaluations:
                 return
             del self._running[number]
             result = gather(running.episodes, self._plan.eval_episodes)
-            self._last_cost = sum(result.lengths)
-            if (gaps := (bool(result.capped), bool(result.missing))) not in self._warned_of:
-                self._warned_of.add(gaps)
-                warn_of_gaps(result)
+            if not running.is_random:
+                self._last_cost = sum(result.lengths)
+                if (gaps := (bool(result.capped), bool(result.missing))) not in self._warned_of:
+                    self._warned_of.add(gaps)
+                    warn_of_gaps(result)
             if result.returns:
                 clip = next((each.clip for each in running.episodes if each.clip), None)
-                yield running.weights, running.step, result, clip
+                only = _only_action([each.only_action for each in running.episodes])
+                yield Finished(
+                    running.weights, running.step, result, self._cap, clip, only, running.is_random
+                )
+
+
+def _only_action(actions: list[Any]) -> Any:
+    is_one = None not in actions and np.ptp(actions, axis=0).max() <= 2 * SAME_ACTION
+    return actions[0] if is_one else None

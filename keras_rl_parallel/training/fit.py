@@ -126,6 +126,7 @@ class Fit:
             history={name: list(column) for name, column in earlier.history.items()},
             evaluations=list(earlier.evaluations),
             stop_reason=None,
+            verdict=None,
             run_dir=self._folder.path if self._folder else None,
         )
 
@@ -177,6 +178,7 @@ class Fit:
         assert state.latest is not None
         names = {"algorithm": trainee.name, "env": trainee.env.source.name, "seed": state.seed}
         hparams = names | trainee.settings()
+        notices = [self._program.notice, *self._learner.engine.notices, *trainee.notices()]
         view = RunView(
             title=f"{trainee.name} on {trainee.env.source.name}, seed {state.seed}",
             folder=self._folder,
@@ -184,7 +186,7 @@ class Fit:
             ranking=state.ranking,
             save=trainee.save,
             weights=state.latest,
-            notices=[*filter(None, [self._program.notice, *self._learner.engine.notices])],
+            notices=[*filter(None, notices)],
             settings=hparams | self._options.as_dict(),
             hparams={} if self._observers.is_trial else hparams,  # A sweep writes its own.
         )
@@ -239,6 +241,7 @@ class Fit:
             self._program,
             self._recorder,
             Controls(self._interrupts, self._stop_requested, self._checkpoint),
+            plays_baseline=not self._observers.is_trial,  # A sweep has surveyed the env.
         )
         with contextlib.closing(run):
             run.train(self._head_start)
@@ -287,6 +290,7 @@ class Fit:
             "fraction": min(1.0, self._budget.fraction),
             "restarts": history.restarts,
             "stop_reason": history.stop_reason,
+            "verdict": history.verdict,
             "best": [{"score": c.score, "step": c.step, "monitor": c.monitor} for c in best],
         }
 

@@ -19,6 +19,7 @@ _ORDERS_PER_ACTOR = 2
 class _OpenOrder:
     steps_left: int
     weights: Snapshot
+    is_random: bool
     is_head_start: bool = False
 
 
@@ -64,7 +65,7 @@ class Orders:
         is_new = self._weights_sent.get(actor) is not weights
         self._weights_sent[actor] = weights
         ticket = self._inbox.new_ticket()
-        self._open[ticket] = _OpenOrder(steps, weights)
+        self._open[ticket] = _OpenOrder(steps, weights, exploration.is_uniform)
         self.steps_in_flight += steps
         policy = self._policy(weights) if is_new else None
         jobs = tuple(self._jobs.pop(actor, ()))
@@ -74,15 +75,28 @@ class Orders:
 
     def adopt(self, head_start: Iterable[Order], weights: Snapshot) -> None:
         for order in head_start:
-            self._open[order.ticket] = _OpenOrder(order.steps, weights, is_head_start=True)
+            self._open[order.ticket] = _OpenOrder(
+                order.steps, weights, is_random=True, is_head_start=True
+            )
             self.steps_in_flight += order.steps
 
     def is_head_start(self, report: Report) -> bool:
         return report.ticket in self._open and self._open[report.ticket].is_head_start
 
-    def evaluate(self, number: int, weights: Snapshot, seeds: range, cap: int) -> None:
+    def is_random(self, report: Report) -> bool:
+        return report.ticket in self._open and self._open[report.ticket].is_random
+
+    def evaluate(
+        self,
+        number: int,
+        weights: Snapshot,
+        seeds: range,
+        cap: int,
+        exploration: Exploration | None,
+    ) -> None:
         """Spread an evaluation's episodes over the actors. They leave with the next orders."""
-        self.assign(EvaluationJob(number, self._policy(weights), self._greedy, tuple(seeds), cap))
+        policy = self._policy(weights)
+        self.assign(EvaluationJob(number, policy, exploration or self._greedy, tuple(seeds), cap))
 
     def assign(self, job: EvaluationJob) -> None:
         everyone = range(len(self._pool))

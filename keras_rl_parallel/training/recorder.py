@@ -2,22 +2,23 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
-from keras_rl_parallel.actors.film import Clip
+import numpy as np
+
 from keras_rl_parallel.actors.info import unpack_info
 from keras_rl_parallel.actors.messages import Fault, Report
 from keras_rl_parallel.callbacks.base import Progress, RunView
-from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.training.budget import Budget
+from keras_rl_parallel.training.evaluations import Finished
 from keras_rl_parallel.training.faults import FaultLog
 from keras_rl_parallel.training.meter import Meter
 from keras_rl_parallel.training.observers import Observers
-from keras_rl_parallel.training.results import Evaluation
 from keras_rl_parallel.training.spreads import Spreads
 from keras_rl_parallel.training.state import Trainee
 from keras_rl_parallel.training.time_split import Situation, TimeSplit, account, bottleneck
+from keras_rl_parallel.training.updates import BlockReport
+from keras_rl_parallel.training.verdict import judge
 
 _REPORT_SECONDS = 0.5
 _REPORT_FRACTION = 0.01
@@ -31,6 +32,7 @@ class Recorder:
         self._faults = FaultLog(view.folder)
         self._trainee = trainee
         self._history = trainee.state.history
+        self._baseline = trainee.state.baseline
         self._budget = budget
         self._observers = observers
         self._view = view
@@ -39,7 +41,7 @@ class Recorder:
         view.histograms, view.has_action_shares = self._spreads.histograms, self._spreads.has_shares
         self._split = TimeSplit(self._meter)
         self.situation: Callable[[], Situation] | None = None
-        view.time_account = self._time_account
+        view.time_account, view.verdict = self._time_account, self._verdict
         self._started = self._reported_at = started
         self._earlier_seconds = self._history.seconds
         self._reported_fraction = -1.0
@@ -50,12 +52,15 @@ class Recorder:
         self._split = TimeSplit(self._meter)
         return self._split
 
-    def chunk(self, report: Report, weights: Snapshot) -> None:
+    def chunk(self, report: Report, weights: Snapshot, *, is_random: bool) -> None:
         """Record a chunk and its episodes, up to the one that ends the budget or the run."""
         steps = len(report.chunk or ())
         first_step = self._history.steps
         self._history.steps += steps
         self._budget.steps_spent += steps
+        if is_random:
+            self._baseline.add_training(first_step, steps, report.episodes)
+            self._history.baseline = self._baseline.mean
         self._meter.count("speed/steps_per_second", steps)
         self._meter.count(f"actors/{report.actor}/steps_per_second", steps)
         lag = self._history.updates + self._trainee.limiter.owed - weights.updates
@@ -84,20 +89,25 @@ class Recorder:
             with self._split.timing("callbacks"):
                 self._observers.episode(len(columns["step"]) - 1, {**logs, "info": info})
 
-    def block(self, td_errors: Array, q: Any, metric_sums: dict[str, float]) -> None:
-        updates = len(td_errors)
-        self._spreads.add_block(td_errors, q)
-        self._meter.count("speed/updates_per_second", updates)
-        for name, total in metric_sums.items():
-            self._meter.average(f"learner/{name}", total, updates)
+    def block(self, block: BlockReport) -> None:
+        self._spreads.add_batch(block.td_errors, block.q)
+        self._meter.count("speed/updates_per_second", block.updates)
+        for name, total in block.metric_sums.items():
+            self._meter.average(f"learner/{name}", total, block.updates)
 
-    def evaluation(
-        self, weights: Snapshot, step: int, result: Evaluation, clip: Clip | None
-    ) -> None:
+    def evaluation(self, finished: Finished) -> None:
+        result = finished.result
+        if finished.is_random:
+            self._baseline.add_played(result.returns, result.lengths, finished.cap)
+            self._history.baseline = self._baseline.mean
+            return
         names = ("mean", "std", "ci95", "returns", "lengths", "capped", "missing")
-        logs = {"step": step, **{name: getattr(result, name) for name in names}}
+        logs = {"step": finished.step, **{name: getattr(result, name) for name in names}}
+        if finished.only_action is not None:
+            action = self._trainee.env.spaces.action.to_env(np.asarray(finished.only_action))
+            logs["only_action"] = np.asarray(action).tolist()
         self._history.evaluations.append(logs)
-        self._view.weights, self._view.clip = weights, clip
+        self._view.weights, self._view.clip = finished.weights, finished.clip
         with self._split.timing("callbacks"):
             self._observers.evaluation(logs | {"infos": result.infos})
 
@@ -120,10 +130,17 @@ class Recorder:
     def finish(self) -> None:
         self._history.busy = self._split.shares
         self._history.bottleneck = bottleneck(self._history.busy)
+        self._history.verdict = self._verdict()[0] or None
         self._report("", last=True)
 
     def update_seconds(self) -> None:
         self._history.seconds = self._earlier_seconds + time.monotonic() - self._started
+
+    def _verdict(self) -> tuple[str, bool]:
+        if self._trainee.host or not self._history.steps:  # Only a user's loop can play its env.
+            return "", False
+        best = next(iter(self._trainee.state.ranking.candidates), None)
+        return judge(self._history, self._baseline, best)
 
     def _time_account(self) -> list[str]:
         has_run = self._history.steps > self._first_step
@@ -142,6 +159,8 @@ class Recorder:
                 "replay/size": self._trainee.replay.storage.steps,
                 "faults/restarts": self._history.restarts,
             }
+            if self._history.baseline is not None:
+                scalars["random_policy/return"] = self._history.baseline
             self._reported_step = step
         self._reported_at, self._reported_fraction = time.monotonic(), fraction
         self.update_seconds()

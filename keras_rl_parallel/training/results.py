@@ -48,6 +48,9 @@ class History:
         busy: The share of the last call's time for which each part was at work: `env`,
             `transport`, `sampling`, `update`, `evaluation` and `callbacks`.
         bottleneck: The busiest of those.
+        baseline: A random policy's mean return, from the warm-up's episodes and, if those are too
+            few, from one more evaluation. None until there is one.
+        verdict: One sentence on whether the best model beats that, and if not, the likely cause.
     """
 
     history: dict[str, list[Any]] = dataclasses.field(
@@ -66,6 +69,8 @@ class History:
     run_dir: Path | None = None
     busy: dict[str, float] = dataclasses.field(default_factory=dict, repr=False)
     bottleneck: str | None = None
+    baseline: float | None = None
+    verdict: str | None = None
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """Draw the training returns with their band, and the evaluations, as a Matplotlib figure.
@@ -89,6 +94,7 @@ class History:
             "Updates": f"{self.updates:,}",
             "Seconds": f"{self.seconds:,.1f}",
             "Best evaluation": best and f"{best['mean']:.6g} at step {best['step']:,}",
+            "Verdict": self.verdict,
             "Actors restarted": self.restarts or None,
             "Ended by": self.stop_reason,
             "Busiest part": self.bottleneck,

@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Callable
 
+from keras_rl_parallel.actors.exploration import at_random
 from keras_rl_parallel.actors.messages import Fault, Order, Report
 from keras_rl_parallel.actors.policy import Program
 from keras_rl_parallel.actors.pool import ActorPool
@@ -54,6 +55,8 @@ class Run:
         program: Program,
         recorder: Recorder,
         controls: Controls,
+        *,
+        plays_baseline: bool,
     ) -> None:
         self._trainee = trainee
         self._state = state = trainee.state
@@ -72,8 +75,11 @@ class Run:
         )
         recorder.situation = self._staffer.situation
         self._evaluations: Evaluations | None = None
-        self._sets_horizon = state.horizon is None or (state.horizon_is_open and options.resume)
-        state.horizon_is_open = self._sets_horizon and budget.episodes is not None
+        self._may_play_baseline = plays_baseline
+        # A budget of episodes that was cut short left only a guess, which resuming revises.
+        is_guess = state.horizon_is_open and options.resume
+        self._earlier_horizon = None if is_guess else state.horizon
+        state.horizon_is_open = self._earlier_horizon is None and budget.episodes is not None
         self._first_step = state.history.steps
         self._steps_before_budget = state.history.steps - budget.steps_spent
         # A loaded model may be better than anything that follows, so it is evaluated too.
@@ -89,6 +95,8 @@ class Run:
             if self._staffer.plan is None and self._staffer.has_measured:
                 self._settle_plan()
             self._staffer.revise()
+            if self._state.history.steps > self._state.baseline.random_steps:
+                self._complete_baseline()
             self._start_due_evaluation()
             self._updates.submit(self._staffer.order_size)
             with self._split.timing("transport"):
@@ -112,9 +120,8 @@ class Run:
 
     def close(self) -> None:
         self._updates.close()
-        is_unknown = self._state.horizon == math.inf or not self._budget.steps_spent
-        if self._sets_horizon and is_unknown:
-            self._state.horizon = None
+        if self._state.horizon == math.inf or not self._budget.steps_spent:
+            self._state.horizon = self._earlier_horizon
 
     @property
     def _weights(self) -> Snapshot:
@@ -149,8 +156,15 @@ class Run:
     def _follow_budget(self) -> None:
         if self._budget.fraction >= AUTO_WARMUP_SHARE:
             self._trainee.limiter.end_warmup_if_allowed()
-        if self._sets_horizon:
-            self._state.horizon = self._steps_before_budget + self._budget.projected_steps
+        # A longer budget stretches the schedules, so a short trial does not spend them.
+        horizon, earlier = (
+            self._steps_before_budget + self._budget.projected_steps,
+            self._earlier_horizon,
+        )
+        if earlier is None:
+            self._state.horizon = horizon
+        elif math.isfinite(horizon) and not self._state.horizon_is_fixed:
+            self._state.horizon = max(earlier, horizon)
 
     def _take_replies(self) -> None:
         if self._controls.stop_requested():
@@ -163,7 +177,7 @@ class Run:
             replies = self._inbox.take()
         for reply in replies:
             if isinstance(reply, BlockDone):
-                self._recorder.block(*self._updates.absorb(reply))
+                self._recorder.block(self._updates.absorb(reply))
             elif isinstance(reply, Fault):
                 self._absorb_fault(reply, wants_steps)
             else:
@@ -185,7 +199,7 @@ class Run:
 
     def _absorb(self, report: Report, wants_steps: bool) -> None:
         # The staffer watches the actor's processor time, so it needs steps that are fresh.
-        is_stale = self._orders.is_head_start(report)
+        is_stale, is_random = self._orders.is_head_start(report), self._orders.is_random(report)
         weights = self._orders.settle(report)
         self._split.add("env", report.collecting_seconds / (self._pool.running or 1))
         self._split.add("evaluation", report.evaluating_seconds / (self._pool.running or 1))
@@ -200,10 +214,10 @@ class Run:
                 self._budget.make_room_for(len(report.episodes))
                 self._trainee.host.take(report, self._updates)
             if report.chunk or report.episodes:
-                self._recorder.chunk(report, weights)
+                self._recorder.chunk(report, weights, is_random=is_random)
         if self._evaluations and report.evaluated:
             for finished in self._evaluations.absorb(report.evaluated):
-                self._recorder.evaluation(*finished)
+                self._recorder.evaluation(finished)
 
     def _absorb_fault(self, fault: Fault, wants_steps: bool) -> None:
         # A script plays a broken episode again.
@@ -215,7 +229,7 @@ class Run:
         if self._evaluations:
             self._evaluations.retry(fault.unfinished, is_free=fault.is_lost)
             for finished in self._evaluations.absorb(()):
-                self._recorder.evaluation(*finished)
+                self._recorder.evaluation(finished)
 
     def _settle_plan(self) -> None:
         plan, every, state = self._staffer.settle(), self._options.eval_every, self._state
@@ -227,6 +241,10 @@ class Run:
         evaluated_on = ((self._eval_env or self._trainee.env).source.name, cap)
         if state.ranking.candidates and state.evaluated_on not in (None, evaluated_on):
             state.ranking.is_outdated = True
+        is_first_on_other_env = self._eval_env and state.evaluated_on is None
+        if is_first_on_other_env or state.evaluated_on not in (None, evaluated_on):
+            state.baseline.forget()
+            state.history.baseline = None
         state.evaluated_on = evaluated_on
         # The best so far must compete on the new terms.
         unscored = state.ranking.candidates[0].snapshot if state.ranking.is_outdated else None
@@ -240,6 +258,15 @@ class Run:
         self._state.evaluation_cap = self._state.evaluation_cap or cap_for(self._budget)
         return self._state.evaluation_cap
 
+    def _complete_baseline(self) -> None:
+        """Evaluate a random policy, once, unless the warm-up has done as much."""
+        plan, state = self._staffer.plan, self._state
+        if self._evaluations and plan and self._may_play_baseline:
+            self._may_play_baseline = False
+            if not state.baseline.suffices(plan.eval_episodes, self._evaluation_cap()):
+                random = at_random(self._trainee.env.spaces.action)
+                self._evaluations.start(self._weights, state.history.steps, random)
+
     def _start_due_evaluation(self) -> None:
         history = self._state.history
         lengths = history.history["episode_length"]
@@ -251,6 +278,7 @@ class Run:
             self._settle_plan()
         if self._evaluations is None:
             return
+        self._complete_baseline()
         if not self._evaluations.has_seen(self._weights):
             self._evaluations.start(self._weights, self._state.history.steps)
         self._orders.finish_evaluations()

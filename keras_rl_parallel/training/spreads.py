@@ -24,7 +24,7 @@ class Spreads:
         self.has_shares = actions.mask_size in range(1, _MOST_ACTIONS_WITH_CURVES + 1)
         self._counts = np.zeros(actions.mask_size, np.int64)
         self._actions = collections.deque[Array](maxlen=_RECENT)
-        self._blocks = collections.deque[tuple[Array, Any]](maxlen=_RECENT)
+        self._blocks = collections.deque[tuple[Array, Array]](maxlen=_RECENT)
         self._info_keys: set[str] = set()
 
     def add_actions(self, actions: Array) -> None:
@@ -33,9 +33,8 @@ class Spreads:
         else:
             self._actions.append(actions)
 
-    def add_block(self, td_errors: Array, q: Any) -> None:
-        """`q` is a tensor, which is read only if a histogram is made."""
-        self._blocks.append((td_errors[-1].copy(), q))
+    def add_batch(self, td_errors: Array, q: Array) -> None:
+        self._blocks.append((td_errors, q))
 
     def take_shares(self) -> dict[str, float]:
         total, digits = int(self._counts.sum()), len(str(len(self._counts) - 1))
@@ -49,7 +48,7 @@ class Spreads:
         if self._blocks:
             errors, q = zip(*self._blocks, strict=True)
             found["learner/td_errors"] = np.concatenate(errors)
-            found["learner/q_values"] = np.concatenate([tensor.numpy() for tensor in q])
+            found["learner/q_values"] = np.concatenate(q)
         if self._actions and isinstance(spec := self._spec, BoxActions):
             taken = spec.centre + spec.radius * np.concatenate(self._actions)
             found |= {f"actions/element_{i}": x for i, x in enumerate(taken.T[:_MOST_ELEMENTS])}

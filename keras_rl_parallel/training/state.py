@@ -15,6 +15,7 @@ from keras_rl_parallel.replay.buffers import UniformReplay
 from keras_rl_parallel.replay.limiter import Limiter
 from keras_rl_parallel.storage.ranking import Candidate, Ranking
 from keras_rl_parallel.storage.run_folder import RunFolder
+from keras_rl_parallel.training.baseline import Baseline
 from keras_rl_parallel.training.results import History
 from keras_rl_parallel.training.script import ScriptHost
 
@@ -34,9 +35,11 @@ class SavedSoFar:
 class RunState:
     seed: int
     history: History = dataclasses.field(default_factory=History)
-    # The steps that "auto" schedules are spread over: the first call's budget.
+    # The steps that "auto" schedules are spread over: the furthest that a budget has reached.
     horizon: float | None = None
     horizon_is_open: bool = False  # It follows a budget of episodes that is not spent yet.
+    horizon_is_fixed: bool = False  # By a sweep, so that its trials compare.
+    baseline: Baseline = dataclasses.field(default_factory=Baseline)
     finished_budget: list[int | None] | None = None  # The last call's, if that came to its end.
     step_seconds: float | None = None
     saved: SavedSoFar = dataclasses.field(default_factory=SavedSoFar)
@@ -71,4 +74,5 @@ class Trainee:
     save: Callable[[Candidate, Path], None]
     loading_advice: Callable[[], str]  # What loading its files will need, if anything.
     read_snapshot: Callable[[Path], Snapshot]
+    notices: Callable[[], list[str]]  # What the user should know of how it trains.
     host: ScriptHost | None = None  # If actors run a loop of the user's own.

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,19 @@ from keras_rl_parallel.learner.loop import Learner
 from keras_rl_parallel.learner.thread import BlockDone, LearnerThread
 from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.replay.limiter import RequestLimiter
+from keras_rl_parallel.replay.scaling import Units
 from keras_rl_parallel.training.inbox import Inbox
 from keras_rl_parallel.training.state import Trainee
 from keras_rl_parallel.training.time_split import TimeSplit
+
+
+class BlockReport(NamedTuple):
+    """A block's results in the env's units. The arrays are of its last batch."""
+
+    updates: int
+    td_errors: Array
+    q: Array
+    metric_sums: dict[str, float]
 
 
 class Updates:
@@ -68,23 +78,28 @@ class Updates:
                 self._in_flight[ticket] = count
                 self._thread.submit(ticket, sample)
 
-    def absorb(self, block: BlockDone) -> tuple[Array, Any, dict[str, float]]:
-        """Take in a block's results. Return its TD errors, some Q-values and its metrics' sums."""
-        count = self._in_flight[block.ticket]
-        errors, sums, weights = (tensor.numpy() for tensor in block.output[:3])
+    def absorb(self, block: BlockDone) -> BlockReport:
+        count, units = self._in_flight[block.ticket], block.sample.units or Units()
+        errors, sums, weights, q, gaps = (tensor.numpy() for tensor in block.output[:5])
+        weights = block.output.rescaling.to_env_units(weights)
         if not (np.isfinite(sums).all() and np.isfinite(weights).all()):
             raise DivergenceError(
                 f"The loss or a weight stopped being finite near step {self._state.history.steps:,}"
-                ". The best models are kept. Try a lower `learning_rate`, a `max_grad_norm`, or "
-                "smaller observations and rewards (`reward_scale`)."
+                ". The best models are kept. Try a lower `learning_rate` or a `max_grad_norm`, and "
+                'leave `reward_scale` and `normalize_observations` at "auto".'
             )
         del self._in_flight[block.ticket]
         self._split.add("update", block.seconds)
         with self._split.timing("sampling"):
             self._replay.record_errors(block.sample, errors[:count])
+            self._replay.record_gaps(block.sample, gaps[:count], errors[:count])
+            self._replay.scaling.add_targets(units, q, errors[:count], block.sample.weights)
         self._count(count, weights)
-        metrics = dict(zip(self._learner.update.metrics, sums.tolist(), strict=True))
-        return errors[:count], block.output.q, metrics
+        metrics, update = {}, self._learner.update
+        for name, total in zip(update.metrics, sums.tolist(), strict=True):
+            power, sign = update.metric_units.get(name, (0, 0))
+            metrics[name] = total * units.scale**power + sign * units.shift * count
+        return BlockReport(count, units.scale * errors[count - 1], units.values(q), metrics)
 
     def await_idle(self) -> int:
         """Let the learner catch up. Return the updates that have run but are not absorbed."""

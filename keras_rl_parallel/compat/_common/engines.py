@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from keras_rl_parallel.actors.exploration import ActionNoise, EpsilonGreedy
-from keras_rl_parallel.agents.adoption import adopt, graph_of
+from keras_rl_parallel.agents.adoption import KnownNetwork, adopt, graph_of
 from keras_rl_parallel.agents.base import Agent
 from keras_rl_parallel.agents.d3qn import D3QN
 from keras_rl_parallel.agents.ddpg import DDPG
@@ -31,8 +31,13 @@ class Hosted(Agent[Any]):
 
     def __init__(self, rule: Rule, spaces: Spaces, **options: Any) -> None:
         self.rule = rule
-        models = dict(zip([self._network_role, "critic"], rule.models, strict=False))
+        models: Any = dict(
+            zip([self._network_role, "critic"], map(KnownNetwork, rule.models), strict=False)
+        )
         super().__init__(spaces, **models, **options)
+
+    def _keep_settings(self, stored: Mapping[str, Any]) -> None:
+        """The drop-in class's attributes are its settings."""
 
     def _trainee(self, budget: Budget) -> Trainee:
         assert self._experience is not None
@@ -40,12 +45,15 @@ class Hosted(Agent[Any]):
 
 
 class _QEngine(Hosted, D3QN):
-    def _new_update(self, network: BoundModel) -> Any:
-        return QUpdate(self.rule, network, self.seed)
+    def _new_update(self, networks: Mapping[str, BoundModel]) -> Any:
+        return QUpdate(self.rule, networks["model"], self.seed)
 
     def _exploration(self, step: int) -> Any:
         epsilon = self.epsilon()
         return _Unknown() if epsilon is None else EpsilonGreedy(epsilon)
+
+    def _training_exploration(self, step: int) -> Any:
+        return self._exploration(step)
 
 
 class _Unknown(ActionNoise):
@@ -58,9 +66,6 @@ class _Unknown(ActionNoise):
 class _ActorCriticEngine(Hosted, DDPG):
     _algorithm = "DDPGAgent"  # Not "DDPG": `krp.load` would scale its actions.
 
-    def _bounded(self, actor: BoundModel) -> BoundModel:
-        return actor
-
     def _new_live_model(self, network: BoundModel) -> LiveModel:
         return LiveModel(network, self._spaces.observation, normalizes=False)
 
@@ -71,12 +76,12 @@ class _ActorCriticEngine(Hosted, DDPG):
         def arrange(values: Any) -> Any:
             *flat, action = values
             flat.insert(place, action)
-            return keras.tree.pack_sequence_as(critic.input, flat)
+            return keras.tree.pack_sequence_as(critic.model.input, flat)
 
-        return BoundModel(critic, shapes, arrange)
+        return BoundModel(critic.model, shapes, arrange)
 
-    def _new_update(self, network: BoundModel) -> Any:
-        return ActorCriticUpdate(self.rule, network, self._critic, self.seed)
+    def _new_update(self, networks: Mapping[str, BoundModel]) -> Any:
+        return ActorCriticUpdate(self.rule, networks["actor"], networks["critic"], self.seed)
 
     def _training_exploration(self, step: int) -> Any:
         return _Unknown()
@@ -95,8 +100,12 @@ def new_engine(rule: Rule, spaces: Spaces, gamma: float) -> Hosted:
         "updates_per_step": 1,
         "prioritized": False,
         "max_grad_norm": None,
+        "reward_scale": 1.0,
+        "normalize_observations": False,
     }
-    return (_QEngine if len(rule.models) == 1 else _ActorCriticEngine)(rule, spaces, **options)
+    if len(rule.models) == 1:
+        return _QEngine(rule, spaces, **options, average_weights=False)
+    return _ActorCriticEngine(rule, spaces, **options)
 
 
 def bind_policy(

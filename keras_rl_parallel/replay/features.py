@@ -1,0 +1,113 @@
+"""The range, mean and deviation of each feature in a stream, unspoilt by a sensor's glitches."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_rl_parallel.common.arrays import Array
+
+_SAMPLE_VALUES, _SAMPLE_ROWS = 1 << 18, (256, 2048)
+_GROWTH_BETWEEN_SUMMARIES = 1.02
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+# No value is further than this from the mean, so a feature that seldom moves cannot explode.
+_MOST_DEVIATIONS = 10
+# An extreme is a glitch if it lies this many widths of the usual values beyond them.
+_GLITCH_WIDTHS = 10
+_LEAST_USUAL_VALUES = 20
+
+
+class Summary(NamedTuple):
+    """Each is [features]. A feature that has never moved has a deviation of 0."""
+
+    low: Array
+    high: Array
+    mean: Array
+    deviation: Array
+
+
+class FeatureStatistics:
+    """Keeps each feature's extremes, and an even sample of all rows.
+
+    With `clips`, a summary's range leaves out glitches and codes such as -9999 for "no reading",
+    and its moments are those of the values clipped to that range.
+    """
+
+    def __init__(self, features: int, *, clips: bool) -> None:
+        rows = int(np.clip(_SAMPLE_VALUES // features, *_SAMPLE_ROWS))
+        self._clips = clips
+        self._sample = np.zeros((rows, features))
+        self._extremes = np.full((2, features), [[np.inf], [-np.inf]])
+        self._summary = np.zeros((len(Summary._fields), features))
+        self._count = self._next_summary_at = 0
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the next summary may differ from the last."""
+        return self._count > self._next_summary_at
+
+    def add(self, rows: Array) -> None:
+        """rows: [count, features]."""
+        low, high = rows.min(axis=0), rows.max(axis=0)
+        if (low < self._extremes[0]).any() or (high > self._extremes[1]).any():
+            self._extremes = np.array(
+                [np.minimum(low, self._extremes[0]), np.maximum(high, self._extremes[1])]
+            )
+            self._next_summary_at = 0
+        # Reservoir sampling, with an evenly spread sequence in place of random draws.
+        numbers, size = np.arange(self._count, self._count + len(rows)), len(self._sample)
+        places = np.where(numbers < size, numbers, numbers * _GOLDEN_RATIO % 1 * numbers)
+        kept = places < size
+        self._sample[places[kept].astype(int)] = rows[kept]
+        self._count += len(rows)
+
+    def summary(self) -> Summary:
+        if self.is_stale:
+            self._next_summary_at = int(self._count * _GROWTH_BETWEEN_SUMMARIES)
+            sample = self._sample[: self._count]
+            low, high = _without_glitches(sample, self._extremes) if self._clips else self._extremes
+            above_low = np.clip(sample, low, high) - low
+            mean = low + above_low.mean(axis=0)
+            least = np.maximum(high - mean, mean - low) / _MOST_DEVIATIONS
+            self._summary = np.array([low, high, mean, np.maximum(above_low.std(axis=0), least)])
+        return Summary(*self._summary)
+
+    def adopt(self, summary: Summary, count: int) -> None:
+        """Go on from a summary, as if it came from `count` rows."""
+        self._summary, self._extremes = np.array(summary), np.array(summary[:2])
+        self._count = self._next_summary_at = max(count, len(self._sample))
+        # Rows at both ends and at the mean, in the shares that give its mean and deviation.
+        low, high, mean, deviation = summary
+        distances = np.array([mean - low, high - mean])
+        products = distances * (high - low)
+        shares = np.divide(deviation**2, products, np.zeros_like(products), where=products > 0)
+        shares /= np.maximum(1, shares.sum(axis=0))
+        places = (np.arange(len(self._sample))[:, None] + 0.5) / len(self._sample)
+        self._sample = np.select([places < shares[0], 1 - places < shares[1]], [low, high], mean)
+
+    def get_state(self) -> Array:
+        counts = np.broadcast_to([[self._count], [self._next_summary_at]], self._extremes.shape)
+        return np.vstack([counts, self._extremes, self._summary, self._sample])
+
+    def set_state(self, state: Array) -> None:
+        counts, self._extremes, self._summary, self._sample = np.split(state.copy(), [2, 4, 8])
+        self._count, self._next_summary_at = map(int, counts[:, 0])
+
+
+def _without_glitches(sample: Array, extremes: Array) -> tuple[Array, Array]:
+    """The extremes, each brought near to the usual values if it is far from them.
+
+    The usual values are the middle 98% of those that are not an extreme themselves.
+    """
+    low, high = extremes
+    ordered, columns = np.sort(sample, axis=0), np.arange(sample.shape[1])
+    first, end = (sample <= low).sum(axis=0), (sample < high).sum(axis=0)
+    count = np.maximum(end - first, 0)
+    places = np.clip([first + count // 100, end - 1 - count // 100], 0, len(sample) - 1)
+    lower, upper = ordered[places, columns]
+    width = np.where(count >= _LEAST_USUAL_VALUES, upper - lower, 0)
+    reach = np.where(width > 0, _GLITCH_WIDTHS * width, np.inf)
+    return (
+        np.where(lower - low > reach, lower - width, low),
+        np.where(high - upper > reach, upper + width, high),
+    )

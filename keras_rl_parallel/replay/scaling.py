@@ -1,0 +1,140 @@
+"""Takes batches from the env's units to those that the learner works in."""
+
+import dataclasses
+from typing import Protocol
+
+import numpy as np
+
+from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.replay.chunk import Chunk
+from keras_rl_parallel.replay.features import FeatureStatistics
+from keras_rl_parallel.replay.moments import Moments
+from keras_rl_parallel.replay.standardization import ObservationStatistics
+from keras_rl_parallel.replay.storage import Transitions
+from keras_rl_parallel.replay.value_scale import ValueScale
+
+_LEAST_CHANGE = 0.1  # In deviations. Each change costs a rewrite of the first layers.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Units:
+    """The units of the learner's networks. The defaults are the env's own.
+
+    A network's output stands for `shift + scale * output`. The first layers of a user's networks
+    take `(input - inputs[0]) * inputs[1]`.
+    """
+
+    shift: float = 0.0
+    scale: float = 1.0
+    scales_values: bool = False
+    inputs: Array | None = None  # [2, features]
+
+    def values(self, outputs: Array) -> Array:
+        return self.shift + self.scale * outputs.astype(np.float64)
+
+
+class LayerInputs(Protocol):
+    """What the first layers of a user's networks get."""
+
+    @property
+    def is_centred(self) -> list[Array]:
+        """For each layer, whether each feature may be shifted as well as scaled."""
+
+    def __call__(self, observations: Array) -> list[Array]:
+        """For each layer, [rows, features]."""
+
+
+class Scaling:
+    """A run's statistics of observations and rewards. With none, it changes nothing."""
+
+    def __init__(
+        self,
+        observations: Moments | ObservationStatistics | None = None,
+        layer_inputs: LayerInputs | None = None,
+        values: ValueScale | None = None,
+    ) -> None:
+        self.observations = observations
+        self._layer_inputs = layer_inputs
+        centred = layer_inputs.is_centred if layer_inputs else []
+        self._layers = [FeatureStatistics(len(each), clips=False) for each in centred]
+        self.values = values
+        self._units = Units()
+
+    def add(self, chunk: Chunk) -> None:
+        if self.observations:
+            self.observations.add(chunk.observations)
+        if self._layer_inputs and self._layers:
+            # Nothing clips these, so every observation that a batch can hold must count.
+            seen = np.concatenate([chunk.observations, chunk.final_observations])
+            for statistics, rows in zip(self._layers, self._layer_inputs(seen), strict=True):
+                statistics.add(rows)
+        if self.values:
+            self.values.add_rewards(chunk.rewards)
+
+    def apply(self, steps: Transitions) -> tuple[Transitions, Array | None, Units]:
+        """The steps for the learner, the observations' statistics, and the units of both."""
+        statistics = self.observations.statistics() if self.observations else None
+        if isinstance(self.observations, ObservationStatistics):
+            first, following = (
+                self.observations.standardize(leaves if isinstance(leaves, list) else [leaves])
+                for leaves in (steps.observation, steps.next_observation)
+            )
+            steps = steps._replace(observation=first, next_observation=following)
+        self._revise_inputs()
+        if self.values and self.values.revise():
+            self._use_values(self.values)
+        if (units := self._units).scales_values:
+            # The target is reward + discount * value, and that value lacks the shift.
+            reward = steps.reward - (1 - steps.discount.astype(np.float64)) * units.shift
+            steps = steps._replace(reward=(reward / units.scale).astype(np.float32))
+        return steps, statistics, units
+
+    def add_targets(self, units: Units, q: Array, td_errors: Array, weights: Array) -> None:
+        """Take in a block's results. `q` is of its last batch."""
+        if self.values and units.scales_values:
+            errors = units.scale * td_errors[-1].astype(np.float64)
+            self.values.add_targets(units.values(q), errors, weights[-1], len(td_errors))
+
+    def get_state(self) -> dict[str, Array]:
+        arrays = {f"layer_inputs_{n}": each.get_state() for n, each in enumerate(self._layers)}
+        if self._units.inputs is not None:
+            arrays["input_units"] = self._units.inputs
+        if self.observations:
+            arrays["moments"] = self.observations.get_state()
+        if self.values:
+            arrays["value_scale"] = np.array(dataclasses.astuple(self.values), np.float64)
+        return arrays
+
+    def set_state(self, arrays: dict[str, Array]) -> None:
+        """A part that the stored run lacked starts afresh."""
+        self._units = Units(inputs=arrays.get("input_units") if self._layers else None)
+        for number, statistics in enumerate(self._layers):
+            stored = arrays.get(f"layer_inputs_{number}", np.zeros(0))
+            if stored.shape == statistics.get_state().shape:
+                statistics.set_state(stored)
+            else:
+                self._units = Units()
+        if self.observations:
+            self.observations.set_state(arrays["moments"])
+        if self.values and "value_scale" in arrays:
+            self.values = ValueScale(*arrays["value_scale"].tolist())
+            self._use_values(self.values)
+
+    def _use_values(self, values: ValueScale) -> None:
+        if values.scale:
+            self._units = Units(values.shift, values.scale, True, self._units.inputs)
+
+    def _revise_inputs(self) -> None:
+        if not (self._layer_inputs and any(each.is_stale for each in self._layers)):
+            return
+        _, _, mean, deviation = np.hstack([each.summary() for each in self._layers])
+        centre = mean * np.concatenate(self._layer_inputs.is_centred)
+        size = np.hypot(deviation, mean - centre)
+        gain = np.divide(1, size, np.zeros_like(size), where=size > 1e-30)
+        if (old := self._units.inputs) is not None:
+            change = np.maximum(np.abs(centre - old[0]) * gain, np.abs(size * old[1] - (gain > 0)))
+            if change.max() < _LEAST_CHANGE:
+                return
+        # As the learner's variables will hold them.
+        inputs = np.array([centre, gain], np.float32).astype(np.float64)
+        self._units = dataclasses.replace(self._units, inputs=inputs)

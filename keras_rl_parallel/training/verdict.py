@@ -1,0 +1,144 @@
+"""Whether a run's best model beats a random policy, and if not, the likely cause."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_rl_parallel.common.text import counted, number
+from keras_rl_parallel.storage.ranking import Candidate
+from keras_rl_parallel.training.baseline import Baseline
+from keras_rl_parallel.training.results import History, student_t
+
+_RECENT_SHARE, _MOST_RECENT_EPISODES = 0.25, 200
+_FEW_EPISODES = 30
+_ROUNDING = 1e-9
+
+
+class Verdict(NamedTuple):
+    sentence: str
+    is_bad: bool = False
+
+
+class _Episodes(NamedTuple):
+    subject: str
+    returns: Sequence[float]
+    lengths: Sequence[int]
+    chosen_from: int = 1  # The best of many scores is partly luck.
+    only_action: Any = None
+
+
+def judge(history: History, baseline: Baseline, best: Candidate | None) -> Verdict:
+    recent = _recent_training(history, baseline)
+    scored = _best_evaluation(history, best) or recent
+    if not history.updates and not history.evaluations:
+        return Verdict("Nothing has been learned, as the run is still in its warm-up.", True)
+    if baseline.mean is None:
+        return Verdict(
+            "The model cannot be compared with a random policy, as no random episode has ended; "
+            "an evaluation (`eval_every`) plays some."
+        )
+    if not scored.returns:
+        return Verdict(
+            f"The model cannot be compared with a random policy ({number(baseline.mean)}), as no "
+            "episode has ended since the warm-up."
+        )
+    mean = statistics.fmean(scored.returns)
+    scores = f"{number(mean, baseline.mean)} against {number(baseline.mean, mean)}"
+    is_ahead = mean - baseline.mean > _ROUNDING * abs(mean)
+    is_clear = _exceeds(scored.returns, baseline.returns, scored.chosen_from)
+    if is_ahead and (is_clear or _exceeds(recent.returns, baseline.returns)):
+        return Verdict(f"{scored.subject} beats a random policy: {scores}.")
+    is_paid_alike = mean > 0 and _are_equal([*scored.returns, *baseline.returns])
+    if is_paid_alike and _exceeds(baseline.lengths, scored.lengths, scored.chosen_from):
+        ours, theirs = (number(statistics.fmean(x)) for x in (scored.lengths, baseline.lengths))
+        return Verdict(
+            f"{scored.subject} beats a random policy on time: it earns the same {number(mean)} "
+            f"in {ours} steps against {theirs}."
+        )
+    standing = "does not clearly beat" if is_ahead else "does not beat"
+    cause = _likely_cause(history, scored, recent, baseline)
+    return Verdict(f"{scored.subject} {standing} a random policy ({scores}): {cause}.", True)
+
+
+def _best_evaluation(history: History, best: Candidate | None) -> _Episodes | None:
+    """None if the best model was not chosen by evaluation."""
+    evaluations, subject = history.evaluations, "The best model"
+    if best is None:
+        logs = max(evaluations, key=lambda logs: logs["mean"], default=None)
+    elif best.monitor != "evaluation" or best.score is None:
+        return None
+    else:
+        own = [logs for logs in evaluations if logs["step"] == best.step]
+        logs = min(own, key=lambda logs: abs(logs["mean"] - best.score), default=None)
+        if logs is None:  # It is newer than the checkpoint that a killed run went on from.
+            return _Episodes(subject, [best.score], [])
+    if logs is None:
+        return None
+    only_action = logs.get("only_action")
+    return _Episodes(subject, logs["returns"], logs["lengths"], len(evaluations), only_action)
+
+
+def _recent_training(history: History, baseline: Baseline) -> _Episodes:
+    columns = history.history
+    learned = sum(step > baseline.random_steps for step in columns["step"])
+    first = len(columns["step"]) - min(math.ceil(_RECENT_SHARE * learned), _MOST_RECENT_EPISODES)
+    returns, lengths = (columns[name][first:] for name in ("episode_return", "episode_length"))
+    return _Episodes("The policy in training", returns, lengths)
+
+
+def _likely_cause(
+    history: History, scored: _Episodes, recent: _Episodes, baseline: Baseline
+) -> str:
+    returns = history.history["episode_return"]
+    everything = [*returns, *scored.returns, *baseline.returns]
+    if not history.updates:
+        return "the run is still in its warm-up, so train for longer"
+    if not any(everything):
+        return (
+            "no episode has earned a reward, so reward progress towards the goal, or start nearer"
+        )
+    if len(everything) > 2 and _are_equal(everything):
+        return (
+            "every episode has had the same return, so check that the reward depends on the action "
+            "and that the goal can be reached in time"
+        )
+    is_short = len(returns) < _FEW_EPISODES
+    too_few = f"training has finished only {counted(len(returns), 'episode')}"
+    if scored.only_action is not None:
+        advice = f"and {too_few}, so train for longer"
+        if not is_short:
+            advice = "so check that the observation shows what the right action depends on"
+        return f"it always takes the same action, {scored.only_action}, {advice}"
+    if is_short:
+        return f"{too_few}, so train for longer, or shorten them with `max_episode_steps`"
+    earlier = returns[-2 * len(recent.returns) : -len(recent.returns)] if recent.returns else []
+    if _exceeds(recent.returns, earlier):
+        return "its returns are still rising, so train for longer"
+    return (
+        "its returns have not risen, so train for longer, and check that the observation shows "
+        "what the reward depends on"
+    )
+
+
+def _exceeds(first: Sequence[float], second: Sequence[float], chosen_from: int = 1) -> bool:
+    """Whether the first mean is above the second by more than chance: Welch's test at 97.5%.
+
+    The first also loses what the best of `chosen_from` equal scores would gain by luck.
+    """
+    if min(len(first), len(second)) < 2:
+        return False
+    variances = [float(np.var(each, ddof=1)) / len(each) for each in (first, second)]
+    gain = statistics.fmean(first) - statistics.fmean(second)
+    if not (total := sum(variances)):
+        return gain > 0
+    shares = zip(variances, (first, second), strict=True)
+    freedom = 1 / sum((variance / total) ** 2 / (len(each) - 1) for variance, each in shares)
+    luck = statistics.NormalDist().inv_cdf(chosen_from / (chosen_from + 1)) * variances[0] ** 0.5
+    return gain > student_t(max(1, int(freedom))) * math.sqrt(total) + luck
+
+
+def _are_equal(returns: Sequence[float]) -> bool:
+    return max(returns) - min(returns) <= _ROUNDING * abs(returns[0])
