@@ -1,6 +1,5 @@
 import os
 import signal
-import time
 
 import psutil
 import pytest
@@ -8,23 +7,6 @@ import pytest
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # These networks take far longer to compile than to train.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-
-
-def pytest_addoption(parser):
-    parser.addoption("--start-until", type=float, help="skip what would start after this Unix time")
-    parser.addoption("--rotate", type=int, default=0, help="move this many tests to the end")
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config, items):
-    first = config.getoption("rotate") % max(1, len(items))
-    items[:] = items[first:] + items[:first]
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item):
-    if time.time() > (item.config.getoption("start_until") or float("inf")):
-        pytest.skip("out of time")
 
 
 def pytest_configure():
