@@ -1,11 +1,16 @@
-"""One row of speed.py: until an evaluation reaches the task's score, when its model is on disk."""
+"""One row of time to solve: until an evaluation reaches the score, when its model is on disk."""
 
+import importlib
+import sys
 import time
 
 import rows
 from tasks import EPISODES, TASKS
 
-import keras_rl_parallel as krp
+given = rows.inputs()
+sys.path[:0] = given.get("checkout", [])  # Of another version, to compare with.
+krp = importlib.import_module("keras_rl_parallel")
+assert all(krp.__file__.startswith(folder) for folder in given.get("checkout", []))
 
 
 class Solved(krp.callbacks.Callback):
@@ -18,7 +23,6 @@ class Solved(krp.callbacks.Callback):
             self.agent.stop_training = True
 
 
-given = rows.inputs()
 task = TASKS[given["env"]]
 agent = getattr(krp, task.ours)(given["env"], seed=given["seed"], **given["settings"])
 schedule = {"eval_every": task.eval_every, "eval_episodes": EPISODES}

@@ -19,13 +19,21 @@ def agent_for(work: workloads.Workload, seed: int, all_of_d3qn: bool = False) ->
         "warmup_steps": work.warmup_steps,
         "learning_rate": workloads.LEARNING_RATE,
         "n_step": 3 if all_of_d3qn else 1,
+        # The peers do none of this, and the work is to be the same.
+        "gamma_start": None,
+        "normalize_observations": False,
+        "weight_decay": 0,
+        "max_action_repeat": 1,
     }
     if work.algorithm != "DQN":
-        return getattr(krp, work.algorithm)(env, seed=seed, **settings)
+        plain = {"reward_scale": 1, "tau": 0.005, "epsilon_start": 0, "epsilon_end": 0}
+        return getattr(krp, work.algorithm)(env, seed=seed, **plain, **settings)
     return krp.D3QN(
         env,
         seed=seed,
         reward_scale=workloads.REWARD_SCALE,
+        loss="huber",
+        average_weights=False,
         target_update_interval=workloads.TARGET_INTERVAL_UPDATES,
         epsilon_end=workloads.EPSILON_END,
         **dict.fromkeys(("double", "dueling", "prioritized"), all_of_d3qn),

@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import toy_envs
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import keras_rl_parallel as krp
 from keras_rl_parallel.envs.actions import DiscreteActions
@@ -36,6 +37,12 @@ def replicas(count):
     """On GPUs wherever there are any, as conftest then splits them into at least four."""
     devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
     return tf.distribute.MirroredStrategy([device.name for device in devices[:count]])
+
+
+def curves(folder):
+    events = EventAccumulator(str(folder))
+    events.Reload()
+    return {tag: events.Scalars(tag) for tag in events.Tags()["scalars"]}
 
 
 def weights_of(agent):

@@ -9,17 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import toy_envs
-from helpers import QUIET, Spy, small_agent, user_environment
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from helpers import QUIET, Spy, curves, small_agent, user_environment
 
 import keras_rl_parallel as krp
 from keras_rl_parallel.callbacks import StopOn, TensorBoard
-
-
-def curves(folder):
-    events = EventAccumulator(str(folder))
-    events.Reload()
-    return {tag: events.Scalars(tag) for tag in events.Tags()["scalars"]}
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +30,7 @@ def test_tensorboards_own_reader_finds_every_curve(finished):
     assert set(found) == {
         *("episode/return", "episode/length", "learner/loss", "learner/q"),
         *("evaluation/return", "evaluation/return_std", "evaluation/length"),
+        *("random_policy/return", "learner/gamma"),
         *("policy/epsilon", "policy/lag", "replay/size", "faults/restarts"),
         *(f"busy/{part}" for part in history.busy),
         *("actions/share_0", "actions/share_1"),
@@ -79,7 +73,7 @@ def test_run_folder_layout(finished):
     expected.add("checkpoints")
     assert {path.name for path in folder.iterdir()} == expected
     config = json.loads((folder / "config.json").read_text())
-    assert (config["format_version"], config["settings"]["hidden"]) == (1, [16])
+    assert (config["format_version"], config["settings"]["hidden"]) == (2, [16])
 
 
 def test_another_runs_folder_is_refused_untouched(finished):

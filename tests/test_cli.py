@@ -50,7 +50,7 @@ def test_train_then_evaluate(capsys):
     )
 
     assert main(["evaluate", "007/best.h5", "--env", "my env.py:Mine", "--episodes", "3"]) == 0
-    assert "Mean return 5.00 +/- 0.00 (95%), std 0.00, over 3 episodes" in capsys.readouterr().out
+    assert "Mean return 5 +/- 0 (95%), std 0, over 3 episodes" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

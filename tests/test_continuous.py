@@ -111,7 +111,7 @@ def test_users_actor_and_critic_are_trained_in_place_and_come_back_from_a_file()
     agent.save("model.h5")
     loaded = krp.load("model.h5")
     np.testing.assert_allclose(loaded.predict(CUES), agent.predict(CUES), rtol=1e-5)
-    np.testing.assert_equal(loaded._critic.model.get_weights(), critic.get_weights())
+    np.testing.assert_equal(loaded._value_network.model.get_weights(), critic.get_weights())
 
 
 def test_restore_best_brings_back_the_critics_too(runs):
@@ -122,14 +122,16 @@ def test_restore_best_brings_back_the_critics_too(runs):
     np.testing.assert_equal(agent.restore_best()._learner.weights(), best)
 
 
-@pytest.mark.parametrize(("is_correlated", "correlation"), [(False, 0), (True, 0.85)])
-def test_each_env_has_its_own_noise_which_restarts_with_its_episode(is_correlated, correlation):
+@pytest.mark.parametrize(
+    ("kind", "correlation"), [("gaussian", 0), ("correlated", 0.9), ("ou", 0.85)]
+)
+def test_each_env_has_its_own_noise_which_restarts_with_its_episode(kind, correlation):
     env = toy_envs.Sampled(spaces.Box(0, 0, (1,)), spaces.Box(-1, 1, (1,)))
     env.length = 50
     inspected = EnvSource.of(env).inspect()
     worker = Worker(Setup(inspected.source.portable(), inspected.spaces, reproducible=True), "here")
     list(worker.handle(Staffing((0, 1))))
-    still, noise = Policy(NumpyProgram((), 0, 0), np.zeros(0)), ActionNoise(0.1, is_correlated)
+    still, noise = Policy(NumpyProgram((), 0, 0), np.zeros(0)), ActionNoise(0.1, kind)
     chunks = [next(worker.handle(Order(0, 20, still, noise))).chunk for _ in range(500)]
     actions = np.hstack([chunk.actions.reshape(2, 10) for chunk in chunks]).reshape(2, 100, 50)
 
@@ -147,7 +149,7 @@ def test_noise_decays_to_a_tenth():
     assert [agent._exploration(step).std for step in (0, 50, 999)] == pytest.approx(
         [0.5, 0.275, 0.05]
     )
-    assert agent._exploration(0).is_correlated
+    assert agent._exploration(0).kind == "ou"
 
 
 @pytest.mark.parametrize("n_step", [1, 3])
@@ -156,8 +158,7 @@ def test_time_limit_bootstraps(n_step):
     env.action_space = spaces.Box(0, 1, (1,))
     agent = krp.DDPG(env, seed=0, n_step=n_step, **SMALL | {"gamma": 0.5})
     agent.fit(1000, actors=0, max_episode_steps=5, **QUIET)
-    value = agent._critic.model([np.ones((1, 2)), 2 * agent.predict([[1, 1]]) - 1])
-    assert float(value[0, 0]) == pytest.approx(2, abs=0.1)
+    assert agent.q_values([1, 1]) == pytest.approx(2, abs=0.1)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from helpers import QUIET, replicas, small_agent, spaces_of, weights_of
 from tensorflow.python.distribute import mirrored_strategy
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.agents import d3qn
 from keras_rl_parallel.agents.adoption import bind
 from keras_rl_parallel.agents.d3qn import D3QNUpdate, dueling_head, huber_loss, td_target
 from keras_rl_parallel.learner import descent
@@ -47,7 +48,8 @@ def test_dueling_head_centres_advantages_within_each_sample():
 def table_learner(online, target, count=1, batch_size=2, **settings):
     """With one-hot observations, this network's kernel is a table of Q-values."""
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, use_bias=False)])
-    plain = {"optimizer": "sgd", "learning_rate": 1.0, "max_grad_norm": None}
+    plain = {"optimizer": "sgd", "learning_rate": 1.0, "max_grad_norm": None, "loss": "huber"}
+    plain |= {"average_weights": False, "weight_decay": 0}
     strategy = resolve_strategy(replicas(count))
     with strategy.scope():
         update = D3QNUpdate(
@@ -76,7 +78,7 @@ def run(
     with contextlib.closing(learner.new_feed()) as feed:
         feed.put(Sample(steps, block(weights or [1] * len(state)), block(state), 0))
         output = learner.run_block(feed)
-    online, target = output.weights.numpy().reshape(2, 2, 2)
+    online, target = output.weights.numpy().reshape(-1, 2, 2)[:2]
     return output, online, target
 
 
@@ -90,6 +92,28 @@ def test_one_update_worked_by_hand(count):
     # Each value moves by its clipped error, times its weight, over the batch size.
     np.testing.assert_allclose(online, [[1 + 1 / 2, 2], [5, 3 - 0.5 * 0.5 / 2]])
     np.testing.assert_allclose(target, [[0, 0], [4, 8]])
+
+
+@pytest.mark.parametrize("most_joined", [0, 100])
+def test_squared_loss_and_weight_decay_worked_by_hand(most_joined, monkeypatch):
+    monkeypatch.setattr(descent, "_MOST_WEIGHTS_TO_JOIN", most_joined)
+    settings = {"loss": "squared", "learning_rate": 0.5, "weight_decay": 0.2}
+    learner = table_learner([[10, 20], [50, 30]], np.zeros((2, 2)), **settings)
+    output, online, _ = run(learner, [0, 1], [0, 0], [18, 50], [0, 0], [0, 0])
+    # Every weight loses a tenth. The first also gains the rate times its error over the batch size.
+    np.testing.assert_allclose(online, [[9 + 0.5 * 8 / 2, 18], [45, 27]])
+    np.testing.assert_allclose(output.gaps[0], [20 - 10, 0])
+
+
+@pytest.mark.parametrize(("most_weights", "lag"), [(100, 199), (0, 192)])
+def test_the_policy_is_the_average_of_recent_weights(most_weights, lag, monkeypatch):
+    monkeypatch.setattr(d3qn, "_MOST_WEIGHTS_TO_AVERAGE_ALWAYS", most_weights)
+    learner = table_learner(np.zeros((2, 2)), np.zeros((2, 2)), average_weights=True)
+    learner.start_at(8000)
+    for _ in range(8):  # Q rises by 1 at each update.
+        run(learner, [0, 0], [0, 0], [1e6, 1e6], [0, 0], [0, 0], repeats=256)
+    average, _, online = learner.weights()[::4]
+    assert (online, online - average) == pytest.approx((2048, lag), abs=0.1)
 
 
 def test_the_path_that_one_gpu_takes_gives_the_same_update(monkeypatch):

@@ -12,7 +12,7 @@ ENVS = """
 
     class Waiting(toy_envs.Toy):
         def observe(self):
-            return [1000 * random.random(), 0]
+            return [1.8e9 + 1000 * random.random(), 0]
 
         def reward(self, action):
             time.sleep(0.05)
@@ -39,7 +39,7 @@ def test_env_is_checked_and_timed_and_an_unusable_gpu_explained(capsys, nvidia_s
     assert main(["doctor", "envs.py:Waiting", "--hidden=8"]) == 0
     shown = capsys.readouterr().out
     for expected in (
-        *("same seed gave two", "Every reward was 0", "normalize_observations=True"),
+        *("same seed gave two", "Every reward was 0", "dtype=np.float64"),
         *("Tesla T4, driver 550.54", "CUDA_VISIBLE_DEVICES='-1' hides", "--devices cpu: "),
         "The env sets that pace",
     ):

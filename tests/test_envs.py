@@ -198,5 +198,5 @@ def test_env_that_a_factory_only_hands_on_is_not_closed():
 
 @pytest.mark.parametrize(("high", "is_image"), [(1, False), (255, True)])
 def test_only_full_range_bytes_are_scaled_as_an_image(high, is_image):
-    model = krp.D3QN(with_spaces(spaces.Box(0, high, (3, 3), np.uint8))).model
+    model = krp.D3QN(with_spaces(spaces.Box(0, high, (6, 6, 3), np.uint8))).model
     assert any(type(layer).__name__ == "Rescaling" for layer in model.layers) == is_image

@@ -116,7 +116,7 @@ def test_a_saved_model_replaces_only_another_and_errors_leave_nothing(monkeypatc
 @pytest.mark.parametrize("name", NAMES[:2])
 def test_an_op_that_a_format_lacks_is_named(name):
     odd = keras.layers.Lambda(lambda x: tf.math.bessel_i0e(x))
-    agent = small_agent(model=keras.Sequential([keras.layers.Dense(2), odd]))
+    agent = small_agent(model=keras.Sequential([keras.layers.Dense(2), odd, keras.layers.Dense(2)]))
     with pytest.raises(krp.RunError, match=r"(?s)BesselI0e.*SavedModel"):
         agent.export(name)
     assert names_in() == []

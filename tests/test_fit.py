@@ -250,7 +250,7 @@ def test_callbacks_may_set_the_first_weights_and_evaluate():
             if episode == 0:
                 self.during = self.agent.evaluate(1, verbose=0)
 
-    agent, callback = small_agent(), Meddling()
+    agent, callback = small_agent(normalize_observations=False), Meddling()
     agent.fit(22, callbacks=[callback], **QUIET)
     assert np.abs(weights_of(agent)).max() < 0.02 and callback.during.lengths == [5]
 

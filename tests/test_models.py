@@ -133,7 +133,7 @@ def test_unusable_files_are_run_errors(shifted, format):
 def test_newer_format_is_refused(shifted):
     shifted.save("model.h5")
     with h5py.File("model.h5", "a") as file:
-        file.attrs["keras_rl_parallel.json"] = '{"format_version": 2}'
+        file.attrs["keras_rl_parallel.json"] = '{"format_version": 3}'
     with pytest.raises(krp.RunError, match="newer"):
         krp.load("model.h5")
 
@@ -194,7 +194,8 @@ def faded(request, tmp_path_factory):
 
 def test_top_k_are_kept_with_the_weights_that_earned_their_scores(faded):
     agent, index, best = faded
-    assert [(entry["score"], entry["step"]) for entry in index] == [(-5, 100), (-10, 200)]
+    # The env's first episode was the random policy's.
+    assert [(entry["score"], entry["step"]) for entry in index] == [(-10, 100), (-15, 200)]
     files = [best.parent / "best" / entry["file"] for entry in index]
     assert set((best.parent / "best").iterdir()) == {*files, best.parent / "best/index.json"}
     assert best.read_bytes() == files[0].read_bytes()

@@ -135,6 +135,7 @@ def test_subclassed_model_of_the_wrong_shape_is_named():
 def one_update(model, repeats=1, **settings):
     """On observations of all 3, with no reward and the discount 1. Returns errors and weights."""
     plain = {"optimizer": "sgd", "learning_rate": 1e-30, "batch_size": 16}
+    plain |= {"normalize_observations": False, "average_weights": False}
     learner, _ = krp.D3QN(toy_envs.Match, model=model, seed=0, **plain | settings)._prepare()
     zeros, threes = np.zeros((repeats, 16), np.float32), np.full((repeats, 16, 2), 3, np.float32)
     steps = Transitions(threes, zeros.astype(np.int32), zeros, zeros + 1, threes)
@@ -259,7 +260,7 @@ def test_model_that_cannot_run_in_mixed_precision_trains_in_float32():
         def call(self, x):
             return self.head(tf.concat([self.wide(x), x], 1))
 
-    agent = small_agent(model=Skip(), mixed_precision=True)
+    agent = small_agent(model=Skip(), mixed_precision=True, normalize_observations=False)
     assert "trains in float32" in agent._prepare()[0].engine.notices[0]
     assert agent._learner.engine.dtype_policy is None
 

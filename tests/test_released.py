@@ -1,6 +1,7 @@
 """What a release has offered, and what it has written, works in every later one."""
 
 import configparser
+import dataclasses
 import functools
 import json
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import public_api
 import pytest
+import released_scripts
 import toy_envs
 
 import keras_rl_parallel as krp
@@ -67,6 +69,31 @@ def test_a_model_acts_as_it_did_and_trains_on(name):
     assert agent.fit(40, actors=0, run_dir=None, eval_every=None, verbose=0).steps == 140
 
 
+@pytest.mark.parametrize("name", released_scripts.AGENTS)
+def test_an_unchanged_script_resumes_a_run_just_as_the_release_would(name):
+    agent = released_scripts.AGENTS[name]()
+    agent.predict(released_scripts.STATES)  # It builds the network with today's defaults.
+    for steps in (240, 260):  # The second time, the folder is of today's format.
+        released_scripts.train(agent, name, steps)
+        outputs, agent = agent.model(released_scripts.STATES), released_scripts.AGENTS[name]()
+    expected = json.loads(Path("scripts/expected.json").read_text())[name]
+    np.testing.assert_allclose(outputs, expected, atol=1e-3)
+
+
+def test_a_refused_resume_leaves_the_agent_its_own_settings():
+    agent = krp.D3QN(toy_envs.Match, hidden=(9,))
+    with pytest.raises(krp.RunError, match="other network"):
+        agent.fit(400, run_dir="run", resume=True)
+    assert agent.config == krp.D3QN(toy_envs.Match, hidden=(9,)).config
+
+
+def test_a_sweeps_trial_that_had_not_begun_gets_the_settings_of_its_rivals():
+    shutil.rmtree("sweep/trials/001-small-Match")
+    resume_sweep().refine(100, top=2)
+    first, second = (krp.load(run).config for run in sorted(Path("sweep/trials").glob("*/seed-0")))
+    assert first.reward_scale == 1 and dataclasses.replace(first, gamma=second.gamma) == second
+
+
 def test_a_drop_in_class_reads_its_weights():
     (agent := DQNAgent(2, 2)).load("drop_in.h5")
     np.testing.assert_allclose(agent.model(CUES), EXPECTED["drop_in"], atol=1e-5)
@@ -83,10 +110,10 @@ def test_a_sweep_opens_and_is_refined():
 
 def make_newer(file):
     if file.suffix != ".keras":
-        file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 3}))
         return
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("keras_rl_parallel.json", '{"format_version": 2}')
+        archive.writestr("keras_rl_parallel.json", '{"format_version": 3}')
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import toy_envs
-from helpers import QUIET, small_agent, user_environment, weights_of, write
-from test_callbacks import curves
+from helpers import QUIET, curves, small_agent, user_environment, weights_of, write
 
 import keras_rl_parallel as krp
 from keras_rl_parallel.storage.checkpoints import CheckpointFiles
@@ -222,7 +221,7 @@ def test_resume_with_a_difference_names_it_and_touches_nothing(stored, make, mes
 
 def test_newer_format_and_other_programs_folders_are_refused_untouched(stored):
     marker = stored / "checkpoints/000002.json"
-    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format_version": 2}))
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format_version": 3}))
     Path("other").mkdir()
     Path("other/config.json").write_text("{}")
     before = files_of(".")

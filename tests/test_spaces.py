@@ -97,7 +97,7 @@ def test_continuous_agent_takes_nested_observations():
     observation = env.observe()
     loaded = krp.load("model.h5", env)
     assert loaded.predict(observation) == agent.predict(observation)
-    assert loaded._critic.describe() == agent._critic.describe()
+    assert loaded._value_network.describe() == agent._value_network.describe()
 
 
 @pytest.mark.parametrize(
@@ -258,7 +258,7 @@ def test_normalization_follows_all_actors_into_files_resume_and_restore_best():
     resumed = make()
     with pytest.warns(UserWarning, match="ranked by evaluation"):
         resumed.fit(3000, **options | {"actors": 0, "eval_every": None})
-    assert resumed._experience[0].moments.get_state()[0] == 3000
+    assert resumed._experience[0].scaling.observations.get_state()[0] == 3000
     best = statistics_of(krp.load("run/best.keras"))
     assert statistics_of(resumed)[0] > 1.5 * best[0]
     np.testing.assert_equal(statistics_of(resumed.restore_best()), best)

@@ -298,3 +298,82 @@ class Hill(Toy):
 
     def reward(self, action):
         return -abs(self.episode - 20)
+
+
+class Slope(Toy):
+    """Pays for an action that follows the first element. Its units are the arguments'."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float64)
+
+    def __init__(self, scale=1.0, shift=0.0, pay=1.0, is_continuous=False):
+        super().__init__(length=10)
+        self.scale, self.shift, self.pay = np.array(scale), np.array(shift), pay
+        self.action_space = spaces.Box(-1, 1, (1,)) if is_continuous else spaces.Discrete(2)
+
+    def observe(self):
+        self.state = np.array([*self.np_random.uniform(-1, 1, 2), 0.5])
+        return self.state * self.scale + self.shift
+
+    def reward(self, action):
+        if isinstance(self.action_space, spaces.Box):
+            return self.pay * (1 - abs(float(action[0]) - self.state[0]))
+        return self.pay * float(action == (self.state[0] > 0))
+
+
+class Clock(Toy):
+    """Pays for telling the first five seconds from the next five. Float32 cannot."""
+
+    START = 1_800_000_000
+
+    def __init__(self, dtype=np.int64):
+        super().__init__()
+        self.observation_space = spaces.Box(0, 2**62, (1,), dtype)
+
+    def observe(self):
+        self.second = int(self.np_random.integers(10))
+        return np.array([self.START + self.second], self.observation_space.dtype)
+
+    def reward(self, action):
+        return float(action == (self.second >= 5))
+
+
+class LateFlag(Match):
+    """A third element is 0 at first. Later it is sometimes a million, which swaps the answers."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float32)
+    steps = 0
+
+    def observe(self):
+        self.steps += 1
+        self.is_swapped = self.steps > 400 and self.np_random.random() < 0.3
+        return np.float32([*super().observe(), 1e6 * self.is_swapped])
+
+    def reward(self, action):
+        return float(action == self.cue ^ self.is_swapped)
+
+
+class Gamble(Match):
+    """The cue's action pays 100 one time in five, and the other a sure 5."""
+
+    def __init__(self):
+        super().__init__(length=1)
+
+    def reward(self, action):
+        return 100.0 * (self.np_random.random() < 0.2) if action == self.cue else 5.0
+
+
+class Corridor(gymnasium.Env):
+    """Only the far end pays. It has no time limit."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=3, pay=1.0):
+        self.observation_space, self.length, self.pay = spaces.Discrete(length + 1), length, pay
+
+    def reset(self, *, seed=None, options=None):
+        self.at = 0
+        return 0, {}
+
+    def step(self, action):
+        self.at = max(0, self.at + (1 if action else -1))
+        return self.at, self.pay * (self.at == self.length), self.at == self.length, False, {}

@@ -28,9 +28,9 @@ from keras_rl_parallel.agents.config import (
     reward_factor,
     with_default,
 )
-from keras_rl_parallel.agents.epsilon import epsilon_at
 from keras_rl_parallel.agents.live_model import LiveModel, refuse_whole_policy
 from keras_rl_parallel.agents.output_range import check_actor
+from keras_rl_parallel.agents.schedules import epsilon_at
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.settings import setting
@@ -217,7 +217,7 @@ class ActorCritic(Agent[Config]):
         return LiveModel(network, spec, normalizes=self._normalizer, head=self._head)
 
     def _exploration(self, step: int) -> Exploration:
-        noise, epsilon = self._noise(step), epsilon_at(self.config, step, self._state.horizon)
+        noise, epsilon = self._noise(step), epsilon_at(self.config, self._state, step)
         return (
             RepeatedRandomActions(noise, epsilon, self.config.max_action_repeat)
             if epsilon

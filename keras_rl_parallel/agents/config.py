@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypedDict
 
 from keras_rl_parallel.common.settings import (
@@ -29,16 +29,6 @@ _OPTIMIZER_NAMES = one_of(
 )
 _KERAS_OBJECTS = ("learning_rate", "critic_learning_rate", "optimizer")
 NETWORK_SETTINGS = ("hidden", "dueling", "layer_normalization", "normalize_observations")
-# How runs and models of format 1 trained, where they do not say.
-_FORMAT_1_SETTINGS = {
-    "loss": "huber",
-    "average_weights": False,
-    "weight_decay": 0.0,
-    "epsilon_start": 0.0,
-    "epsilon_end": 0.0,
-    "max_action_repeat": 1,
-    "correlated_noise": False,
-}
 
 
 def _learning_rate(value: Any) -> Any:
@@ -81,6 +71,12 @@ class AgentConfig(Settings):
         "The optimizer's step size, or a Keras schedule over updates.",
     )
     gamma: float = setting(0.99, FRACTION, "Discount for each step.")
+    gamma_start: float | None = setting(
+        0.95,
+        FRACTION.or_(None),
+        "The discount early in a run whose episodes differ only in return. It rises to `gamma`. "
+        "The default is None if you give `gamma`.",
+    )
     batch_size: int = setting(128, whole(1), "Transitions in an update, over all replicas.")
     buffer_size: int | str = setting(
         "auto",
@@ -110,7 +106,7 @@ class AgentConfig(Settings):
         10.0, POSITIVE.or_(None), "Clip the summed gradient to this global norm."
     )
     weight_decay: float = setting(
-        0.1,
+        0.05,
         NOT_NEGATIVE,
         "Each update shrinks the kernels by this share of the learning rate. The default is 0 if "
         "you give an `optimizer`.",
@@ -178,16 +174,17 @@ class AgentSettings(TypedDict, total=False):
     layer_normalization: bool
     learning_rate: Any
     gamma: float
+    gamma_start: float | None
     batch_size: int
     buffer_size: int | str
     warmup_steps: int | str
     updates_per_step: float
     n_step: int | str
-    weight_decay: float
     prioritized: bool
     priority_exponent: float
     importance_exponent: float
     max_grad_norm: float | None
+    weight_decay: float
     tau: float
     optimizer: Any
     reward_scale: float | str
@@ -244,11 +241,6 @@ def to_json(config: AgentConfig) -> dict[str, Any]:
             except (NotImplementedError, TypeError):
                 stored[name] = {"class_name": type(stored[name]).__name__}
     return stored
-
-
-def upgraded(stored: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """Stored settings, with those of `names` that were added since as they would have been."""
-    return {name: x for name, x in _FORMAT_1_SETTINGS.items() if name in names} | dict(stored)
 
 
 def from_json(stored: dict[str, Any], custom_objects: dict[str, Any] | None) -> dict[str, Any]:

@@ -17,17 +17,19 @@ import numpy as np
 from keras_rl_parallel.actors.exploration import Exploration
 from keras_rl_parallel.actors.policy import Program
 from keras_rl_parallel.agents.adoption import Misfit, is_new, is_users_own
-from keras_rl_parallel.agents.config import NETWORK_SETTINGS, AgentConfig, to_json, upgraded
+from keras_rl_parallel.agents.config import NETWORK_SETTINGS, AgentConfig, to_json
 from keras_rl_parallel.agents.experience import (
     new_experience,
     normalizer_for,
     observation_statistics,
     replay_capacity,
 )
+from keras_rl_parallel.agents.format_1 import upgraded
 from keras_rl_parallel.agents.live_model import LiveModel
 from keras_rl_parallel.agents.output_range import refuse_bounded_values, refuse_values_of_one_sign
 from keras_rl_parallel.agents.portability import loading_advice
 from keras_rl_parallel.agents.saving import read_snapshot, save_agent
+from keras_rl_parallel.agents.schedules import gamma_at
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.settings import refuse_unknown, whole
 from keras_rl_parallel.envs.actions import ActionSpec, BoxActions
@@ -53,7 +55,7 @@ from keras_rl_parallel.training.budget import Budget
 from keras_rl_parallel.training.evaluate import evaluate
 from keras_rl_parallel.training.options import EvaluateOptions, FitOptions
 from keras_rl_parallel.training.results import Evaluation, History
-from keras_rl_parallel.training.state import RunState, Trainee
+from keras_rl_parallel.training.state import RunState, Trainee, Variety
 
 Config = TypeVar("Config", bound=AgentConfig)
 
@@ -137,14 +139,15 @@ class AgentCore(abc.ABC, Generic[Config]):
     @classmethod
     def _defaults_beside(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Defaults that step back, so that the given settings mean just what they say."""
-        return {"weight_decay": 0.0} if "optimizer" in settings else {}
+        no_decay = {"weight_decay": 0.0} if "optimizer" in settings else {}
+        return no_decay | ({"gamma_start": None} if "gamma" in settings else {})
 
     @classmethod
     def _settings_to_keep(
         cls, stored: Mapping[str, Any], given: Mapping[str, Any]
     ) -> dict[str, Any]:
         """Those of a run's settings that neither the given ones nor their preset replace."""
-        replaced = set(given)
+        replaced = {*given, *cls._defaults_beside(given)}
         if given.get("preset") and not stored.get("preset"):
             replaced |= cls._sample_efficient.keys() - NETWORK_SETTINGS
         stored = upgraded(stored, cls._config_type.names())
@@ -327,6 +330,7 @@ class AgentCore(abc.ABC, Generic[Config]):
             limiter,
             prepare=self._prepare,
             exploration=self._training_exploration,
+            gamma=lambda step: gamma_at(self.config, self._state, step),
             random_steps=self._random_steps,
             settings=lambda: to_json(self.config),
             save=self._save_candidate,
@@ -340,12 +344,11 @@ class AgentCore(abc.ABC, Generic[Config]):
         checkpoint.check_fits(trainee, folder)
         checkpoint.restore(trainee, folder)
 
-    def _resume(
-        self, weights: Snapshot, steps: int, horizon: float | None, batch_size: int | None
-    ) -> None:
+    def _resume(self, weights: Snapshot, note: Mapping[str, Any], batch_size: int | None) -> None:
         """Take a saved model's place in its run."""
-        self.history.steps, self.history.updates = steps, weights.updates
-        self._state.latest, self._state.horizon = weights, horizon
+        self.history.steps, self.history.updates = note["steps"], weights.updates
+        self._state.latest, self._state.horizon = weights, note.get("horizon")
+        self._state.variety = Variety.from_stored(note.get("variety"))
         self._show_latest()
         if batch_size:
             self.config = dataclasses.replace(self.config, batch_size=batch_size)
@@ -441,5 +444,6 @@ class AgentCore(abc.ABC, Generic[Config]):
             "weight_shapes": self._weight_shapes(),
             "steps": steps,
             "updates": updates,
+            "variety": dataclasses.asdict(self._state.variety),
             "horizon": self._state.stored_horizon,
         }

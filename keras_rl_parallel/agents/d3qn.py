@@ -13,7 +13,7 @@ from keras_rl_parallel.agents import networks
 from keras_rl_parallel.agents.adoption import adopt
 from keras_rl_parallel.agents.base import Agent
 from keras_rl_parallel.agents.config import AgentConfig, AgentSettings, new_descent, reward_factor
-from keras_rl_parallel.agents.epsilon import decay_steps, epsilon_at
+from keras_rl_parallel.agents.schedules import decay_steps, epsilon_at
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.settings import FLAG, one_of, setting, whole
 from keras_rl_parallel.envs.actions import DiscreteActions
@@ -26,7 +26,9 @@ from keras_rl_parallel.learner.network import Network
 from keras_rl_parallel.learner.runtime import keras, tf
 from keras_rl_parallel.training.options import given_or
 
-_UPDATES_AVERAGED, _UPDATES_BETWEEN_AVERAGING = 200, 8
+_UPDATES_AVERAGED = 200
+# A network with more weights than this is averaged only at every few updates, to save the time.
+_MOST_WEIGHTS_TO_AVERAGE_ALWAYS, _UPDATES_BETWEEN_AVERAGING = 100_000, 8
 _NEARLY_RANDOM_SHARE = 0.1
 _AUTO_COPY_INTERVAL, _PRESET_COPY_INTERVAL = 250, 100
 # One frozen matrix is the quickest dueling head, but it grows with the square of the actions.
@@ -145,9 +147,12 @@ class D3QNUpdate(Update):
 
     def _move_average(self, average: Network, number: Any) -> None:
         """Over a tenth of the updates so far, until that is enough. Noisy rewards then cancel."""
-        count, apart = tf.cast(number, tf.float32), _UPDATES_BETWEEN_AVERAGING
-        rate = tf.minimum(1.0, apart / tf.minimum(count / 10, _UPDATES_AVERAGED))
-        is_due = tf.equal(number % apart, 0) | tf.equal(rate, 1.0)
+        span = tf.clip_by_value(tf.cast(number, tf.float32) / 10, 1.0, _UPDATES_AVERAGED)
+        if average.size <= _MOST_WEIGHTS_TO_AVERAGE_ALWAYS:
+            average.follow(self._online, 1 / span)
+            return
+        apart = _UPDATES_BETWEEN_AVERAGING
+        is_due, rate = tf.equal(number % apart, 0) | (span <= apart), tf.minimum(1.0, apart / span)
         tf.cond(is_due, lambda: average.follow(self._online, rate), lambda: None)
 
     def _move_target(self) -> None:
@@ -194,7 +199,9 @@ class D3QN(Agent[D3QNConfig]):
                 "learning_rate": 1e-4,
                 "updates_per_step": 0.25,
             }
-        return {"hidden": (128,), "batch_size": 64, "updates_per_step": 0.25} if side else {}
+        if side:
+            return {"hidden": (128,), "batch_size": 64, "updates_per_step": 0.25}
+        return {"learning_rate": 2e-3}
 
     def _default_network(self) -> keras.Model:
         spec, actions = self._spaces.observation, self._spaces.action.size
@@ -219,7 +226,7 @@ class D3QN(Agent[D3QNConfig]):
 
     def _exploration(self, step: int) -> Exploration:
         epsilon, repeat = (
-            epsilon_at(self.config, step, self._state.horizon),
+            epsilon_at(self.config, self._state, step),
             self.config.max_action_repeat,
         )
         if repeat == 1:

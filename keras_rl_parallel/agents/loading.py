@@ -72,7 +72,7 @@ def load(
         algorithm = ALGORITHMS[note["algorithm"].lower()]
         spaces = Spaces.from_dict(note["spaces"])
         stored = algorithm._settings_to_keep((saved or note)["settings"], settings)
-        steps = int(note["steps"])
+        note["steps"] = int(note["steps"])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise RunError(f"The settings stored in {file} are damaged: {error!r}.") from None
     _refuse_reshaping(settings, note["settings"])
@@ -95,7 +95,7 @@ def load(
     agent: Agent[Any] = algorithm(
         inspected or stand_in, **from_json(stored, custom_objects) | settings | known
     )
-    agent._resume(_fitted(weights, agent, note, file), steps, note.get("horizon"), batch_size)
+    agent._resume(_fitted(weights, agent, note, file), note, batch_size)
     if folder and saved:
         agent._restore(folder)
         agent._env = inspected

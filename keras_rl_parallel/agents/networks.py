@@ -25,6 +25,7 @@ _CONVOLUTIONS = (
     (16, ((16, 4, 2), (32, 3, 1))),
     (LEAST_IMAGE_SIDE, ((16, 3, 1),)),
 )
+_FIRST_BIAS = 0.01
 
 
 def seeded(seed: int) -> GlobalRandomStream:
@@ -55,7 +56,10 @@ def trunk(spec: ObservationSpec, inputs: Sequence[Any], config: AgentConfig) -> 
     x = keras.layers.Concatenate()(features) if len(features) > 1 else features[0]
     for number, units in enumerate(config.hidden, 1):
         activation = None if config.layer_normalization else "relu"
-        x = keras.layers.Dense(units, activation, name=f"hidden_layer_{number}")(x)
+        # An observation that never changes is standardized to 0, where a ReLU has no gradient.
+        bias = keras.initializers.Constant(_FIRST_BIAS)
+        name = f"hidden_layer_{number}"
+        x = keras.layers.Dense(units, activation, bias_initializer=bias, name=name)(x)
         if config.layer_normalization:
             x = keras.layers.ReLU()(keras.layers.LayerNormalization()(x))
     return x

@@ -111,7 +111,7 @@ class SACUpdate(Update):
 
     def _temperature(self) -> Any:
         fixed = self._config.temperature
-        return tf.stop_gradient(tf.exp(self._log_temperature)) if fixed == "auto" else fixed
+        return tf.stop_gradient(tf.exp(self._log_temperature)) * (1 if fixed == "auto" else fixed)
 
     def _critic_loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
         following, noise = batch.transitions.next_observation, tf.split(batch.noise, 2, axis=1)[0]

@@ -50,7 +50,10 @@ class Display(BuiltIn):
         if progress.staffing != self._staffing:
             self._staffing = progress.staffing
             self._line.say(f"  actors: {progress.staffing}")
-        if self._verdict_at <= progress.fraction < _LAST_EARLY_VERDICT:
+        if (
+            self._verdict_at <= progress.fraction < _LAST_EARLY_VERDICT
+            and self.agent.history.updates
+        ):
             verdict, is_bad = self._run.verdict()
             self._verdict_at = math.inf if is_bad else 2 * self._verdict_at
             if is_bad:

@@ -1,6 +1,5 @@
 """The range, mean and deviation of each feature in a stream, unspoilt by a sensor's glitches."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +8,6 @@ from keras_rl_parallel.common.arrays import Array
 
 _SAMPLE_VALUES, _SAMPLE_ROWS = 1 << 18, (256, 2048)
 _GROWTH_BETWEEN_SUMMARIES = 1.02
-_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 # No value is further than this from the mean, so a feature that seldom moves cannot explode.
 _MOST_DEVIATIONS = 10
 # An extreme is a glitch if it lies this many widths of the usual values beyond them.
@@ -54,11 +52,12 @@ class FeatureStatistics:
                 [np.minimum(low, self._extremes[0]), np.maximum(high, self._extremes[1])]
             )
             self._next_summary_at = 0
-        # Reservoir sampling, with an evenly spread sequence in place of random draws.
+        # Reservoir sampling. Its generator follows the count, and so needs no state of its own.
         numbers, size = np.arange(self._count, self._count + len(rows)), len(self._sample)
-        places = np.where(numbers < size, numbers, numbers * _GOLDEN_RATIO % 1 * numbers)
+        draws = np.random.default_rng(self._count).integers(numbers + 1)
+        places = np.where(numbers < size, numbers, draws)
         kept = places < size
-        self._sample[places[kept].astype(int)] = rows[kept]
+        self._sample[places[kept]] = rows[kept]
         self._count += len(rows)
 
     def summary(self) -> Summary:

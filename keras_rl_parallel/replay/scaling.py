@@ -128,7 +128,8 @@ class Scaling:
         if not (self._layer_inputs and any(each.is_stale for each in self._layers)):
             return
         _, _, mean, deviation = np.hstack([each.summary() for each in self._layers])
-        centre = mean * np.concatenate(self._layer_inputs.is_centred)
+        # If nothing moves, centring would leave only zeros, where a ReLU has no gradient.
+        centre = mean * np.concatenate(self._layer_inputs.is_centred) * deviation.any()
         size = np.hypot(deviation, mean - centre)
         gain = np.divide(1, size, np.zeros_like(size), where=size > 1e-30)
         if (old := self._units.inputs) is not None:

@@ -46,7 +46,7 @@ class Storage:
         self._first_serial = 0  # Above 0 after an import from a smaller ring.
         self.has_step = np.zeros(capacity, bool)
         self._n_step = n_step
-        self._gamma = np.float32(gamma)
+        self.gamma = self._summed_gamma = gamma  # Returns of any other are summed when gathered.
         self._leaves = [new_column(leaf, capacity) for leaf in spaces.observation.leaves]
         self._action = np.zeros((capacity, *spaces.action.stored_shape), spaces.action.stored_dtype)
         self._mask_size = spaces.action.mask_size
@@ -131,11 +131,11 @@ class Storage:
 
     def gather(self, rows: Array, stops: Array | None = None) -> Transitions:
         """`stops` marks rows at which a return from an earlier step bootstraps, short of n."""
-        if stops is None:
+        if stops is None and self.gamma == self._summed_gamma:
             total, discount = self._return.take(rows), self._discount.take(rows)
             reached = self._bootstrap.take(rows)
         else:
-            total, discount, reached = self._sums(rows, stops)
+            total, discount, reached = self._sums(rows, self.gamma, stops)
         return Transitions(
             self._observations(rows),
             self._action.take(rows, axis=0),
@@ -200,8 +200,8 @@ class Storage:
         if self._own_discount is not None:
             self._own_discount[rows] = 1 if discounts is None else discounts
 
-    def _step_discounts(self, rows: Array) -> Array:
-        discounts = self._gamma * ~self._terminal.take(rows)
+    def _step_discounts(self, rows: Array, gamma: float) -> Array:
+        discounts = np.float32(gamma) * ~self._terminal.take(rows)
         return discounts if self._own_discount is None else discounts * self._own_discount[rows]
 
     def _blocked_at(self, rows: Array) -> Array | None:
@@ -241,19 +241,23 @@ class Storage:
         return found
 
     def _sum_returns(self, rows: Array) -> None:
-        self._return[rows], self._discount[rows], self._bootstrap[rows] = self._sums(rows)
+        self._return[rows], self._discount[rows], self._bootstrap[rows] = self._sums(
+            rows, self._summed_gamma
+        )
 
-    def _sums(self, rows: Array, stops: Array | None = None) -> tuple[Array, Array, Array]:
+    def _sums(
+        self, rows: Array, gamma: float, stops: Array | None = None
+    ) -> tuple[Array, Array, Array]:
         """Each row's sum of rewards, and the discount and the row that it bootstraps with."""
         total = self._reward.take(rows)
-        discount = self._step_discounts(rows)
+        discount = self._step_discounts(rows, gamma)
         reached = self._following.take(rows)
         for _ in range(self._n_step - 1):
             goes_on = self.has_step.take(reached) & (discount > 0)
             if stops is not None:
                 goes_on &= ~stops.take(reached)
             total += goes_on * discount * self._reward.take(reached)
-            further = discount * self._step_discounts(reached)
+            further = discount * self._step_discounts(reached, gamma)
             discount = np.where(goes_on, further, discount)
             reached = np.where(goes_on, self._following.take(reached), reached)
         return total, discount, reached

@@ -79,8 +79,11 @@ def _own_flat_weights(model: keras.Model, path: Path) -> list[tuple[keras.Variab
         note = model_file.read_note(path)
     except RunError:
         return None
-    if not note or note["settings"].get("normalize_observations") or "critic" in note:
+    if not note or "critic" in note:
         return None
+    normalizes = note["settings"].get("normalize_observations")
+    if normalizes is True or (normalizes and not note.get("has_own_networks")):
+        return None  # Statistics come first.
     if (flat := model_file.read_flat_weights(path)) is None:
         return None
     stored = [tuple(shape) for shape in next(iter(note["weight_shapes"].values()))]

@@ -123,7 +123,7 @@ class NativeEntrant(Entrant):
         note = read_note(model) or {}
         agent._keep_settings(note["settings"])
         agent._build_other_models()
-        agent._resume(read_snapshot(model), note["steps"], note["horizon"], None)
+        agent._resume(read_snapshot(model), note, None)
         return agent
 
 

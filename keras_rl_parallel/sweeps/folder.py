@@ -13,7 +13,7 @@ from keras_rl_parallel.storage.ownership import read_status
 from keras_rl_parallel.storage.run_folder import SWEEP_FILE, RunFolder, new_paths
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RESULTS = ("trials", "hparams", "leaderboard.csv", "report.html", "study.db")
 
 
@@ -63,12 +63,12 @@ class SweepFolder:
             if not (text := self._file.read_text(encoding="utf-8-sig")):
                 return None
             stored = json.loads(text)
-            if stored.pop("format_version") > FORMAT_VERSION:
+            if (format_version := stored.pop("format_version")) > FORMAT_VERSION:
                 raise RunError(
                     f"{self.path} was written by a newer keras_rl_parallel. Upgrade to use it."
                 )
             del stored["version"]
-            return SweepRecord.from_dict(stored)
+            return SweepRecord.from_dict({"began_in_format_1": format_version == 1} | stored)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise RunError(
                 f"{self._file} is damaged or is not a sweep's ({error!r}). Choose another "

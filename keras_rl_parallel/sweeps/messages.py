@@ -33,6 +33,7 @@ class Kit(NamedTuple):
     settings: dict[str, Any]
     measure: Measure
     fit_options: dict[str, Any]
+    has_format_1_defaults: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -123,6 +123,7 @@ class SweepRecord:
     notes: list[str] = dataclasses.field(default_factory=list)
     seconds: float = 0.0
     is_finished: bool = False
+    began_in_format_1: bool = False  # All its trials then get that format's defaults, to compare.
 
     @property
     def open_round(self) -> Round | None:

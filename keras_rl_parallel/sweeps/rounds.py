@@ -125,6 +125,7 @@ class RoundPlay:
             definition.settings_of(candidate),
             definition.measure,
             definition.fit_options,
+            self._record.began_in_format_1,
         )
         seconds = self._deadlines[0] - time.monotonic() if self._deadlines else None
         if len(self._deadlines) > 1:  # The last one also does for a job that is tried again.

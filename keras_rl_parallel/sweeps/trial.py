@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from keras_rl_parallel.agents.format_1 import format_1_defaults
 from keras_rl_parallel.callbacks import BestModels, Callback
 from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
 from keras_rl_parallel.common.errors import EnvError
@@ -119,6 +120,8 @@ class NativeRunner(Runner):
 
     def __init__(self, entrant: NativeEntrant, kit: Kit, job: Job) -> None:
         self._agent = entrant.build(kit.env, job.seed, kit.settings)
+        if kit.has_format_1_defaults:
+            self._agent._keep_settings(format_1_defaults(self._agent.config, kit.env.spaces))
 
     def _train(self, kit: Kit, job: Job, options: dict[str, Any]) -> History:
         users = [c for c in options["callbacks"] if isinstance(c, BestModels)]

@@ -21,6 +21,11 @@ class Baseline:
     def mean(self) -> float | None:
         return statistics.fmean(self.returns) if self.returns else None
 
+    @property
+    def is_of_training_env(self) -> bool:
+        """Whether training episodes may be compared with it."""
+        return self.random_steps >= 0
+
     def add_training(self, first_step: int, steps: int, episodes: Sequence[Episode]) -> None:
         """Take in a chunk of random steps, if every step before it was random too."""
         if first_step == self.random_steps:
@@ -34,7 +39,7 @@ class Baseline:
 
     def add_played(self, returns: list[float], lengths: list[int], cap: int) -> None:
         if not self._is_fair(cap):
-            self.forget()
+            self.returns, self.lengths = [], []
         self.returns, self.lengths = self.returns + returns, self.lengths + lengths
         self.is_played = True
 

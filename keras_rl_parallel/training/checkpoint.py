@@ -17,7 +17,7 @@ from keras_rl_parallel.storage.ranking import Candidate, Ranking
 from keras_rl_parallel.storage.run_folder import RunFolder
 from keras_rl_parallel.training.baseline import Baseline
 from keras_rl_parallel.training.results import History
-from keras_rl_parallel.training.state import SavedSoFar, Trainee
+from keras_rl_parallel.training.state import SavedSoFar, Trainee, Variety
 
 # A smaller last segment is rewritten with the new rows, so that a slow run makes few files.
 _SMALL_SEGMENT_BYTES = 1 << 20
@@ -57,6 +57,7 @@ def save(trainee: Trainee, learner: Learner, folder: RunFolder, unbooked_updates
             "evaluated_on": state.evaluated_on,
             "history": {name: getattr(history, name) for name in _PLAIN_HISTORY},
             "baseline": dataclasses.asdict(state.baseline),
+            "variety": dataclasses.asdict(state.variety),
             "verdict": history.verdict,
             "updates": history.updates + unbooked_updates,
             "limiter": dataclasses.asdict(limiter),
@@ -211,6 +212,7 @@ def _take_on(trainee: Trainee, files: CheckpointFiles, description: dict[str, An
     state.evaluated_on = description["evaluated_on"] and tuple(description["evaluated_on"])
     state.latest = Snapshot(arrays["weights"], description["updates"])
     state.history = History(updates=description["updates"], **description["history"])
+    state.variety = Variety.from_stored(description.get("variety"))
     state.baseline = Baseline(**description.get("baseline", {}))
     state.history.baseline, state.history.verdict = state.baseline.mean, description.get("verdict")
     for name, column in state.history.history.items():

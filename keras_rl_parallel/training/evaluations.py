@@ -138,9 +138,9 @@ class Evaluations:
 
     def retry(self, jobs: Iterable[EvaluationJob], *, is_free: bool = False) -> None:
         """Give out again what a fault broke off, a bounded number of times unless `is_free`."""
-        for job in jobs:
+        for place, job in enumerate(jobs):
             running = self._running[job.evaluation]
-            running.retries -= not is_free
+            running.retries -= not (is_free or place)  # The later ones had not begun.
             if is_free or running.retries >= 0:
                 # The first seed goes last, in case it is the one that breaks the env.
                 self._orders.assign(job.with_seeds([*job.seeds[1:], job.seeds[0]]))

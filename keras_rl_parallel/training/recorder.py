@@ -80,6 +80,9 @@ class Recorder:
             }
             for name, value in logs.items():
                 columns[name].append(value)
+            self._trainee.state.variety.add(
+                episode.episode_return, episode.length, first_step + episode.end
+            )
             self._budget.episodes_spent += 1
             self._meter.average("episode/return", episode.episode_return)
             self._meter.average("episode/length", episode.length)
@@ -156,6 +159,7 @@ class Recorder:
                 **self._meter.take(last=last),
                 **self._spreads.take_shares(),
                 **{f"policy/{name}": value for name, value in exploration.items()},
+                "learner/gamma": self._trainee.gamma(step),
                 "replay/size": self._trainee.replay.storage.steps,
                 "faults/restarts": self._history.restarts,
             }

@@ -32,6 +32,30 @@ class SavedSoFar:
 
 
 @dataclasses.dataclass
+class Variety:
+    """How the run's episodes have differed from its first, which steers the schedules."""
+
+    first: list[float] | None = None  # Its return and its length.
+    returns_vary: bool = False
+    lengths_vary: bool = False
+    alike_until: int = 0  # The last step at which there were several episodes, and all were alike.
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any] | None) -> "Variety":
+        """Format 1 has none, and its schedules took no notice of episodes."""
+        return cls(**stored) if stored else cls(returns_vary=True, lengths_vary=True)
+
+    def add(self, episode_return: float, length: int, step: int) -> None:
+        if self.first is None:
+            self.first = [episode_return, length]
+            return
+        self.returns_vary |= episode_return != self.first[0]
+        self.lengths_vary |= length != self.first[1]
+        if not (self.returns_vary or self.lengths_vary):
+            self.alike_until = step
+
+
+@dataclasses.dataclass
 class RunState:
     seed: int
     history: History = dataclasses.field(default_factory=History)
@@ -39,6 +63,7 @@ class RunState:
     horizon: float | None = None
     horizon_is_open: bool = False  # It follows a budget of episodes that is not spent yet.
     horizon_is_fixed: bool = False  # By a sweep, so that its trials compare.
+    variety: Variety = dataclasses.field(default_factory=Variety)
     baseline: Baseline = dataclasses.field(default_factory=Baseline)
     finished_budget: list[int | None] | None = None  # The last call's, if that came to its end.
     step_seconds: float | None = None
@@ -69,6 +94,7 @@ class Trainee:
     # Loads TensorFlow, so the run calls it while its actors are starting.
     prepare: Callable[[], tuple[Learner, Program]]
     exploration: Callable[[int], Exploration]
+    gamma: Callable[[int], float]
     random_steps: Callable[[int], int]  # Of a first budget, those that need no model.
     settings: Callable[[], dict[str, Any]]
     save: Callable[[Candidate, Path], None]

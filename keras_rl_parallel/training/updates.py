@@ -39,6 +39,7 @@ class Updates:
         self._state = trainee.state
         self._replay = trainee.replay
         self._limiter = trainee.limiter
+        self._gamma = None if trainee.host else trainee.gamma  # A drop-in class applies its own.
         self._learner = learner
         self._thread = thread
         self._inbox = inbox
@@ -74,6 +75,8 @@ class Updates:
             learner = self._learner
             ticket = self._inbox.new_ticket()
             with self._split.timing("sampling"):
+                if self._gamma:
+                    self._replay.storage.gamma = self._gamma(self._state.history.steps)
                 sample = self._replay.sample(count, learner.batch_size, learner.update.noise_size)
                 self._in_flight[ticket] = count
                 self._thread.submit(ticket, sample)

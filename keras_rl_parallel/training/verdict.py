@@ -13,7 +13,7 @@ from keras_rl_parallel.training.baseline import Baseline
 from keras_rl_parallel.training.results import History, student_t
 
 _RECENT_SHARE, _MOST_RECENT_EPISODES = 0.25, 200
-_FEW_EPISODES = 30
+_FEW_EPISODES, _EPISODES_FOR_A_SPREAD = 30, 10
 _ROUNDING = 1e-9
 
 
@@ -48,8 +48,13 @@ def judge(history: History, baseline: Baseline, best: Candidate | None) -> Verdi
     mean = statistics.fmean(scored.returns)
     scores = f"{number(mean, baseline.mean)} against {number(baseline.mean, mean)}"
     is_ahead = mean - baseline.mean > _ROUNDING * abs(mean)
-    is_clear = _exceeds(scored.returns, baseline.returns, scored.chosen_from)
-    if is_ahead and (is_clear or _exceeds(recent.returns, baseline.returns)):
+    # A few random episodes cannot show their own spread, but the run's first episodes can.
+    first = history.history["episode_return"][:_EPISODES_FOR_A_SPREAD] * baseline.is_of_training_env
+    alike = max(baseline.returns, first, key=len)
+    is_clear = _exceeds(scored.returns, baseline.returns, scored.chosen_from, alike) or (
+        baseline.is_of_training_env and _exceeds(recent.returns, baseline.returns, 1, alike)
+    )
+    if is_ahead and is_clear:
         return Verdict(f"{scored.subject} beats a random policy: {scores}.")
     is_paid_alike = mean > 0 and _are_equal([*scored.returns, *baseline.returns])
     if is_paid_alike and _exceeds(baseline.lengths, scored.lengths, scored.chosen_from):
@@ -114,6 +119,11 @@ def _likely_cause(
         return f"it always takes the same action, {scored.only_action}, {advice}"
     if is_short:
         return f"{too_few}, so train for longer, or shorten them with `max_episode_steps`"
+    if len(baseline.returns) < _EPISODES_FOR_A_SPREAD and np.mean(scored.returns) > np.mean(
+        baseline.returns
+    ):
+        played = counted(len(baseline.returns), "random episode")
+        return f"there were too few episodes to tell, with {played}, so raise `eval_episodes`"
     earlier = returns[-2 * len(recent.returns) : -len(recent.returns)] if recent.returns else []
     if _exceeds(recent.returns, earlier):
         return "its returns are still rising, so train for longer"
@@ -123,18 +133,27 @@ def _likely_cause(
     )
 
 
-def _exceeds(first: Sequence[float], second: Sequence[float], chosen_from: int = 1) -> bool:
+def _exceeds(
+    first: Sequence[float],
+    second: Sequence[float],
+    chosen_from: int = 1,
+    alike: Sequence[float] = (),
+) -> bool:
     """Whether the first mean is above the second by more than chance: Welch's test at 97.5%.
 
-    The first also loses what the best of `chosen_from` equal scores would gain by luck.
+    The first also loses what the best of `chosen_from` equal scores would gain by luck. `alike`
+    stands in for the second in measuring its spread.
     """
-    if min(len(first), len(second)) < 2:
+    spreads = first, alike or second
+    if min(map(len, spreads)) < 2:
         return False
-    variances = [float(np.var(each, ddof=1)) / len(each) for each in (first, second)]
+    variances = [
+        float(np.var(x, ddof=1)) / len(n) for x, n in zip(spreads, (first, second), strict=True)
+    ]
     gain = statistics.fmean(first) - statistics.fmean(second)
     if not (total := sum(variances)):
         return gain > 0
-    shares = zip(variances, (first, second), strict=True)
+    shares = zip(variances, spreads, strict=True)
     freedom = 1 / sum((variance / total) ** 2 / (len(each) - 1) for variance, each in shares)
     luck = statistics.NormalDist().inv_cdf(chosen_from / (chosen_from + 1)) * variances[0] ** 0.5
     return gain > student_t(max(1, int(freedom))) * math.sqrt(total) + luck

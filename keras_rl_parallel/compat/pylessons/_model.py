@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from keras_rl_parallel.agents.adoption import KnownNetwork
 from keras_rl_parallel.agents.d3qn import D3QN
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.compat._common.trainer import Trainer
@@ -39,7 +40,7 @@ def new_optimizer() -> keras.Optimizer:
 
 def write_whole_model(trainer: Trainer, gamma: float, path: Path) -> None:
     """A file that `krp.load` reads too. A name with another ending gets the .h5 format."""
-    agent = D3QN(trainer.spaces, model=trainer.models[0], gamma=gamma)
+    agent = D3QN(trainer.spaces, model=KnownNetwork(trainer.models[0]), gamma=gamma)
     if path.suffix in (".h5", ".keras"):
         agent.save(path)
         return
