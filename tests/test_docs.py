@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_reference_is_what_the_docstrings_make():
@@ -26,9 +26,10 @@ def test_links_lead_somewhere(page):
 
 def test_readme_example_runs_on_a_smaller_budget(capsys):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert "100_000" in example
-    exec(example.replace("100_000", "5_000"), {})
-    assert float(capsys.readouterr().out.splitlines()[-1]) > 30  # Random play gets about 22.
+    assert "20_000" in example
+    exec(example.replace("20_000", "5_000"), {})
+    *_, verdict, action = capsys.readouterr().out.splitlines()
+    assert verdict.startswith("The best model beats a random policy") and action == "1"
 
 
 @pytest.mark.parametrize(
