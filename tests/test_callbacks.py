@@ -30,7 +30,7 @@ def test_tensorboards_own_reader_finds_every_curve(finished):
     assert set(found) == {
         *("episode/return", "episode/length", "learner/loss", "learner/q"),
         *("evaluation/return", "evaluation/return_std", "evaluation/length"),
-        *("random_policy/return", "learner/gamma"),
+        *("random_policy/return", "policy/gamma"),
         *("policy/epsilon", "policy/lag", "replay/size", "faults/restarts"),
         *(f"busy/{part}" for part in history.busy),
         *("actions/share_0", "actions/share_1"),

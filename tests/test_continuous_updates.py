@@ -96,7 +96,9 @@ def test_sac_update_worked_by_hand():
 def test_fixed_temperature_is_used_and_not_learned():
     learner = tiny(krp.SAC, [[0, 0], [1, 2], [1, 2], 0, [0, 0], [0, 0]], temperature=0.25)
     _, metrics, weights = run(learner, reward=[2, 2], discount=[0, 0], noise=[[0, 0]] * 2)
-    assert (metrics["temperature"], weights[1], weights[6]) == (0.25, 0.25, 0)
+    assert (metrics["temperature"], weights[1], weights[6]) == pytest.approx(
+        (0.25, 0.25, math.log(0.25))
+    )
 
 
 @pytest.mark.parametrize("is_squashed", [False, True])

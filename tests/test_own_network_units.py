@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import toy_envs
 from gymnasium import spaces
-from helpers import QUIET, replicas, small_agent
+from helpers import QUIET, replicas, small_agent, spaces_of
 from keras import layers
 from test_units import STATES, SYNC
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.agents.adoption import bind
 from keras_rl_parallel.compat.keon import DQNAgent
-from keras_rl_parallel.learner.freshness import is_fresh
+from keras_rl_parallel.learner.freshness import trained_layers
 from keras_rl_parallel.learner.weights import read_weights
 from keras_rl_parallel.replay.scaling import Units
 
@@ -49,6 +50,30 @@ def test_a_fresh_q_network_learns_raw_units_and_still_takes_them(copy):
     assert agent.model is model and np.argmax(model(RAW), axis=1).tolist() == ANSWERS
     np.testing.assert_allclose(np.max(model(RAW[[0, -1]]), axis=1), 1e4, rtol=0.15)
     assert agent.evaluate(5, actors=0, seed=0, verbose=0).mean > 9e4
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        layers.BatchNormalization,
+        lambda: layers.BatchNormalization(center=False, scale=False),
+        lambda: layers.Dropout(0.1),
+    ],
+)
+def test_batch_normalization_or_dropout_may_come_first(first):
+    model = keras.Sequential([keras.Input((3,)), first(), dense(2)])
+    small_agent(ODD, model=model, gamma=0.5, batch_size=64).fit(1500, **SYNC)
+    assert np.argmax(model(RAW[[0, 2, -3, -1]]), axis=1).tolist() == [0, 0, 1, 1]
+    assert 1e4 < np.max(model(RAW)) < 3e4
+
+
+def test_the_twin_of_a_trained_critic_gives_about_its_values():
+    (given := critic()).set_weights([weights + 0.01 for weights in given.get_weights()])
+    learner, _ = krp.TD3(toy_envs.Slope(is_continuous=True), critic=given)._prepare()
+    first, twin = (
+        q(np.float32(STATES), np.float32(STATES[:, :1])) for q in learner.update.trained[1:]
+    )
+    assert 0 < np.abs(first - twin).max() < 0.05 * np.abs(first).max()
 
 
 @pytest.mark.parametrize(("algorithm", "has_critic"), [(krp.TD3, True), (krp.SAC, False)])
@@ -121,6 +146,10 @@ ARCHITECTURES = {
     "gru": stack(part(layers.GRU, 4), OUT),
     "lstm": stack(lambda: layers.Bidirectional(layers.LSTM(4)), OUT),
     "scaled": stack(part(layers.Rescaling, 0.1, 2), layers.Flatten, OUT, part(layers.Rescaling, 9)),
+    "batch norm": stack(layers.BatchNormalization, layers.Flatten, OUT),
+    "plain batch norm": stack(
+        part(layers.BatchNormalization, center=False, scale=False), layers.Flatten, OUT
+    ),
     "dueling": Streams,
 }
 
@@ -129,13 +158,15 @@ ARCHITECTURES = {
 def test_a_change_of_units_keeps_what_a_trained_network_computes(name):
     rng, model = np.random.default_rng(0), ARCHITECTURES[name]()
     agent = small_agent(toy_envs.Sampled(spaces.Box(-1, 1, (4, 3))), model=model)
-    model.set_weights([rng.normal(0, 0.5, weight.shape) for weight in model.weights])
+    model.set_weights(
+        [rng.normal(0, 0.5, w.shape) + 3 * ("variance" in w.name) for w in model.weights]
+    )
     learner, _ = agent._prepare()
     network, x = learner.update.trained[0], np.float32(rng.normal(size=(7, 4, 3)))
     assert len(network.bound.first_layers) == 1 + (name in ("lstm", "dueling"))
     weights, is_centred = (
         read_weights(model.weights),
-        np.concatenate(agent._first_layers.is_centred),
+        np.concatenate(agent._network_units.first_layers.is_centred),
     )
     assert is_centred.all() == (name not in ("no biases", "padded"))
     for _ in range(2):
@@ -204,17 +235,13 @@ def test_a_drop_in_class_keeps_its_own_arithmetic():
     np.testing.assert_allclose(agent.model.get_weights()[0], [[200, -200]], rtol=1e-5)
 
 
-def test_freshness_of_built_copied_and_set_layers():
+@pytest.mark.parametrize("units", [2, 16])
+def test_freshness_of_built_copied_and_set_layers(units):
     keras.utils.set_random_seed(0)
-    (layer := layers.Dense(8)).build((None, 4))
-    (other := layers.Dense(8)).build((None, 4))
-    kernel, bias = other.get_weights()
-    assert is_fresh(layer)
-    for weights, expected in [
-        ([kernel, bias], True),
-        ([kernel, bias + 1e-6], False),
-        ([10 * kernel, bias], False),
-        ([np.sign(kernel) * 0.4, bias], False),
-    ]:
-        layer.set_weights(weights)
-        assert is_fresh(layer) == expected
+    model, other = (keras.Sequential([keras.Input((4,)), layers.Dense(units)]) for _ in range(2))
+    bound, (kernel, bias) = bind(model, spaces_of((4,)).observation), other.get_weights()
+    assert not trained_layers(bound)
+    # A few weights that only look drawn may be a controller's gains.
+    assert bool(trained_layers(bound, [kernel, bias])) == (units == 2)
+    for weights in ([kernel, bias + 1e-6], [10 * kernel, bias], [np.sign(kernel) * 0.4, bias]):
+        assert trained_layers(bound, weights) == {model.layers[0]}

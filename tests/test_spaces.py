@@ -149,12 +149,12 @@ def test_masks_of_multi_discrete_actions_in_each_form():
 def test_masks_hold_in_exploration_evaluation_targets_and_checkpoints():
     model = keras.Sequential([keras.Input((2,)), layers.Dense(3, use_bias=False)])
     model.set_weights([np.array([[0, 50, 50], [50, 0, 50]])])
-    agent = small_agent(
-        lambda: toy_envs.Masked(99), model=model, gamma=0.5, tau=0.2, learning_rate=0.03
-    )
+    # With no decay, the forbidden actions stay at 50, where any target that used them would show.
+    settings = {"gamma": 0.5, "tau": 0.2, "learning_rate": 0.03, "weight_decay": 0.0}
+    agent = small_agent(lambda: toy_envs.Masked(99), model=model, **settings)
     options = {"actors": 0, "envs_per_actor": 3, "max_episode_steps": 7, "run_dir": "run"}
     assert agent.fit(1500, verbose=0, **options).restarts == 0
-    np.testing.assert_allclose(np.diag(model(np.eye(2))), 2, atol=0.1)
+    np.testing.assert_allclose(model(np.eye(2)), [[2, 50, 50], [50, 2, 50]], atol=0.05)
     steps = krp.load("run")._experience[0].sample(1, 500).transitions
     np.testing.assert_equal(~steps.next_blocked[..., :2], steps.next_observation == 1)
     assert small_agent(toy_envs.Masked).evaluate(2, actors=0, verbose=0).mean == 5

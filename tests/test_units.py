@@ -65,9 +65,11 @@ def test_a_given_reward_scale_still_scales_the_model_but_not_q_values():
 
 def test_a_given_temperature_is_in_the_envs_units():
     env = functools.partial(toy_envs.Slope, pay=1e4, is_continuous=True)
-    krp.SAC(env, seed=0, hidden=(8,), temperature=500.0).fit(200, **SYNC | {"run_dir": "run"})
+    for steps, temperature in [(100, "auto"), (200, 500.0)]:  # Also where it had been learned.
+        agent = krp.SAC(env, seed=0, hidden=(8,), temperature=temperature)
+        agent.fit(steps, **SYNC | {"run_dir": "run", "resume": True})
     points = curves("run/tensorboard")["learner/temperature"]
-    np.testing.assert_allclose([point.value for point in points], 500, rtol=1e-4)
+    np.testing.assert_allclose([point.value for point in points if point.step > 100], 500, 1e-4)
 
 
 def test_critics_value_an_action_in_the_envs_bounds():
@@ -225,6 +227,7 @@ def test_summary_of_a_drifting_a_rare_and_a_constant_feature():
     low, high, mean, deviation = summary_of(rare)
     assert (low, high) == (0, 1000) and (high - mean) / deviation == pytest.approx(10)
     assert summary_of(np.full(999, 0.1)) == [0.1, 0.1, 0.1, 0]
+    assert summary_of(np.float32([1, 1 - 1e-7] * 99))[3] == 0  # Rounding is no movement.
 
 
 def test_statistics_go_on_alike_after_a_round_trip():
@@ -245,5 +248,7 @@ def test_value_scale_waits_for_a_reward_and_is_bounded_by_a_rare_one():
     assert not values.revise() and values.scale == 0
     values.add_rewards(np.array([1e-3]))
     assert values.revise() and 1e-3 / values.scale == pytest.approx(10 / 0.3)
-    values.add_targets(np.array([1.0, 7.0]), np.array([4.0, -4.0]), np.ones(2), updates=1)
-    assert values.revise() and (values.shift, values.scale) == pytest.approx((4, 0.3 * 5))
+    values.add_targets(np.array([0.01, 0.07]), np.array([0.04, -0.04]), np.ones(2), updates=1)
+    assert values.revise() and (values.shift, values.scale) == pytest.approx((0.04, 0.3 * 0.05))
+    values.add_targets(np.array([1e9, 2e9]), np.zeros(2), np.ones(2), updates=100)
+    assert values.revise() and (values.shift, values.scale) == pytest.approx((0.1, 0.3 * 0.1))

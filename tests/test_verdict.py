@@ -87,6 +87,24 @@ def test_shortening_episodes_are_progress():
     assert "beats a random policy on time: it earns the same 1 in 3 steps" in history.verdict
 
 
+def test_a_run_that_is_set_to_take_no_random_action_plays_no_random_policy():
+    class Machine(toy_envs.Slope):
+        def reward(self, action):
+            assert abs(action[0]) < 0.2
+            return 0.0
+
+    still = {"noise_std": 0.01, "warmup_steps": 0, "learning_rate": 1e-9, "hidden": (4,)}
+    history = krp.TD3(Machine(is_continuous=True), **still).fit(50, **HERE)
+    assert history.evaluations and (history.baseline, history.restarts) == (None, 0)
+
+
+def test_the_best_model_of_a_gamble_is_chosen_on_enough_episodes():
+    agent = krp.D3QN(toy_envs.Gamble, seed=0)
+    history = agent.fit(8000, run_dir=None, verbose=0)
+    assert "best model beats" in history.verdict
+    assert agent.restore_best().predict(np.eye(2)).tolist() == [0, 1]
+
+
 def history_of(training, evaluations):
     history = krp.History(updates=1)
     steps = list(range(1, len(training) + 1))
@@ -118,7 +136,7 @@ def test_the_luckiest_of_many_evaluations_is_seldom_taken_for_learning():
     ("training", "evaluation", "cause"),
     [
         ([-200] * 40, [-200] * 5, "had the same return"),
-        ([-200, -190, -210], [-205, -204], "only 3 episodes"),
+        ([-200, -190, -210], [-205, -204], "too few episodes (3)"),
         (np.linspace(-900, -300, 80), [-300, -290], "still rising"),
         ([-200, -220] * 40, [-300, -290], "have not risen"),
     ],
@@ -126,6 +144,12 @@ def test_the_luckiest_of_many_evaluations_is_seldom_taken_for_learning():
 def test_the_likely_cause(training, evaluation, cause):
     verdict = judge(history_of(training, [evaluation]), Baseline([-200] * 5, [1] * 5), None)
     assert verdict.is_bad and cause in verdict.sentence
+
+
+def test_an_unlucky_evaluation_does_not_outweigh_training():
+    history = history_of([100, 0, 0, 0] * 200, [[100] + [0] * 19])
+    verdict = judge(history, Baseline(([100] + [0] * 4 + [5] * 5) * 100, [1] * 1000), None)
+    assert not verdict.is_bad and "too short to show it (5 against 12.5)" in verdict.sentence
 
 
 def test_scores_of_any_size_keep_their_digits():

@@ -38,7 +38,7 @@ from keras_rl_parallel.envs.actions import BoxActions
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.bound import BoundModel
 from keras_rl_parallel.learner.descent import TrainingPasses
-from keras_rl_parallel.learner.freshness import is_fresh
+from keras_rl_parallel.learner.freshness import trained_layers
 from keras_rl_parallel.learner.network import Network
 from keras_rl_parallel.learner.runtime import keras, tf
 from keras_rl_parallel.learner.weights import Snapshot, read_weights, write_weights
@@ -73,7 +73,8 @@ class Critics:
     def __init__(self, model: BoundModel, count: int, config: ActorCriticConfig, seed: int) -> None:
         self.online = [Network(model) for _ in range(count)]
         for twin in self.online[1:]:
-            twin.shuffle(np.random.default_rng(seed))
+            # Shuffled, a critic that was trained on raw units could give values of any size.
+            (twin.perturb if trained_layers(model) else twin.shuffle)(np.random.default_rng(seed))
         self.targets = [(critic.copy(), critic) for critic in self.online]
         self.descent = new_descent(self.online, config, seed + 1, config.critic_learning_rate)
         self._reward_scale = reward_factor(config)
@@ -139,7 +140,7 @@ class ActorCritic(Agent[Config]):
         self._built_critic = None if critic is None else self._adopt_critic(critic)
         if self._built_model and self._built_critic:
             refuse_shared_weights(self._built_model.network.model, self._built_critic.model)
-        if self._checks_actor and not all(map(is_fresh, self._live_model.network.layers)):
+        if self._checks_actor and trained_layers(self._live_model.network):
             # A trained actor knows its way already, and its machine may not take random actions.
             unset: Any = dict.fromkeys(set(_EPSILONS) - self._given_settings, 0.0)
             self.config = dataclasses.replace(self.config, **unset)

@@ -26,6 +26,7 @@ from keras_rl_parallel.agents.experience import (
 )
 from keras_rl_parallel.agents.format_1 import upgraded
 from keras_rl_parallel.agents.live_model import LiveModel
+from keras_rl_parallel.agents.network_units import NetworkUnits
 from keras_rl_parallel.agents.output_range import refuse_bounded_values, refuse_values_of_one_sign
 from keras_rl_parallel.agents.portability import loading_advice
 from keras_rl_parallel.agents.saving import read_snapshot, save_agent
@@ -37,11 +38,9 @@ from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.bound import BoundModel
 from keras_rl_parallel.learner.devices import is_in_scope, outside_any_scope, resolve_strategy
-from keras_rl_parallel.learner.first_layers import FirstLayers
 from keras_rl_parallel.learner.loop import Learner, Update
 from keras_rl_parallel.learner.network import Network
 from keras_rl_parallel.learner.runtime import check_backend, keras, tf, want_every_core
-from keras_rl_parallel.learner.value_head import find_value_head
 from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.replay.buffers import UniformReplay
 from keras_rl_parallel.replay.limiter import Limiter
@@ -147,7 +146,7 @@ class AgentCore(abc.ABC, Generic[Config]):
         cls, stored: Mapping[str, Any], given: Mapping[str, Any]
     ) -> dict[str, Any]:
         """Those of a run's settings that neither the given ones nor their preset replace."""
-        replaced = {*given, *cls._defaults_beside(given)}
+        replaced = {*given, *["gamma_start"] * ("gamma" in given)}
         if given.get("preset") and not stored.get("preset"):
             replaced |= cls._sample_efficient.keys() - NETWORK_SETTINGS
         stored = upgraded(stored, cls._config_type.names())
@@ -172,7 +171,7 @@ class AgentCore(abc.ABC, Generic[Config]):
         self.config, self._learner, self._experience = config, None, None
         self._strategy = self._strategy and self._fit_batch_to(self._strategy)
         self._state.latest = None
-        vars(self).pop("_first_layers", None)
+        vars(self).pop("_network_units", None)
         if is_reshaped:
             self._rebuild_models()
 
@@ -235,22 +234,13 @@ class AgentCore(abc.ABC, Generic[Config]):
         return self._networks()[self._value_role]
 
     @functools.cached_property
-    def _first_layers(self) -> FirstLayers | None:
-        if self.config.normalize_observations != "auto" or not self._has_own_networks:
-            return None
+    def _network_units(self) -> NetworkUnits:
         self._build_other_models()
-        return FirstLayers(self._networks(), self._spaces.observation)
-
-    def _networks_to_train(self) -> dict[str, BoundModel]:
-        """With the layers marked by which the learner changes their units."""
-        self._build_other_models()
-        networks, role = self._networks(), self._value_role
-        for name, layers in self._first_layers.by_role.items() if self._first_layers else ():
-            networks[name] = dataclasses.replace(networks[name], first_layers=layers)
-        if self.config.reward_scale == "auto":
-            head = find_value_head(networks[role], self._spaces.observation)
-            networks[role] = dataclasses.replace(networks[role], value_head=head)
-        return networks
+        scales_inputs = self.config.normalize_observations == "auto" and self._has_own_networks
+        spec = self._spaces.observation
+        return NetworkUnits(
+            self._networks(), self._value_role, self.config, spec, scales_inputs=scales_inputs
+        )
 
     def _build_other_models(self) -> None:
         """Build any models beside the policy, which must happen outside the strategy's scope."""
@@ -292,33 +282,18 @@ class AgentCore(abc.ABC, Generic[Config]):
         return self._trainee_with(*self._experience)
 
     def _new_scaling(self) -> Scaling:
-        values = ValueScale() if self.config.reward_scale == "auto" else None
-        if values and self._has_own_networks:  # Default ones are built later, beside the actors.
-            if self._checks_values:
-                spec = self._spaces.observation
-                refuse_values_of_one_sign(self._value_network, spec, self._value_role)
-            head = find_value_head(self._value_network, self._spaces.observation)
-            values = ValueScale(may_shift=head.shifted is not None) if head else None
         observations = observation_statistics(self._normalizer, self._spaces)
-        return Scaling(observations, self._first_layers, values)
-
-    def _notices(self) -> list[str]:
-        """What "auto" could not do for a network of the user's own."""
-        assert self._experience is not None
-        notices = []
-        if self.config.reward_scale == "auto" and not self._experience[0].scaling.values:
-            notices.append(
-                f"the {self._value_role} does not end in a trainable linear layer, so rewards are "
-                "not rescaled; if they are far from 1, add one or set `reward_scale`"
+        scales_values = self.config.reward_scale == "auto"
+        if not self._has_own_networks:  # Default ones are built later, while the actors start.
+            return Scaling(
+                observations, None, ValueScale(self.config.gamma) if scales_values else None
             )
-        if self._first_layers and Standardization.of(self._spaces.observation).leaves:
-            notices += [
-                f"the {role} does not begin with a stock dense, convolutional or recurrent layer, "
-                "so it learns on raw observations; `normalize_observations=True` standardizes them"
-                for role, layers in self._first_layers.by_role.items()
-                if not layers
-            ]
-        return notices
+        if scales_values and self._checks_values:
+            refuse_values_of_one_sign(
+                self._value_network, self._spaces.observation, self._value_role
+            )
+        units = self._network_units
+        return Scaling(observations, units.first_layers, units.new_value_scale())
 
     def _trainee_with(self, replay: UniformReplay, limiter: Limiter) -> Trainee:
         return Trainee(
@@ -336,7 +311,7 @@ class AgentCore(abc.ABC, Generic[Config]):
             save=self._save_candidate,
             loading_advice=lambda: loading_advice(self._models_by_role()),
             read_snapshot=read_snapshot,
-            notices=self._notices,
+            notices=lambda: self._network_units.notices,
         )
 
     def _restore(self, folder: RunFolder) -> None:
@@ -405,7 +380,7 @@ class AgentCore(abc.ABC, Generic[Config]):
     def _new_learner(self) -> Learner:
         live = self._live_model
         self._strategy = strategy = self._strategy or self._fit_batch_to(None)
-        networks = self._networks_to_train()
+        networks = self._network_units.networks
         with strategy.scope():
             update = self._new_update(networks)
             normalizer = Network(live.normalizer) if live.normalizer else None
@@ -423,8 +398,11 @@ class AgentCore(abc.ABC, Generic[Config]):
 
     def _adopt_statistics(self, weights: Array, steps: int) -> None:
         """Make the running statistics go on from those that these weights were trained with."""
-        if self._experience and (moments := self._experience[0].scaling.observations):
-            moments.adopt(weights[: moments.size], steps)
+        scaling = self._experience[0].scaling if self._experience else Scaling()
+        if scaling.observations:
+            scaling.observations.adopt(weights[: scaling.observations.size], steps)
+        if scaling.values:
+            scaling.values.forget_targets()
 
     def _save_candidate(self, candidate: Candidate, path: Path) -> None:
         note = self._note(candidate.step, candidate.snapshot.updates)

@@ -70,16 +70,27 @@ def draw_action(outputs: Any, noise: Any, means_are_squashed: bool) -> tuple[Any
 
 
 class LogTemperature(Weights):
-    """The log of the temperature, or of a factor on a fixed one. It is in the units of values."""
+    """The log of the temperature, which is in the units of values."""
 
     def __init__(self, config: SACConfig) -> None:
-        self.is_learned = config.temperature == "auto"
+        self._fixed = None if isinstance(config.temperature, str) else config.temperature
         is_rescaled = config.reward_scale == "auto"
         first = _FIRST_TEMPERATURE_IN_OWN_UNITS if is_rescaled else _FIRST_TEMPERATURE
-        super().__init__([keras.Variable([math.log(first) * self.is_learned], name="temperature")])
+        super().__init__([keras.Variable([math.log(self._fixed or first)], name="temperature")])
+        # Apart from the trained variable, which an optimizer's old momentum may still move.
+        self._given = keras.Variable([self._fixed or 0.0], trainable=False)
+
+    def value(self) -> Any:
+        return self._given.value if self._fixed else tf.stop_gradient(tf.exp(self.variables[0]))
+
+    def set_units(self, units: Units) -> None:
+        self._given.assign([(self._fixed or 0.0) / units.scale])
 
     def rescale(self, values: list[Array], old: Units, new: Units) -> None:
-        values[0] += math.log(old.scale / new.scale)
+        if self._fixed:
+            values[0][...] = math.log(self._fixed / new.scale)
+        else:
+            values[0] += math.log(old.scale / new.scale)
 
 
 class SACUpdate(Update):
@@ -91,8 +102,7 @@ class SACUpdate(Update):
         self._config = config
         self._actor, self._is_squashed = Network(actor), actor.model.name == _JOINED
         self._critics = Critics(critic, 2, config, seed)
-        temperature = LogTemperature(config)
-        (self._log_temperature,) = temperature.variables
+        self._temperature = temperature = LogTemperature(config)
         given = config.target_entropy
         self._target_entropy = -action_size if isinstance(given, str) else given
         # One optimizer serves both, as their losses have no weight in common.
@@ -109,14 +119,12 @@ class SACUpdate(Update):
             target.follow(online, self._config.tau)
         return actor_values | critic_values
 
-    def _temperature(self) -> Any:
-        fixed = self._config.temperature
-        return tf.stop_gradient(tf.exp(self._log_temperature)) * (1 if fixed == "auto" else fixed)
-
     def _critic_loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
         following, noise = batch.transitions.next_observation, tf.split(batch.noise, 2, axis=1)[0]
         action, log_density = draw_action(self._actor(*following), noise, self._is_squashed)
-        value = self._critics.lowest_target(following, action) - self._temperature() * log_density
+        value = (
+            self._critics.lowest_target(following, action) - self._temperature.value() * log_density
+        )
         return self._critics.loss(batch.transitions, value, train)
 
     def _actor_and_temperature_loss(
@@ -126,11 +134,12 @@ class SACUpdate(Update):
         action, log_density = draw_action(
             train(self._actor, *observation), noise, self._is_squashed
         )
-        temperature = self._temperature() * tf.ones_like(log_density)
+        temperature = self._temperature.value() * tf.ones_like(log_density)
         loss = temperature * log_density - self._critics.lowest_value(observation, action)
         values = {"actor_loss": loss, "entropy": -log_density, "temperature": temperature}
         if self._config.temperature == "auto":
-            loss += tf.stop_gradient(-log_density - self._target_entropy) * self._log_temperature
+            surplus = tf.stop_gradient(-log_density - self._target_entropy)
+            loss += surplus * self._temperature.variables[0]
         return loss, values
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from keras_rl_parallel.common.arrays import Array
@@ -22,10 +20,11 @@ class FirstLayer(NamedTuple):
     """A layer whose inputs the learner standardizes. Weights are named by their position."""
 
     layer: Any
-    kernel: int
-    bias: int | None
+    places: dict[str, int]  # Of its kernel and bias, or of a batch normalization's weights.
+    width: int  # How many inputs it has.
     features: Array  # Those of its inputs that are standardized.
     start: int  # Of those features, among all of an agent's.
+    dropouts: tuple[Any, ...]  # The dropout layers that its inputs pass through.
 
     @property
     def span(self) -> slice:
@@ -97,21 +96,3 @@ class BoundModel:
                 activation = getattr(getattr(layer, "activation", None), "__name__", "linear")
                 words += [type(layer).__name__ + shapes, *{activation} - {"linear"}]
         return " ".join(words) or str([list(weight.shape) for weight in self.model.weights])
-
-
-@contextlib.contextmanager
-def intercepted(changes: Mapping[Any, Callable[[Any], Any]]) -> Iterator[None]:
-    """Meanwhile, each layer's first argument goes through its function."""
-
-    def changed_call(call: Any, change: Any, /, *arguments: Any, **options: Any) -> Any:
-        return call(*map(change, arguments[:1]), *arguments[1:], **options)
-
-    with contextlib.ExitStack() as undo:
-        for layer, change in changes.items():
-            own = vars(layer)
-            if "call" in own:
-                undo.callback(own.update, call=own["call"])
-            else:
-                undo.callback(own.pop, "call")
-            own["call"] = functools.partial(changed_call, layer.call, change)
-        yield

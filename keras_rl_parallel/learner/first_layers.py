@@ -1,13 +1,13 @@
 """Finds the layers of a user's networks that the observation reaches first.
 
 The learner standardizes what enters those layers. That is linear, so it can be folded into their
-kernels and biases, and the user's model goes on taking raw observations.
+weights, and the user's model goes on taking raw observations.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,13 @@ import numpy as np
 from keras_rl_parallel.actors.policy import float_leaves
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.envs.observations import ObservationSpec
-from keras_rl_parallel.learner.bound import BoundModel, FirstLayer, intercepted
+from keras_rl_parallel.learner.bound import BoundModel, FirstLayer
+from keras_rl_parallel.learner.interception import intercepted
 from keras_rl_parallel.learner.runtime import keras, tf
 from keras_rl_parallel.learner.trials import random_weights, trial_inputs
 
-_KINDS = ("Dense", "Conv1D", "Conv2D", "Conv3D", "SimpleRNN", "LSTM", "GRU")
+_KINDS = ("Dense", "Conv1D", "Conv2D", "Conv3D", "SimpleRNN", "LSTM", "GRU", "BatchNormalization")
+_FOLDED = ("kernel", "bias", "gamma", "moving_mean", "moving_variance")
 
 
 class FirstLayers:
@@ -30,14 +32,14 @@ class FirstLayers:
         self.is_centred: list[Array] = []
         self._networks, self._spec = networks, spec
         for role, bound in networks.items():
-            found = []
-            for layer, features in _untrained_features(bound, spec).items():
-                start = sum(map(len, self.is_centred))
-                kernel, bias = (_place(bound, variable) for variable in _kernel_and_bias(layer))
-                found.append(FirstLayer(layer, kernel, bias, features, start))
+            found = list(_first_layers(bound, spec, start=sum(map(len, self.is_centred))))
+            for first in found:
                 # Padding is zeros, which a shift would change.
-                may_shift = bias is not None and getattr(layer, "padding", "valid") == "valid"
-                self.is_centred.append(np.full(len(features), may_shift))
+                is_padded = getattr(first.layer, "padding", "valid") != "valid"
+                may_shift = not (
+                    is_padded or first.places.keys().isdisjoint(("bias", "moving_mean"))
+                )
+                self.is_centred.append(np.full(len(first.features), may_shift))
             self.by_role[role] = tuple(found)
 
     def __call__(self, observations: Array) -> list[Array]:
@@ -62,19 +64,28 @@ class FirstLayers:
         return tf.function(read, autograph=False).get_concrete_function(*specs)
 
 
-def _untrained_features(bound: BoundModel, spec: ObservationSpec) -> dict[Any, Array]:
-    """For each layer, the inputs that follow the observation but not the trainable weights."""
+def _first_layers(bound: BoundModel, spec: ObservationSpec, start: int) -> Iterator[FirstLayer]:
+    """Those with inputs that follow the observation, but no weight that training changes."""
     kinds = tuple(getattr(keras.layers, kind) for kind in _KINDS)
     layers = [layer for layer in bound.layers if type(layer) in kinds and _can_be_folded(layer)]
-    inputs = trial_inputs(bound, spec)
-    one, other = (_inputs_of(layers, bound, random_weights(bound, n, 0.1), inputs) for n in (0, 1))
-    found = {}
-    for layer in one:
-        first, second = one[layer].numpy(), other[layer].numpy()
-        is_untrained = (first == second).all(axis=0) & (first != first[0]).any(axis=0)
-        if is_untrained.any():
-            found[layer] = np.flatnonzero(is_untrained)
-    return found
+    dropouts = [layer for layer in bound.layers if isinstance(layer, keras.layers.Dropout)]
+    positions = {id(variable): place for place, variable in enumerate(bound.model.weights)}
+    one, other = (
+        _inputs_of(
+            layers + dropouts, bound, random_weights(bound, seed, 0.1), trial_inputs(bound, spec)
+        )
+        for seed in (0, 1)
+    )
+    for layer in [layer for layer in one if layer in layers]:
+        rows = one[layer].numpy()
+        features = np.flatnonzero((rows == other[layer].numpy()).all(0) & (rows != rows[0]).any(0))
+        if len(features):
+            places = {
+                name: positions[id(variable)] for name, variable in _folded_weights(layer).items()
+            }
+            before = tuple(each for each in dropouts if np.array_equal(one.get(each, ()), rows))
+            yield FirstLayer(layer, places, rows.shape[1], features, start, before)
+            start += len(features)
 
 
 def _inputs_of(
@@ -83,9 +94,9 @@ def _inputs_of(
     """What each of the layers that are called gets in one pass, as [rows, features]."""
     calls: dict[Any, list[Any]] = {}
 
-    def record(layer: Any, x: Any) -> Any:
+    def record(layer: Any, call: Any, x: Any) -> Any:
         calls.setdefault(layer, []).append(tf.reshape(tf.cast(x, tf.float32), [-1, x.shape[-1]]))
-        return x
+        return call(x)
 
     with intercepted({layer: functools.partial(record, layer) for layer in layers}):
         bound.run(weights, inputs, [0, 0], training=False)
@@ -97,16 +108,13 @@ def _can_be_folded(layer: Any) -> bool:
         layer.built
         and layer.trainable
         and layer.compute_dtype == "float32"
-        and isinstance(_kernel_and_bias(layer)[0], keras.Variable)
+        and all(isinstance(weight, keras.Variable) for weight in _folded_weights(layer).values())
         and getattr(layer, "groups", 1) == 1
         and getattr(layer, "data_format", None) != "channels_first"
+        and getattr(layer, "axis", -1) == -1
     )
 
 
-def _kernel_and_bias(layer: Any) -> tuple[Any, Any]:
-    owner = getattr(layer, "cell", layer)
-    return owner.kernel, owner.bias
-
-
-def _place(bound: BoundModel, variable: Any) -> Any:
-    return next((i for i, own in enumerate(bound.model.weights) if own is variable), None)
+def _folded_weights(layer: Any) -> dict[str, Any]:
+    found = {name: getattr(getattr(layer, "cell", layer), name, None) for name in _FOLDED}
+    return {name: weight for name, weight in found.items() if weight is not None}

@@ -200,11 +200,12 @@ class Learner:
             whole = self._rescaling.to_env_units(read_weights(self._variables))
             size = max(given.values())
             whole[:size] = weights[:size]
-            write_weights(self._variables, whole)
+            rescaling = Rescaling.of(self._groups, whole)
+            write_weights(self._variables, rescaling.to_env_units(whole))  # Resets what is fixed.
             for target, source in self.update.targets:
                 if source in given and target not in given:
                     target.follow(source, 1.0)
-            self._use(Rescaling.of(self._groups, whole))
+            self._use(rescaling)
             self._units = None
 
     def _rescale(self, units: Units) -> None:

@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.learner.bound import BoundModel, FirstLayer, Pass, intercepted
+from keras_rl_parallel.learner.bound import BoundModel, FirstLayer, Pass
+from keras_rl_parallel.learner.interception import intercepted
 from keras_rl_parallel.learner.runtime import keras, tf
 from keras_rl_parallel.learner.weights import current_value
 from keras_rl_parallel.replay.scaling import Units
 
 _LEAST_HALF_PRECISION_WIDTH = 16
+_VAST = 1e15
 
 
 class Weights:
     """Make it inside the strategy's scope."""
-
-    is_learned = True
 
     def __init__(self, variables: list[keras.Variable]) -> None:
         self.variables = variables
@@ -70,20 +70,21 @@ class Network(Weights):
 
     def run(self, inputs: Sequence[Any], seed: Any, *, training: bool) -> Pass:
         weights = [tf.convert_to_tensor(variable.value) for variable in self.variables]
-        pairs = zip(self.bound.first_layers, self._input_units, strict=True)
-        changes = {first.layer: functools.partial(_standardized, units) for first, units in pairs}
-        with intercepted(changes):
+        wrappers = {}
+        for first, units in zip(self.bound.first_layers, self._input_units, strict=True):
+            wrappers[first.layer] = functools.partial(_standardized, units)
+            wrappers |= dict.fromkeys(first.dropouts * training, functools.partial(_centred, units))
+        with intercepted(wrappers):
             return self.bound.run(weights, inputs, seed, training)
 
     def rescale(self, values: list[Array], old: Units, new: Units) -> None:
         for first in self.bound.first_layers:
-            (centre, gain), (new_centre, new_gain) = (self._for_layer(first, u) for u in (old, new))
-            kernel = values[first.kernel]
-            if first.bias is not None:
-                change = ((new_centre - centre) * gain) @ kernel.astype(np.float64)
-                # A convolution's sums over its window. A GRU has a second bias, for its state.
-                np.atleast_2d(values[first.bias])[0] += change.reshape(-1, change.shape[-1]).sum(0)
-            kernel *= np.divide(gain, new_gain, np.ones_like(gain), where=new_gain > 0)[:, None]
+            own = {name: values[place] for name, place in first.places.items()}
+            before, after = (self._for_layer(first, units) for units in (old, new))
+            if "kernel" in own:
+                _refit_kernel(own, before, after)
+            elif not np.array_equal(before, after):
+                _refit_batch_norm(own, before, after, first.layer.epsilon)
         if head := self.bound.value_head:
             for place in head.scaled:
                 values[place] *= old.scale / new.scale
@@ -96,7 +97,7 @@ class Network(Weights):
 
     def _for_layer(self, first: FirstLayer, units: Units | None) -> Array:
         """The centre and the gain of each of the layer's inputs."""
-        rows = np.outer([0.0, 1.0], np.ones(self._shapes[first.kernel][-2]))
+        rows = np.outer([0.0, 1.0], np.ones(first.width))
         if units is not None and units.inputs is not None:
             rows[:, first.features] = units.inputs[:, first.span]
         return rows
@@ -111,6 +112,11 @@ class Network(Weights):
         for variable in self.trainable:
             if len(variable.shape) > 1:
                 variable.assign(rng.permutation(variable.numpy().ravel()).reshape(variable.shape))
+
+    def perturb(self, rng: np.random.Generator) -> None:
+        """Change the last kernel by about a hundredth, so that training takes it its own way."""
+        for variable in [each for each in self.trainable if len(each.shape) > 1][-1:]:
+            variable.assign(variable.numpy() * rng.normal(1, 0.01, variable.shape))
 
     @contextlib.contextmanager
     def as_trained(self, *, replicas: int, policy: str | None) -> Iterator[None]:
@@ -135,9 +141,40 @@ class Network(Weights):
             yield
 
 
-def _standardized(units: keras.Variable, inputs: Any) -> Any:
+def _standardized(units: keras.Variable, call: Any, inputs: Any) -> Any:
     centre, gain = tf.unstack(units.value)
-    return (tf.cast(inputs, tf.float32) - centre) * gain
+    return call((tf.cast(inputs, tf.float32) - centre) * gain)
+
+
+def _centred(units: keras.Variable, dropout: Any, inputs: Any) -> Any:
+    """A dropped input becomes its mean, as 0 may be far from any real value."""
+    centre = units.value[0]
+    return dropout(tf.cast(inputs, tf.float32) - centre) + centre
+
+
+def _refit_kernel(own: dict[str, Array], before: Array, after: Array) -> None:
+    """Keep a layer's outputs as they were, when its inputs get another centre and gain."""
+    if "bias" in own:
+        change = ((after[0] - before[0]) * before[1]) @ own["kernel"].astype(np.float64)
+        # A convolution's sums over its window. A GRU has a second bias, for its state.
+        np.atleast_2d(own["bias"])[0] += change.reshape(-1, change.shape[-1]).sum(0)
+    own["kernel"] *= np.divide(before[1], after[1], np.ones_like(after[1]), where=after[1] > 0)[
+        :, None
+    ]
+
+
+def _refit_batch_norm(own: dict[str, Array], before: Array, after: Array, epsilon: float) -> None:
+    """The same for a batch normalization. An input that was ignored gets a vast variance."""
+    ratio = np.divide(after[1], before[1], np.where(after[1] > 0, _VAST, 1.0), where=before[1] > 0)
+    variance = own["moving_variance"].astype(np.float64)
+    own["moving_mean"][...] = own["moving_mean"] * ratio + (before[0] - after[0]) * after[1]
+    if "gamma" in own:
+        own["moving_variance"][...] = variance * ratio**2
+        own["gamma"] *= np.sqrt((variance + epsilon / ratio**2) / (variance + epsilon))
+    else:
+        own["moving_variance"][...] = (
+            np.maximum((variance + epsilon) * ratio**2, 1e-6 * epsilon) - epsilon
+        )
 
 
 def _copy(variable: keras.Variable) -> keras.Variable:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.learner.freshness import is_fresh
+from keras_rl_parallel.learner.freshness import trained_layers
 from keras_rl_parallel.learner.network import Network, Weights
 from keras_rl_parallel.replay.scaling import Units
 
@@ -45,15 +45,18 @@ class Rescaling:
         for group, arrays in zip(groups, _by_group(groups, weights), strict=True):
             if isinstance(group, Network) and id(bound := group.bound) not in judged:
                 judged.add(id(bound))
-                values = dict(zip(map(id, bound.model.weights), arrays, strict=True))
+                trained = (
+                    trained_layers(bound, arrays)
+                    if bound.first_layers or bound.value_head
+                    else set()
+                )
                 for first in bound.first_layers:
-                    owner = getattr(first.layer, "cell", first.layer)
-                    fresh_inputs[first.span] = is_fresh(owner, values)
-                heads = bound.value_head.layers if bound.value_head else ()
-                fresh_heads += [is_fresh(layer, values) for layer in heads]
+                    fresh_inputs[first.span] = first.layer not in trained
+                fresh_heads += (
+                    [trained.isdisjoint(bound.value_head.layers)] if bound.value_head else []
+                )
         parts = [
-            _Part(group, _env_units(features), fresh_inputs, all(fresh_heads) and group.is_learned)
-            for group in groups
+            _Part(group, _env_units(features), fresh_inputs, all(fresh_heads)) for group in groups
         ]
         return cls(tuple(parts), features)
 

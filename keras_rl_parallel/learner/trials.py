@@ -31,11 +31,12 @@ def trial_inputs(bound: BoundModel, spec: ObservationSpec) -> list[Any]:
 
 
 def random_weights(bound: BoundModel, seed: int, deviation: float) -> list[Any]:
-    """The model's weights, with the trainable ones drawn anew."""
+    """The model's weights, with those that training changes drawn anew."""
     rng = np.random.default_rng(seed)
+    means = {id(getattr(layer, "moving_mean", None)) for layer in bound.layers if layer.trainable}
     return [
         tf.cast(deviation * rng.standard_normal(w.shape, np.float32), w.dtype)
-        if w.trainable
+        if w.trainable or id(w) in means
         else tf.constant(w.numpy())
         for w in bound.model.weights
     ]

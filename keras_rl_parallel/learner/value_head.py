@@ -10,7 +10,8 @@ import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.envs.observations import ObservationSpec
-from keras_rl_parallel.learner.bound import BoundModel, ValueHead, intercepted
+from keras_rl_parallel.learner.bound import BoundModel, ValueHead
+from keras_rl_parallel.learner.interception import intercepted
 from keras_rl_parallel.learner.trials import random_weights, trial_inputs
 
 _LAYERS_TRIED, _MOST_LAYERS = 8, 2  # A dueling network ends in two, each after its own stream.
@@ -30,9 +31,9 @@ def find_value_head(bound: BoundModel, spec: ObservationSpec) -> ValueHead | Non
     }
     called: list[Any] = []
 
-    def note(layer: Any, x: Any) -> Any:
+    def note(layer: Any, call: Any, x: Any) -> Any:
         called.append(layer)
-        return x
+        return call(x)
 
     def outputs(changes: dict[int, Any]) -> Array:
         changed = [changes.get(place, weight) for place, weight in enumerate(weights)]

@@ -13,6 +13,7 @@ _MOST_DEVIATIONS = 10
 # An extreme is a glitch if it lies this many widths of the usual values beyond them.
 _GLITCH_WIDTHS = 10
 _LEAST_USUAL_VALUES = 20
+_ROUNDINGS = 4  # A feature that moves by no more steps of its dtype is constant.
 
 
 class Summary(NamedTuple):
@@ -31,9 +32,10 @@ class FeatureStatistics:
     and its moments are those of the values clipped to that range.
     """
 
-    def __init__(self, features: int, *, clips: bool) -> None:
+    def __init__(self, features: int, *, clips: bool, dtype: str = "float32") -> None:
         rows = int(np.clip(_SAMPLE_VALUES // features, *_SAMPLE_ROWS))
         self._clips = clips
+        self._rounding = _ROUNDINGS * np.finfo(dtype).eps if "float" in dtype else 0
         self._sample = np.zeros((rows, features))
         self._extremes = np.full((2, features), [[np.inf], [-np.inf]])
         self._summary = np.zeros((len(Summary._fields), features))
@@ -65,6 +67,7 @@ class FeatureStatistics:
             self._next_summary_at = int(self._count * _GROWTH_BETWEEN_SUMMARIES)
             sample = self._sample[: self._count]
             low, high = _without_glitches(sample, self._extremes) if self._clips else self._extremes
+            high = np.where(high - low > self._rounding * np.abs(low), high, low)
             above_low = np.clip(sample, low, high) - low
             mean = low + above_low.mean(axis=0)
             least = np.maximum(high - mean, mean - low) / _MOST_DEVIATIONS

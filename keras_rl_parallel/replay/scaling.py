@@ -75,8 +75,9 @@ class Scaling:
         """The steps for the learner, the observations' statistics, and the units of both."""
         statistics = self.observations.statistics() if self.observations else None
         if isinstance(self.observations, ObservationStatistics):
+            standardize = self.observations.standardize
             first, following = (
-                self.observations.standardize(leaves if isinstance(leaves, list) else [leaves])
+                standardize(leaves) if isinstance(leaves, list) else standardize([leaves])[0]
                 for leaves in (steps.observation, steps.next_observation)
             )
             steps = steps._replace(observation=first, next_observation=following)
@@ -117,7 +118,8 @@ class Scaling:
         if self.observations:
             self.observations.set_state(arrays["moments"])
         if self.values and "value_scale" in arrays:
-            self.values = ValueScale(*arrays["value_scale"].tolist())
+            values = ValueScale(*arrays["value_scale"].tolist())
+            self.values = dataclasses.replace(values, gamma=self.values.gamma)
             self._use_values(self.values)
 
     def _use_values(self, values: ValueScale) -> None:

@@ -140,7 +140,8 @@ class ObservationStatistics:
     def __init__(self, standardization: Standardization) -> None:
         self._standardization = standardization
         self._leaves = {
-            leaf: FeatureStatistics(leaf.features, clips=True) for leaf in standardization.leaves
+            leaf: FeatureStatistics(leaf.features, clips=True, dtype=leaf.spec.dtype)
+            for leaf in standardization.leaves
         }
         self.size = standardization.size
         self._use(standardization.first_weights())

@@ -13,6 +13,7 @@ from keras_rl_parallel.common.arrays import Array
 _UPDATES_AVERAGED = 500
 _SHARE_OF_SPREAD = 0.3  # The learner's unit, as a share of the targets' spread.
 _MOST_SPREADS_IN_A_REWARD = 10
+_LONGEST_HORIZON = 10_000
 _LEAST_CHANGE = 0.1  # Of the scale. Each change costs a rewrite of the last layers.
 
 
@@ -23,6 +24,7 @@ class ValueScale:
     The scale is 0 until there has been a reward other than 0, as nothing tells the units before.
     """
 
+    gamma: float = 0.99
     may_shift: bool = True  # Not for a network with no bias in its last layer.
     shift: float = 0.0
     scale: float = 0.0
@@ -53,13 +55,19 @@ class ValueScale:
         self.target_variance = within + share * (1 - share) * change**2
         self.target_mean += share * change
 
+    def forget_targets(self) -> None:
+        """For when the networks get other weights."""
+        self.target_weight = self.target_mean = self.target_variance = 0.0
+
     def revise(self) -> bool:
         """Follow the statistics if they have moved far enough, and say whether they had."""
         mean = self.target_mean if self.target_weight else self.reward_mean
-        shift = mean if self.may_shift else 0.0
+        # No return is beyond this, so values that have run away cannot take the units with them.
+        bound = self.largest_reward / max(1 - self.gamma, 1 / _LONGEST_HORIZON)
+        shift = min(max(mean, -bound), bound) if self.may_shift else 0.0
         # The rewards bound the spread from below, or sparse and constant ones would blow up.
         scale = _SHARE_OF_SPREAD * max(
-            math.sqrt(self.target_variance + (mean - shift) ** 2),
+            min(math.sqrt(self.target_variance + (mean - shift) ** 2), bound),
             math.sqrt(self.reward_square),
             self.largest_reward / _MOST_SPREADS_IN_A_REWARD,
         )

@@ -42,6 +42,7 @@ class Facts:
     is_local: bool
     can_copy: bool
     is_remote: bool = False  # The cores are a cluster's.
+    is_bandit: bool = False  # Episodes last a step or two, so each one's return is mostly luck.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +93,8 @@ def _affordable_evaluation(facts: Facts, envs: int) -> tuple[int, float]:
     if facts.step_seconds is None:
         return 10, 4
     if envs > 1 and _batchable_envs(facts) > 1:
-        return 20, 0.5  # Such an actor outruns the learner, and has the time to spare.
+        # Such an actor outruns the learner, and has the time to spare.
+        return 200 if facts.is_bandit else 20, 0.5
     return (3, 10) if facts.step_seconds > SLOW_STEP_SECONDS else (10, 4)
 
 

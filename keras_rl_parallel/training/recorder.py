@@ -159,7 +159,7 @@ class Recorder:
                 **self._meter.take(last=last),
                 **self._spreads.take_shares(),
                 **{f"policy/{name}": value for name, value in exploration.items()},
-                "learner/gamma": self._trainee.gamma(step),
+                "policy/gamma": self._trainee.gamma(step),
                 "replay/size": self._trainee.replay.storage.steps,
                 "faults/restarts": self._history.restarts,
             }

@@ -75,7 +75,11 @@ class Run:
         )
         recorder.situation = self._staffer.situation
         self._evaluations: Evaluations | None = None
-        self._may_play_baseline = plays_baseline
+        # An agent that is set to take no random action may be driving a machine that cannot.
+        first = trainee.exploration(0)
+        self._may_play_baseline = plays_baseline and bool(
+            first.is_uniform or first.scalars().get("epsilon")
+        )
         # A budget of episodes that was cut short left only a guess, which resuming revises.
         is_guess = state.horizon_is_open and options.resume
         self._earlier_horizon = None if is_guess else state.horizon

@@ -100,6 +100,9 @@ class Staffer:
             is_remote=bool(options.cluster),
             is_local=pool.is_local,
             can_copy=pool.can_copy,
+            is_bandit=0
+            < max(self._trainee.state.history.history["episode_length"], default=0)
+            <= 2,
         )
         self.plan = make_plan(options, facts, has_eval_env=self._has_eval_env)
         # With a separate evaluation env, one actor and several differ in where it lives.

@@ -102,7 +102,8 @@ class Updates:
         for name, total in zip(update.metrics, sums.tolist(), strict=True):
             power, sign = update.metric_units.get(name, (0, 0))
             metrics[name] = total * units.scale**power + sign * units.shift * count
-        return BlockReport(count, units.scale * errors[count - 1], units.values(q), metrics)
+        last_errors = units.scale * errors[count - 1].astype(np.float64)
+        return BlockReport(count, last_errors, units.values(q), metrics)
 
     def await_idle(self) -> int:
         """Let the learner catch up. Return the updates that have run but are not absorbed."""

@@ -37,8 +37,7 @@ def judge(history: History, baseline: Baseline, best: Candidate | None) -> Verdi
         return Verdict("Nothing has been learned, as the run is still in its warm-up.", True)
     if baseline.mean is None:
         return Verdict(
-            "The model cannot be compared with a random policy, as no random episode has ended; "
-            "an evaluation (`eval_every`) plays some."
+            "The model cannot be compared with a random policy, as no random episode has ended."
         )
     if not scored.returns:
         return Verdict(
@@ -51,11 +50,19 @@ def judge(history: History, baseline: Baseline, best: Candidate | None) -> Verdi
     # A few random episodes cannot show their own spread, but the run's first episodes can.
     first = history.history["episode_return"][:_EPISODES_FOR_A_SPREAD] * baseline.is_of_training_env
     alike = max(baseline.returns, first, key=len)
-    is_clear = _exceeds(scored.returns, baseline.returns, scored.chosen_from, alike) or (
-        baseline.is_of_training_env and _exceeds(recent.returns, baseline.returns, 1, alike)
+    trains_better = baseline.is_of_training_env and _exceeds(
+        recent.returns, baseline.returns, 1, alike
     )
-    if is_ahead and is_clear:
+    if is_ahead and (
+        trains_better or _exceeds(scored.returns, baseline.returns, scored.chosen_from, alike)
+    ):
         return Verdict(f"{scored.subject} beats a random policy: {scores}.")
+    if trains_better and not _exceeds(baseline.returns, scored.returns):
+        trained = number(statistics.fmean(recent.returns))
+        return Verdict(
+            f"{recent.subject} beats a random policy, with {trained}, but the best model's "
+            f"evaluation is too short to show it ({scores}), so raise `eval_episodes`."
+        )
     is_paid_alike = mean > 0 and _are_equal([*scored.returns, *baseline.returns])
     if is_paid_alike and _exceeds(baseline.lengths, scored.lengths, scored.chosen_from):
         ours, theirs = (number(statistics.fmean(x)) for x in (scored.lengths, baseline.lengths))
@@ -111,7 +118,7 @@ def _likely_cause(
             "and that the goal can be reached in time"
         )
     is_short = len(returns) < _FEW_EPISODES
-    too_few = f"training has finished only {counted(len(returns), 'episode')}"
+    too_few = f"training has finished too few episodes ({len(returns)})"
     if scored.only_action is not None:
         advice = f"and {too_few}, so train for longer"
         if not is_short:
