@@ -1,7 +1,8 @@
-"""Trains CartPole through hundreds of env faults and 30 kills of the whole run.
+"""Trains CartPole through hundreds of env faults, and 30 kills, hang-ups and full disks.
 
 After each kill it checks that no process is left and that the checkpoint holds each of its
-transitions exactly once. Run it again to go on. Exits with 1 if anything fails.
+transitions exactly once. A full disk is a limit of 0 on the size of the run's files, which makes
+every write fail. Run it again to go on. Exits with 1 if anything fails.
 """
 
 import argparse
@@ -10,6 +11,8 @@ import contextlib
 import json
 import os
 import random
+import resource
+import signal
 import subprocess
 import sys
 import time
@@ -25,6 +28,7 @@ import keras_rl_parallel as krp
 STEPS, KILLS, LEAST_FAULTS, SOLVED = 300_000, 30, 200, 475
 BUFFER_SIZE = 400_000  # Nothing is overwritten, so every step can be counted.
 TAG = "KRP_CHAOS"
+ENDINGS = ("kill -9 during a save", "kill -9", "SIGHUP", "kill -9", "a full disk, then kill -9")
 
 
 def survivors(tag: str) -> list[psutil.Process]:
@@ -40,8 +44,19 @@ def newest_checkpoint(folder: Path) -> Path | None:
     return max(folder.glob("run/checkpoints/[0-9]*.json"), default=None)
 
 
-def live(folder: Path, *, kill: bool, during_save: bool) -> bool:
-    """Run once. Return whether a kill left a save half done."""
+def fill_disk(run: subprocess.Popen, folder: Path) -> None:
+    """For three seconds, after which the run must write a checkpoint again."""
+    limits = resource.prlimit(run.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(run.pid, resource.RLIMIT_FSIZE, (0, limits[1]))
+    time.sleep(3)
+    before = newest_checkpoint(folder)
+    resource.prlimit(run.pid, resource.RLIMIT_FSIZE, limits)
+    while newest_checkpoint(folder) == before and run.poll() is None:
+        time.sleep(0.05)
+
+
+def live(folder: Path, kill: str | None) -> bool:
+    """Run once, until one of `ENDINGS` or to the end. Return whether a save is left half done."""
     tag, before = uuid.uuid4().hex, newest_checkpoint(folder)
     given = json.dumps({"folder": str(folder), "steps": STEPS, "buffer_size": BUFFER_SIZE})
     run = subprocess.Popen(
@@ -55,10 +70,12 @@ def live(folder: Path, *, kill: bool, during_save: bool) -> bool:
         while newest_checkpoint(folder) == before and run.poll() is None:
             time.sleep(0.05)
         time.sleep(random.uniform(0, 1.5))
-        while during_save and not is_saving() and run.poll() is None:
+        if "full disk" in kill:
+            fill_disk(run, folder)
+        while "save" in kill and not is_saving() and run.poll() is None:
             time.sleep(0.0005)
-        run.kill()
-    if run.wait() != (-9 if kill else 0):
+        run.send_signal(signal.SIGHUP if kill == "SIGHUP" else signal.SIGKILL)
+    if run.wait() != {None: 0, "SIGHUP": 128 + signal.SIGHUP}.get(kill, -signal.SIGKILL):
         sys.exit(f"The run ended with code {run.returncode}.")
     deadline = time.monotonic() + 10
     while left := survivors(tag):
@@ -91,13 +108,14 @@ def main() -> int:
     tally.touch()
 
     keys = np.array([])
-    while (kills := tally.read_text().count("kill -9")) < KILLS:
-        in_save = live(folder, kill=True, during_save=kills % 3 == 0)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under `nohup`, the run would ignore it too.
+    while (kills := sum(line in ENDINGS for line in tally.read_text().splitlines())) < KILLS:
+        in_save = live(folder, ending := ENDINGS[kills % len(ENDINGS)])
         with tally.open("a") as file:
-            file.write("kill -9 during a save\n" if in_save else "kill -9\n")
+            file.write(f"{'kill -9' if 'save' in ending and not in_save else ending}\n")
         keys = stored_steps(folder, keys)
         print(f"kill {kills + 1}: {len(keys):,} steps, each stored once", flush=True)
-    live(folder, kill=False, during_save=False)
+    live(folder, None)
     keys = stored_steps(folder, keys)
 
     faults = collections.Counter(tally.read_text().splitlines())

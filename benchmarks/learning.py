@@ -23,6 +23,7 @@ PEER_TASKS = [
     *(Task(name, "Inventory", 60_000, None) for name in ("DQN", "PPO")),
 ]
 RELEASE, MOST_TIME_BESIDE_RELEASE, SOLVING_SEEDS = "b05f66b", 1.3, 9
+LEAST_SPEED, SPEED_SEEDS = 0.95, 5
 
 
 def learn(tasks: list[Task], rows: Rows, arguments: argparse.Namespace) -> bool:
@@ -82,17 +83,23 @@ def learn_with_peer(tasks: list[Task], rows: Rows, arguments: argparse.Namespace
     print_table(["Env", "Stable-Baselines3", "VecNormalize", "Score by seed", "Seconds"], lines)
 
 
-def solve_beside_release(rows: Rows, root: Path) -> bool:
+def time_beside_release(rows: Rows, root: Path) -> bool:
     """One run at a time, as these are timed."""
     command = ["git", "archive", RELEASE, "keras_rl_parallel"]
     archive = subprocess.run(command, cwd=HERE.parent, check=True, capture_output=True).stdout
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(checkout := root.absolute() / RELEASE, filter="data")
-    lines = []
+    versions = {"now": {}, "release": {"checkout": str(checkout)}}
+    small = {
+        name: Entry("speed_row_ours.py", {"workload": "small"} | where)
+        for name, where in versions.items()
+    }
+    runs = interleaved(rows, small, SPEED_SEEDS).values()
+    lines = [compare("small, steps a second", "steps_per_second", *runs, LEAST_SPEED)]
     for env in ("CartPole-v1", "Pendulum-v1"):
         entries = {
-            name: Entry("solve_row_ours.py", {"env": env, "settings": {}, "checkout": folders})
-            for name, folders in {"now": [], "release": [str(checkout)]}.items()
+            name: Entry("solve_row_ours.py", {"env": env, "settings": {}} | where)
+            for name, where in versions.items()
         }
         runs = interleaved(rows, entries, SOLVING_SEEDS)
         for field, target in [("seconds", MOST_TIME_BESIDE_RELEASE), ("steps", None)]:
@@ -149,7 +156,7 @@ def main() -> int:
     if tasks := chosen("peer", PEER_TASKS):
         learn_with_peer(tasks, rows, arguments)
     if "release" in arguments.parts:
-        all_met &= solve_beside_release(rows, arguments.peers)
+        all_met &= time_beside_release(rows, arguments.peers)
     return 0 if all_met else 1
 
 

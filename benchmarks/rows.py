@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -33,7 +34,10 @@ class Rows:
                 return stored["result"]
         with tempfile.TemporaryDirectory() as scratch:
             argument = json.dumps({**inputs, "launched_at": time.time()})
-            subprocess.run([python, script, argument], cwd=scratch, check=True)
+            # A row may name the folder of another version of the package, to compare with.
+            version = {"PYTHONPATH": inputs["checkout"]} if "checkout" in inputs else {}
+            environment = os.environ | version
+            subprocess.run([python, script, argument], cwd=scratch, check=True, env=environment)
             result = json.loads(Path(scratch, "result.json").read_text())
         self._stored.append({"inputs": key, "result": result})
         with self._file.open("a") as file:

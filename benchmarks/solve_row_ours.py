@@ -1,16 +1,14 @@
 """One row of time to solve: until an evaluation reaches the score, when its model is on disk."""
 
-import importlib
-import sys
 import time
 
 import rows
 from tasks import EPISODES, TASKS
 
+import keras_rl_parallel as krp
+
 given = rows.inputs()
-sys.path[:0] = given.get("checkout", [])  # Of another version, to compare with.
-krp = importlib.import_module("keras_rl_parallel")
-assert all(krp.__file__.startswith(folder) for folder in given.get("checkout", []))
+assert krp.__file__.startswith(given.get("checkout", ""))
 
 
 class Solved(krp.callbacks.Callback):

@@ -27,15 +27,21 @@ def agent_for(work: workloads.Workload, seed: int, all_of_d3qn: bool = False) ->
     }
     if work.algorithm != "DQN":
         plain = {"reward_scale": 1, "tau": 0.005, "epsilon_start": 0, "epsilon_end": 0}
-        return getattr(krp, work.algorithm)(env, seed=seed, **plain, **settings)
-    return krp.D3QN(
-        env,
-        seed=seed,
-        reward_scale=workloads.REWARD_SCALE,
-        loss="huber",
-        average_weights=False,
-        target_update_interval=workloads.TARGET_INTERVAL_UPDATES,
-        epsilon_end=workloads.EPSILON_END,
+        return _agent(work.algorithm, env, seed, settings | plain)
+    plain = {
+        "reward_scale": workloads.REWARD_SCALE,
+        "loss": "huber",
+        "average_weights": False,
+        "target_update_interval": workloads.TARGET_INTERVAL_UPDATES,
+        "epsilon_end": workloads.EPSILON_END,
         **dict.fromkeys(("double", "dueling", "prioritized"), all_of_d3qn),
-        **settings,
+    }
+    return _agent("D3QN", env, seed, settings | plain)
+
+
+def _agent(algorithm: str, env: Any, seed: int, settings: dict[str, Any]) -> Any:
+    """An earlier version, to compare with, lacks the settings that turn later features off."""
+    known = getattr(krp, f"{algorithm}Config").names()
+    return getattr(krp, algorithm)(
+        env, seed=seed, **{k: settings[k] for k in known if k in settings}
     )

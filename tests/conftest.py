@@ -14,6 +14,8 @@ def pytest_configure():
 
     # A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if hasattr(signal, "SIGHUP"):  # The same under `nohup`.
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
     # Logical devices can be made only before TensorFlow starts.
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 4)

@@ -22,7 +22,7 @@ from keras_rl_parallel.training.options import EvaluateOptions, FitOptions
         ({"gamma": 1.5}, ValueError, "`gamma` to be a number from 0 to 1. Received: gamma=1.5"),
         ({"gamma": "0.9"}, TypeError, "`gamma`"),
         ({"learning_rate": float("nan")}, ValueError, "`learning_rate`"),
-        ({"batch_size": 0}, ValueError, "at least 1"),
+        ({"batch_size": 0}, ValueError, "from 1 to 65,536"),
         ({"batch_size": True}, TypeError, "`batch_size`"),
         ({"n_step": 1.5}, ValueError, "whole number"),
         ({"hidden": (64, 0)}, ValueError, "layer sizes"),

@@ -124,7 +124,7 @@ def test_env_reaches_the_nodes_from_a_cell_a_script_a_module_and_a_file(lab):
             history = agent.fit(60, actors=1, cluster="auto", eval_env=other, verbose=0, **options)
             return set(history.history["episode_return"]).pop(), history.evaluations[-1]["mean"]
 
-        found = returns(InScript, InCell)
+        found = returns(InScript, InCell, cluster_files=["levels", "near", "bonus"])
         found += returns("mine:Mine-v0", "my envs/é maze.py:Maze", run_dir="r")
         tell(returns=found, warned=warned)
     """

@@ -19,7 +19,8 @@ from test_sweep_parts import defined, surveyed
 import keras_rl_parallel as krp
 from keras_rl_parallel.cli.main import main
 from keras_rl_parallel.cluster import luggage
-from keras_rl_parallel.cluster.lacking import lacking_package
+from keras_rl_parallel.cluster.lacking import lacking_file, lacking_package
+from keras_rl_parallel.common import limits
 from keras_rl_parallel.envs import lookup
 from keras_rl_parallel.processes.child import Need, Node
 from keras_rl_parallel.sweeps.machine import Machine
@@ -108,8 +109,8 @@ def test_missing_package_that_an_env_only_logged_is_not_taken_for_the_cause():
     assert not lacking_package("desk", f"Actor 0 failed:\n\n{logged}\n\nKeyError: 'sim'")
 
 
-def packed(*code):
-    luggage.pack(code, archive := Path("../code.zip"))
+def packed(*code, listed=()):
+    luggage.pack(code, listed, archive := Path("../code.zip"))
     here = f"krp-files{Path.cwd()}/"
     with zipfile.ZipFile(archive) as zipped:
         assert "keras_rl_parallel/cluster/relay.py" in zipped.namelist()
@@ -131,7 +132,7 @@ def project(tmp_path, monkeypatch):
             del sys.modules[name]
 
 
-def test_luggage_is_what_the_code_imports_and_names_and_no_more(project):
+def test_luggage_is_the_code_and_the_listed_files_and_no_more(project):
     source = """
         import numpy, pathlib
 
@@ -139,25 +140,38 @@ def test_luggage_is_what_the_code_imports_and_names_and_no_more(project):
             import late, plain_folder.part
             from game import rules
             open(f"maps/map{number}.csv"), open(f"robot{number}.urdf"), open("../..")
-            return pathlib.Path(__file__).parent.parent / "assets", "outputs", "sim:Sim"
+            return pathlib.Path(__file__).parent.parent / "assets", "outputs", "sim:Sim", ".json"
     """
     write("src/env.py", source)
-    wanted = ["late.py", "sim.py", "plain_folder/part.py", "game/__init__.py", "game/art/a.png"]
-    wanted += ["maps/map1.csv", "robot1.urdf", "assets/deep/é b.bin", "given.cfg"]
-    unwanted = ["other.py", "taxes.pdf", "assets/.secret", "assets/venv/pyvenv.cfg"]
-    for name in [*wanted, *unwanted, "outputs/run/episodes.csv", "outputs/run/best.keras"]:
+    code = ["late.py", "sim.py", "plain_folder/part.py", "game/__init__.py"]
+    data = ["maps/map1.csv", "robot1.urdf", "assets/deep/é b.bin", "given[1].cfg"]
+    unwanted = ["other.py", "keys.json", "assets/.secret", "assets/venv/pyvenv.cfg"]
+    for name in [*code, *data, *unwanted, "game/art/a.png", "outputs/run/episodes.csv"]:
         write(name, "")
-    make = lookup.find(lookup.absolute("src/env.py:make"))
+    make = functools.partial(lookup.find(lookup.absolute("src/env.py:make")), Path("given[1].cfg"))
 
-    assert packed(functools.partial(make, Path("given.cfg"))) == sorted([*wanted, "src/env.py"])
+    assert packed(make) == sorted([*code, "src/env.py"])
+    listed = ["maps", "*.urdf", "assets", "given[1].cfg"]
+    assert packed(make, listed=listed) == sorted([*code, *data, "src/env.py"])
 
 
-def test_luggage_leaves_out_what_is_too_large_and_says_so(project, monkeypatch):
-    monkeypatch.setattr(luggage, "MOST_BYTES", 5_000_000)
-    write("small.dat", "1")
+def test_listed_files_that_are_missing_or_too_large_are_refused(project, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_BYTES_TO_NODES", 5_000_000)
     write("huge/world.dat", "1" * 6_000_000)
-    with pytest.warns(UserWarning, match="names huge, but it is not sent"):
-        assert packed(lambda: ("huge", "small.dat")) == ["small.dat"]
+    with pytest.raises(ValueError, match=r"largest is huge/world\.dat.*at most"):
+        packed(listed=["huge"])
+    with pytest.raises(ValueError, match=r"`cluster_files` lists maps/\*\.txt, but there is no"):
+        packed(listed=["maps/*.txt"])
+
+
+def test_file_that_a_node_lacks_is_an_error_that_says_to_list_it(project):
+    file = write("maps/a.txt", "")
+    for name in (file, f"/tmp/ray/krp-files{file.absolute()}"):
+        failure = f"Actor 0 failed:\n\nFileNotFoundError: [Errno 2] No such file: '{name}'"
+        assert "cluster_files=['maps/a.txt']" in lacking_file("spare", failure)
+    assert (
+        lacking_file(None, failure) is lacking_file("spare", failure.replace("a.txt", "b")) is None
+    )
 
 
 def contents(folder):
@@ -205,9 +219,10 @@ def test_mirror_holds_a_whole_checkpoint_whenever_the_link_breaks_or_the_run_wri
     write("node/best/.half-written.keras", "")
     node.send(home.take)
     checkpoint(2)
+    write("home/notes.txt", "the user's")
     node.send(post)
     shutil.rmtree("node")
-    assert sorted(contents("home")) == ["checkpoints/4.json", "checkpoints/4.npz"]
+    assert sorted(contents("home")) == ["checkpoints/4.json", "checkpoints/4.npz", "notes.txt"]
 
 
 def cluster_of(*nodes, gpus=0, others=0):

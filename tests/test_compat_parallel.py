@@ -165,7 +165,7 @@ def test_run_that_returns_early_ends_its_actor():
     ("arguments", "error", "message"),
     [
         ({"actor": 2}, TypeError, "Did you mean `actors`"),
-        ({"actors": -1}, ValueError, "at least 0"),
+        ({"actors": -1}, ValueError, "from 0 to 4,096"),
         ({"eval_every": 100}, ValueError, "average return"),
         ({"envs_per_actor": 4}, ValueError, "one env"),
     ],

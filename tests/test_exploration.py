@@ -138,3 +138,22 @@ def test_given_noise_or_a_trained_actor_means_no_random_actions_after_the_warm_u
     actor.set_weights([weights + 0.1 for weights in actor.get_weights()])
     assert epsilons(noise_std=0.01) == epsilons(actor=actor) == (0, 0)
     assert epsilons(noise_std=0.01, epsilon_start=0.3) == (0.3, 0)
+
+
+@pytest.mark.parametrize(
+    ("episodes", "epsilons"),
+    [
+        ([(-40, 9), (-12, 9), (-12, 9)], [1, 0.5, 0.02]),
+        ([(-40, 9), (-13, 9), (-12, 9)], [0.02] * 3),  # It is still learning.
+        ([(-5, 9), (-12, 9), (-12, 9)], [0.02] * 3),  # It has done better.
+        ([(-40, 3), (-12, 9), (-12, 9)], [0.02] * 3),  # It has seen an episode end early.
+        ([(1, 9), (5, 9), (5, 9)], [0.02] * 3),  # It gains.
+    ],
+)
+def test_a_policy_that_has_learned_to_stand_still_explores_again(episodes, epsilons):
+    agent = krp.SAC(toy_envs.Aim)
+    agent._state.horizon = 10_000
+    for episode_return, length in episodes:
+        agent._state.variety.add(episode_return, length, 3000)
+    found = [agent._exploration(step).epsilon for step in (3000, 3500, 4000)]
+    assert found == pytest.approx(epsilons)

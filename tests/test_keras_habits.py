@@ -68,7 +68,7 @@ def test_csv_logger_and_model_checkpoint_get_every_log():
         (keras.callbacks.EarlyStopping, "one of episode_return.*val_loss"),
         (lambda: keras.callbacks.EarlyStopping("evaluation"), "`eval_every` cannot be None"),
         (lambda: keras.callbacks.EarlyStopping("episode_length"), 'mode="max"'),
-        (keras.callbacks.ReduceLROnPlateau, "schedule"),
+        (keras.callbacks.ReduceLROnPlateau, "one of episode_return.*val_loss"),
         (keras.callbacks.TensorBoard, "krp.callbacks.TensorBoard"),
         (lambda: keras.callbacks.BackupAndRestore("x"), "resume=True"),
     ],
@@ -79,10 +79,8 @@ def test_those_that_cannot_work_are_refused_before_anything_starts(callback, adv
     assert names_in() == []
 
 
-def test_batch_hooks_are_warned_of_and_a_sweep_points_to_fit_options():
-    callback = keras.callbacks.LambdaCallback(on_train_batch_end=print)
-    with pytest.warns(UserWarning, match="hooks for batches"):
-        small_agent().fit(5, actors=0, callbacks=callback, **QUIET)
+def test_a_sweep_points_to_fit_options():
+    callback = keras.callbacks.LambdaCallback(on_epoch_end=print)
     with pytest.raises(ValueError, match="fit_options"):
         krp.sweep([krp.D3QN], ["CartPole-v1"], steps=1000, callbacks=[callback])
     options = {"callbacks": [keras.callbacks.CSVLogger("log.csv")]}

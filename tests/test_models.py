@@ -17,6 +17,8 @@ from keras import layers
 import keras_rl_parallel as krp
 from keras_rl_parallel.callbacks import BestModels
 from keras_rl_parallel.learner.weights import Snapshot
+from keras_rl_parallel.storage import model_file
+from keras_rl_parallel.storage.best_files import BestFiles
 from keras_rl_parallel.storage.ranking import Candidate, Ranking
 from keras_rl_parallel.storage.run_folder import RunFolder
 
@@ -155,6 +157,7 @@ def test_stored_settings_cannot_name_code_to_run(shifted):
         note = json.loads(file.attrs["keras_rl_parallel.json"])
         note["settings"]["optimizer"] = planted
         file.attrs["keras_rl_parallel.json"] = json.dumps(note)
+        del file.attrs["keras_rl_parallel.sha256"]
     with pytest.warns(UserWarning, match="`optimizer`.*cannot be rebuilt"):
         assert krp.load("model.h5").config.optimizer == "adam"
 
@@ -248,13 +251,18 @@ def test_run_without_evaluation_still_leaves_a_best_model(steps, monitor):
 
 def test_ranking_prefers_later_ties_and_evaluation_and_prunes_its_files(tmp_path):
     ranking, folder = Ranking(), RunFolder(tmp_path)
-    folder.ranked.mkdir()
+    files = BestFiles(folder)
+
+    def save(candidate, path, rank):
+        model_file.write_model(None, path, {"rank": rank}, candidate.snapshot.weights)
+
     offers = [("average_return", 99), ("evaluation", 1), ("evaluation", 2), ("evaluation", 2)]
     for step, (monitor, score) in enumerate([*offers, ("average_return", 99), ("last", None)]):
         ranking.offer(Candidate(Snapshot(np.zeros(1), step), step, monitor, score), k=2)
-        ranking.write(folder, "h5", None, lambda c, path: path.write_text(str(c.step)))
+        files.write(ranking, "h5", None, save)
     assert [candidate.step for candidate in ranking.candidates] == [3, 2]
-    assert sorted(path.read_text() for path in tmp_path.rglob("*.h5")) == ["2", "3", "3"]
+    steps = [model_file.read_note(path)["rank"]["step"] for path in tmp_path.rglob("*.h5")]
+    assert sorted(steps) == [2, 3, 3]
 
 
 def test_restore_best_needs_a_run():
@@ -272,10 +280,16 @@ def test_best_model_is_scored_again_when_evaluation_changes():
 
 
 def test_one_lucky_episode_of_a_later_fit_is_not_an_average():
-    env = toy_envs.Toy(length=2)
-    agent = small_agent(env, warmup_steps=0)
+    class Lucky(toy_envs.Toy):
+        episodes = 0
+
+        def reset(self, **options):
+            self.episodes += 1
+            self.length = 2 if self.episodes <= 5 else 12
+            return super().reset(**options)
+
+    agent = small_agent(Lucky(), warmup_steps=0)
     agent.fit(10, actors=0, **QUIET)
-    env.length = 12
     agent.fit(12, actors=0, **QUIET)
     assert agent._state.ranking.candidates[0].score == (2 + 2 + 2 + 2 + 12) / 5
 

@@ -184,7 +184,10 @@ def test_any_optimizer_and_a_schedule_of_ones_own():
     agent.fit(4, actors=0, **QUIET | {"run_dir": "run"})
     rate = agent._learner.update.descents[0].optimizer.learning_rate
     assert agent.history.updates == 2 and rate == 0.125
-    for optimizer in (keras.optimizers.Ftrl(), keras.optimizers.Lamb(use_ema=True)):
+    for optimizer in (
+        keras.optimizers.Ftrl(),
+        keras.optimizers.Lamb(use_ema=True, ema_overwrite_frequency=2),
+    ):
         agent = krp.D3QN(toy_envs.Match, hidden=[4], optimizer=optimizer)
         before = weights_of(agent)
         agent.fit(10, actors=0, **QUIET)

@@ -24,7 +24,7 @@ def plan(step_seconds, steps=1_000_000, facts=None, **options):
         can_copy=True,
     )
     facts = dataclasses.replace(usual, **facts or {})
-    return make_plan(FitOptions(steps=steps, **options), facts, has_eval_env=False)
+    return make_plan(FitOptions(steps=steps, **options), facts)
 
 
 def test_very_fast_env_gets_one_actor_with_many_envs():

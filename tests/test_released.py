@@ -2,7 +2,6 @@
 
 import configparser
 import dataclasses
-import functools
 import json
 import shutil
 import zipfile
@@ -13,29 +12,30 @@ import public_api
 import pytest
 import released_scripts
 import toy_envs
+from released_files import CUES
+from released_files import sweep as resume_sweep
 
 import keras_rl_parallel as krp
 from keras_rl_parallel.compat.keon import DQNAgent
 
 RELEASED = Path(__file__).parent / "released"
-EXPECTED = json.loads((RELEASED / "format-1/expected.json").read_text())
-CUES = np.eye(2, dtype=np.float32)
-SWEEP = {"space": {"gamma": [0.0, 0.3]}, "seeds": 1, "steps": 300, "parallel": 1, "verbose": 0}
 
 
-@pytest.fixture(autouse=True)
-def copy_of_format_1(in_own_folder_and_leaving_no_process):
+@pytest.fixture(params=["format-1", "format-2"])
+def expected(request):
+    """Copies a format's files here."""
+    shutil.copytree(RELEASED / request.param, ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.fixture
+def format_1():
     shutil.copytree(RELEASED / "format-1", ".", dirs_exist_ok=True)
 
 
 def resume_run(steps):
     agent = krp.D3QN(toy_envs.Match, hidden=(8,))
     return agent, agent.fit(steps, actors=0, run_dir="run", resume=True, verbose=0)
-
-
-def resume_sweep():
-    agents = {"small": functools.partial(krp.D3QN, hidden=(8,), learning_rate=0.01)}
-    return krp.sweep(agents, [toy_envs.Match], run_dir="sweep", resume=True, **SWEEP)
 
 
 def test_no_public_name_argument_or_flag_is_lost_or_added_unawares():
@@ -48,60 +48,61 @@ def test_the_oldest_versions_that_are_tested_are_those_declared():
     (setup := configparser.ConfigParser()).read(RELEASED.parents[1] / "setup.cfg")
     pins = (RELEASED.parents[1] / ".ci/oldest.txt").read_text().split("\n\n")[0].splitlines()[1:]
     floors = {pin.replace("==", ">=").removesuffix(".0") for pin in pins}
-    assert len(floors) == 3 and floors <= set(setup["options"]["install_requires"].split())
+    declared = {line.partition(",")[0] for line in setup["options"]["install_requires"].split()}
+    assert len(floors) == 3 and floors <= declared
 
 
-def test_a_run_opens_whole_and_goes_on():
+def test_a_run_opens_whole_and_goes_on(expected):
     agent = krp.load("run", toy_envs.Match)
-    np.testing.assert_allclose(agent.model(CUES), EXPECTED["run"]["q"], atol=1e-5)
-    assert agent.history.history["episode_return"] == EXPECTED["run"]["returns"]
+    np.testing.assert_allclose(agent.model(CUES), expected["run"]["q"], atol=1e-5)
+    assert agent.history.history["episode_return"] == expected["run"]["returns"]
     assert agent.restore_best().evaluate(5, actors=0, verbose=0).mean == 5
     agent, history = resume_run(400)
-    assert (history.steps, history.updates) == (400, EXPECTED["run"]["updates"] + 50)
+    assert (history.steps, history.updates) == (400, expected["run"]["updates"] + 50)
     assert agent._experience[0].storage.steps == 400
-    assert history.history["episode_return"][:60] == EXPECTED["run"]["returns"]
+    assert history.history["episode_return"][:60] == expected["run"]["returns"]
 
 
 @pytest.mark.parametrize("name", ["sac.keras", "sac.h5"])
-def test_a_model_acts_as_it_did_and_trains_on(name):
+def test_a_model_acts_as_it_did_and_trains_on(name, expected):
     agent = krp.load(name, toy_envs.Aim)
-    np.testing.assert_allclose(agent.predict(CUES), EXPECTED["sac"], rtol=1e-4)
+    np.testing.assert_allclose(agent.predict(CUES), expected["sac"], rtol=1e-4)
     assert agent.fit(40, actors=0, run_dir=None, eval_every=None, verbose=0).steps == 140
 
 
 @pytest.mark.parametrize("name", released_scripts.AGENTS)
-def test_an_unchanged_script_resumes_a_run_just_as_the_release_would(name):
+def test_an_unchanged_script_resumes_a_run_just_as_the_release_would(name, format_1):
     agent = released_scripts.AGENTS[name]()
     agent.predict(released_scripts.STATES)  # It builds the network with today's defaults.
     for steps in (240, 260):  # The second time, the folder is of today's format.
         released_scripts.train(agent, name, steps)
         outputs, agent = agent.model(released_scripts.STATES), released_scripts.AGENTS[name]()
-    expected = json.loads(Path("scripts/expected.json").read_text())[name]
-    np.testing.assert_allclose(outputs, expected, atol=1e-3)
+    wanted = json.loads(Path("scripts/expected.json").read_text())[name]
+    np.testing.assert_allclose(outputs, wanted, atol=1e-3)
 
 
-def test_a_refused_resume_leaves_the_agent_its_own_settings():
+def test_a_refused_resume_leaves_the_agent_its_own_settings(format_1):
     agent = krp.D3QN(toy_envs.Match, hidden=(9,))
     with pytest.raises(krp.RunError, match="other network"):
         agent.fit(400, run_dir="run", resume=True)
     assert agent.config == krp.D3QN(toy_envs.Match, hidden=(9,)).config
 
 
-def test_a_sweeps_trial_that_had_not_begun_gets_the_settings_of_its_rivals():
+def test_a_sweeps_trial_that_had_not_begun_gets_the_settings_of_its_rivals(format_1):
     shutil.rmtree("sweep/trials/001-small-Match")
     resume_sweep().refine(100, top=2)
     first, second = (krp.load(run).config for run in sorted(Path("sweep/trials").glob("*/seed-0")))
     assert first.reward_scale == 1 and dataclasses.replace(first, gamma=second.gamma) == second
 
 
-def test_a_drop_in_class_reads_its_weights():
+def test_a_drop_in_class_reads_its_weights(expected):
     (agent := DQNAgent(2, 2)).load("drop_in.h5")
-    np.testing.assert_allclose(agent.model(CUES), EXPECTED["drop_in"], atol=1e-5)
+    np.testing.assert_allclose(agent.model(CUES), expected["drop_in"], atol=1e-5)
 
 
-def test_a_sweep_opens_and_is_refined():
+def test_a_sweep_opens_and_is_refined(expected):
     result = resume_sweep()
-    assert [[row["settings"], row["score"]] for row in result.leaderboard] == EXPECTED["sweep"]
+    assert [[row["settings"], row["score"]] for row in result.leaderboard] == expected["sweep"]
     assert result.refine(100).leaderboard[0]["steps"] == 400
     events = b"".join(file.read_bytes() for file in Path("sweep/trials").rglob("events.out.*"))
     assert b"episode/return" in events and b"_hparams_" not in events  # The sweep has its own.
@@ -126,7 +127,7 @@ def make_newer(file):
         ("sac.keras", lambda: krp.load("sac.keras")),
     ],
 )
-def test_a_newer_format_is_refused_and_left_untouched(pattern, use):
+def test_a_newer_format_is_refused_and_left_untouched(pattern, use, format_1):
     def contents():
         return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
 
@@ -138,7 +139,7 @@ def test_a_newer_format_is_refused_and_left_untouched(pattern, use):
     assert contents() == before
 
 
-def test_newer_stored_evaluations_are_refused_and_left_untouched():
+def test_newer_stored_evaluations_are_refused_and_left_untouched(format_1):
     agent = krp.load("run", env=toy_envs.Match)
     agent.evaluate(episodes=2, run_dir="run", verbose=0)
     (file,) = Path("run/evaluations").iterdir()

@@ -129,7 +129,7 @@ def test_finished_run_returns_at_once(stored, monkeypatch):
     assert agent.predict(np.eye(2)).tolist() == [0, 1]
 
 
-@pytest.mark.parametrize("name", ["000002.json", "000002.npz", "replay-000002-0.npz"])
+@pytest.mark.parametrize("name", ["000002.json", "000002.npz"])
 def test_cut_off_checkpoint_falls_back_and_later_records_are_dropped(stored, name):
     file = stored / "checkpoints" / name
     file.write_bytes(file.read_bytes()[:-40])

@@ -66,14 +66,14 @@ def status(capsys):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("name", "code"), [("SIGINT", 130), ("SIGTERM", 143)])
+@pytest.mark.parametrize(("name", "code"), [("SIGINT", 130), ("SIGTERM", 143), ("SIGHUP", 129)])
 @pytest.mark.slow
 def test_signal_checkpoints_and_stops_while_envs_are_mid_step(name, code, capsys):
     with detached_run(freeze=True) as run:
         run.send_signal(getattr(signal, name))
     history = krp.load("run").history
     assert run.returncode == code and Path("run/best.keras").exists()
-    assert history.stop_reason == {"SIGINT": "interrupted", "SIGTERM": "terminated"}[name]
+    assert history.stop_reason == ("interrupted" if name == "SIGINT" else "terminated")
     assert len(Path("run/episodes.csv").read_text().splitlines()) == 1 + len(
         history.history["step"]
     )

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import threading
+import types
 import urllib.request
 from pathlib import Path
 
@@ -15,11 +16,12 @@ from helpers import names_in, tensorboard_on
 from optuna.distributions import FloatDistribution, IntDistribution
 
 import keras_rl_parallel as krp
-from keras_rl_parallel.sweeps import methods, ranking, selection
+from keras_rl_parallel.sweeps import methods, ranking, rounds, selection
 from keras_rl_parallel.sweeps.definition import Definition
 from keras_rl_parallel.sweeps.folder import SweepFolder
 from keras_rl_parallel.sweeps.machine import Machine
 from keras_rl_parallel.sweeps.measure import Measure
+from keras_rl_parallel.sweeps.messages import Outcome
 from keras_rl_parallel.sweeps.options import SweepOptions
 from keras_rl_parallel.sweeps.planning import Planner
 from keras_rl_parallel.sweeps.records import Arena, Round, Score
@@ -161,10 +163,9 @@ def test_timed_rounds_follow_the_measured_speed():
     for trial in record.candidates[0].trials:
         trial.steps, trial.pace = 1900, 0.5
     last = planner.next_round(800)
-    assert last.is_final and planner.deadlines(last, ["Match"] * 3, 800) == [800] * 3
-    assert last.steps["Match"] == pytest.approx(
-        1900 + 2 * 4000, rel=0.01
-    )  # Room for the clock to end it.
+    assert last.is_final and planner.slice_of(last, ["Match"] * 3, 800) == 800
+    # Half the planned speed, with a margin so that all three end in time.
+    assert last.steps["Match"] == pytest.approx(1900 + 0.85 * 4000, rel=0.01)
 
 
 def test_each_agent_gets_the_settings_that_it_has():
@@ -295,3 +296,63 @@ def test_real_tensorboard_lists_each_candidate_with_its_latest_score():
         if metric["name"]["tag"] == "sweep/score"
     ]
     assert found == [(0.1, "(8, 8)", 7), (0.9, None, 5)]
+
+
+class OneWorker:
+    """A crew whose jobs run on a made-up clock, each candidate at its own steps a second."""
+
+    def __init__(self, speeds):
+        self.now, self.kept, self.job, self._speeds = 0.0, (), None, speeds
+        self.workers, self._steps = [self], {}
+
+    @property
+    def idle(self):
+        return [] if self.job else [self]
+
+    def start(self, job):
+        self.job = job
+
+    def finish(self):
+        job, self.job = self.job, None
+        number = json.loads(job.key)[0]
+        speed, done = self._speeds[number], self._steps.get(job.key, 0)
+        taken = max(1, min(job.steps - done, int(speed * job.seconds)))
+        self.now += taken / speed
+        self._steps[job.key] = steps = done + taken
+        score = Score([number], 0, 0, 0, "shared", "best.keras")
+        return job, Outcome(steps=steps, score=score, was_cut=steps < job.steps)
+
+
+def played_round(speeds, monkeypatch):
+    """The first of two rounds, in 1,000 seconds. The candidates score in their order."""
+    space = {"gamma": np.linspace(0.1, 0.9, len(speeds))}
+    definition = defined(space, steps=None, seconds=1000, seeds=1, parallel=1)
+    planner, record = planner_for(definition)
+    planner.settle_terms(1000)
+    record.rounds.append(round := planner.next_round(1000))
+    monkeypatch.setattr(rounds, "time", types.SimpleNamespace(monotonic=lambda: crew.now))
+    crew = OneWorker(speeds)
+    play = rounds.RoundPlay(definition, record, SweepFolder.at("sweep"), planner, crew, round)
+    play.set_deadlines(1000)
+    while not play.is_over:
+        play.dispatch()
+        play.book(*crew.finish())
+    selection.close_round(definition, record, round)
+    return record
+
+
+@pytest.mark.parametrize("speeds", [[100, 50, 200, 100], [0.2, 50, 200, 100]])
+def test_rivals_get_the_same_steps_on_a_machine_far_slower_than_planned(speeds, monkeypatch):
+    record = played_round(speeds, monkeypatch)
+    (steps,) = {candidate.steps for candidate in record.candidates}
+    assert steps >= 50
+    assert [c.status for c in record.candidates] == ["dropped"] * 2 + ["training"] * 2
+
+
+def test_when_time_runs_out_nobody_is_dropped_and_the_ranking_is_undecided(monkeypatch):
+    selection.finish(record := played_round([100, 100, 0.5, 100], monkeypatch))
+    assert [c.status for c in record.candidates] == ["finished"] * 2 + ["undecided"] * 2
+    assert "undecided" in ranking.verdict(record, "Match")
+    assert ranking.winners(record, ["Match"], 1) == [record.candidates[1]]
+    selection.reopen(record)
+    assert {candidate.status for candidate in record.candidates} == {"training"}

@@ -81,12 +81,13 @@ def test_warm_up_begins_while_tensorflow_loads_and_its_steps_count_once():
         import json, sys, time
         import toy_envs
         import keras_rl_parallel as krp
+        from keras_rl_parallel.callbacks.base import BuiltIn
 
         class Stamping(toy_envs.Match):
             def info(self):
                 return {"at": time.time()}
 
-        class Watch(krp.callbacks.Callback):
+        class Watch(BuiltIn):  # A user's own `on_train_begin` would put the warm-up off.
             stamps = []
 
             def on_train_begin(self, logs):

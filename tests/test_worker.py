@@ -22,7 +22,7 @@ IDENTITY = Policy(NumpyProgram((), 0, 0), np.zeros(0))
 def start(env, training=(0,), evaluation=(), **setup):
     source = EnvSource.of(env)
     worker = Worker(Setup(source, source.inspect().spaces, **setup), "actor 0")
-    list(worker.handle(Staffing(training, evaluation)))
+    list(worker.handle(Staffing(training, evaluation, is_checked=True)))
     return worker
 
 

@@ -377,3 +377,72 @@ class Corridor(gymnasium.Env):
     def step(self, action):
         self.at = max(0, self.at + (1 if action else -1))
         return self.at, self.pay * (self.at == self.length), self.at == self.length, False, {}
+
+
+class Pay(Toy):
+    """One step, in which only the good action is paid."""
+
+    bonus = 0.0
+
+    def __init__(self, pay=1.0, good=1):
+        super().__init__(length=1)
+        self.pay, self.good = pay, good
+
+    def reward(self, action):
+        return self.bonus + self.pay * (action == self.good)
+
+
+class Rebuilt(Pay, gymnasium.utils.EzPickle):
+    """As with Box2D and MuJoCo, a pickled copy is made from the constructor's arguments."""
+
+    def __init__(self):
+        gymnasium.utils.EzPickle.__init__(self)
+        Pay.__init__(self)
+        self.physics = {"gains": np.ones(2)}
+
+    def reward(self, action):
+        return self.pay * float(self.physics["gains"].sum())
+
+
+class OwnDice(Toy):
+    def __init__(self, generator):
+        super().__init__(length=1)
+        self.generator = generator
+
+    def reward(self, action):
+        return self.generator.random()
+
+
+class SharedSimulator(Toy):
+    """Pays for each step since the last reset of any copy, so a sound episode's return is 15."""
+
+    def reset(self, **options):
+        os.environ["SIMULATOR"] = "0"  # Out of sight, as in a C library.
+        return super().reset(**options)
+
+    def reward(self, action):
+        os.environ["SIMULATOR"] = str(steps := int(os.environ["SIMULATOR"]) + 1)
+        return float(steps)
+
+
+class MaskedElsewhere(Masked):
+    """Gives its mask in the observation, under another key, or by a method."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way = way
+        if way == "observation":
+            parts = {"cue": Toy.observation_space, "action_mask": spaces.MultiBinary(3)}
+            self.observation_space = spaces.Dict(parts)
+        if way == "method":
+            self.action_masks = self.mask
+
+    def mask(self):
+        return np.eye(3, dtype=np.int8)[self.cue]
+
+    def observe(self):
+        cue = super().observe()
+        return {"cue": cue, "action_mask": self.mask()} if self.way == "observation" else cue
+
+    def info(self):
+        return {"action_masks": self.mask()} if self.way == "info" else {}

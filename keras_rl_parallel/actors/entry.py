@@ -11,6 +11,7 @@ import time
 from typing import IO
 
 from keras_rl_parallel.actors.messages import (
+    EnvChanges,
     Failure,
     Halt,
     Order,
@@ -25,7 +26,7 @@ from keras_rl_parallel.common.machine import CLOSE_SECONDS
 from keras_rl_parallel.envs.registry import import_registrations
 from keras_rl_parallel.processes import channel, family
 
-_Commands = queue.SimpleQueue[Staffing | Order | None]
+_Commands = queue.SimpleQueue[Staffing | Order | EnvChanges | None]
 
 
 class _Sender:
@@ -72,7 +73,8 @@ def main() -> None:
         message = str(error)
         if not isinstance(error, EnvError):
             message = f"Actor {setup.actor} failed:\n\n{users_traceback(error)}"
-        print(message, file=sys.stderr)
+        with contextlib.suppress(OSError):  # The run may be gone.
+            print(message, file=sys.stderr)
         sender.send(Failure(message))
     finally:
         worker.close()

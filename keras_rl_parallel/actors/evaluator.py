@@ -26,6 +26,10 @@ class Evaluator:
         self._playing: Iterator[_Turn] | None = None
         self._globals = GlobalRandomStream(0)
 
+    @property
+    def is_playing(self) -> bool:
+        return self._playing is not None
+
     def add(self, jobs: Iterable[EvaluationJob]) -> None:
         self.jobs.extend(jobs)
 

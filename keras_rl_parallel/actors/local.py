@@ -3,7 +3,16 @@
 import collections
 from collections.abc import Generator, Iterator
 
-from keras_rl_parallel.actors.messages import Command, Failure, Halt, Order, Report, Setup, Staffing
+from keras_rl_parallel.actors.messages import (
+    Command,
+    EnvChanges,
+    Failure,
+    Halt,
+    Order,
+    Report,
+    Setup,
+    Staffing,
+)
 from keras_rl_parallel.actors.script import new_worker
 from keras_rl_parallel.common.errors import EnvError
 
@@ -11,7 +20,7 @@ from keras_rl_parallel.common.errors import EnvError
 class LocalActor:
     def __init__(self, setup: Setup) -> None:
         self._worker = new_worker(setup, "this process")
-        self._commands: collections.deque[Staffing | Order] = collections.deque()
+        self._commands: collections.deque[Staffing | Order | EnvChanges] = collections.deque()
         self._reports: Iterator[Report] | None = None
 
     @property

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from keras_rl_parallel.actors.exploration import EpsilonGreedy, Exploration
 from keras_rl_parallel.actors.film import Clip
+from keras_rl_parallel.actors.independence import Independence
 from keras_rl_parallel.actors.policy import Policy
+from keras_rl_parallel.envs.changes import Change, merged
 from keras_rl_parallel.envs.source import EnvSource
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.replay.chunk import Chunk
@@ -16,6 +18,17 @@ SEND_SECONDS = 0.1
 SAME_ACTION = 0.02  # Continuous actions in [-1, 1] that differ by no more count as one.
 # Each message over a cluster is a call of Ray's, which costs far more than a pipe.
 _REMOTE_SECONDS = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvChanges:
+    """What a callback has changed in the user's env and `eval_env`, for the copies of each."""
+
+    env: tuple[Change, ...] = ()
+    eval_env: tuple[Change, ...] = ()
+
+    def then(self, later: "EnvChanges") -> "EnvChanges":
+        return EnvChanges(merged(self.env, later.env), merged(self.eval_env, later.eval_env))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +48,8 @@ class Setup:
     episodes: int | None = None  # What is left of the script's share.
     is_remote: bool = False
     filmed_seed: int | None = None  # Of the evaluation episode that gets a clip.
+    changes: EnvChanges = EnvChanges()  # All so far.
+    copies_are_asked_for: bool = False  # The user has set `envs_per_actor`.
 
     @property
     def pulse_seconds(self) -> float:
@@ -56,6 +71,13 @@ class Staffing:
 
     training: tuple[int, ...]
     evaluation: tuple[int, ...] = ()
+    is_checked: bool = False  # Whether copies are known not to disturb each other.
+    # For an `eval_env` that stays alive beside the one training copy, but plays only in its place.
+    spare: tuple[int, ...] = ()
+
+    @property
+    def needs_check(self) -> bool:
+        return len(self.training) + len(self.evaluation) > 1 and not self.is_checked
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,6 +156,7 @@ class Report:
     calls: tuple[Call, ...] = ()
     has_returned: bool = False  # The actor's script is over.
     precedes_failure: bool = False
+    independence: Independence | None = None  # What a check of the env's copies has found.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,4 +185,4 @@ class Fault:
     is_lost: bool = False
 
 
-Command = Staffing | Order | Halt
+Command = Staffing | Order | EnvChanges | Halt

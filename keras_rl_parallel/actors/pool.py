@@ -10,17 +10,19 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+from keras_rl_parallel.actors.independence import Independence
 from keras_rl_parallel.actors.local import LocalActor
-from keras_rl_parallel.actors.messages import Command, Failure, Report, Setup, Staffing
+from keras_rl_parallel.actors.messages import Command, EnvChanges, Failure, Report, Setup, Staffing
 from keras_rl_parallel.actors.process import ProcessActor
 from keras_rl_parallel.actors.seat import Seat
 from keras_rl_parallel.actors.watchdog import Watchdog
-from keras_rl_parallel.cluster.lacking import lacking_package
+from keras_rl_parallel.actors.worker import alone, may_share
+from keras_rl_parallel.cluster.lacking import lacking_file, lacking_package
 from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.common.machine import CLOSE_SECONDS, tree_is_running
+from keras_rl_parallel.envs.copies import CannotCopy
 from keras_rl_parallel.envs.indices import IndexLease
 from keras_rl_parallel.envs.registry import export_registrations
-from keras_rl_parallel.envs.source import CannotCopy
 from keras_rl_parallel.processes import family
 from keras_rl_parallel.processes.child import Child, Site
 from keras_rl_parallel.processes.local import LocalChild, ThisMachine
@@ -65,6 +67,7 @@ class ActorPool:
                 'trains under `if __name__ == "__main__":` in the env\'s file.'
             )
         self.can_copy = True
+        self.independence: Independence | None = None  # Of copies in one process, once checked.
         self.marker = uuid.uuid4().hex
         self.site: Site = ThisMachine(self.marker, has_janitor=True)  # May be set until `staff`.
         self.running = 0  # Fewer than it has seats, while a cluster has no room for all.
@@ -73,6 +76,7 @@ class ActorPool:
         self.script: bytes | None = None
         self.shares: list[int] = []  # Of episodes, for each actor's script.
         self._setup = self._portable(setup, local) if copies or not local else setup
+        self._steps_users_own = self._setup is setup
         self.is_local = local or not self.can_copy
         seconds = None if isinstance(step_timeout, str) else step_timeout
         if self.is_local and seconds:
@@ -100,6 +104,10 @@ class ActorPool:
         return seat.actor is not None or (self._setup.reproducible and not seat.life)
 
     @property
+    def runs_single_copies(self) -> bool:
+        return self.independence is not None and not may_share(self.independence, self._setup)
+
+    @property
     def is_hopeless(self) -> bool:
         """Whether every actor has failed again and again with no progress."""
         healthy = self._progress_at - self._created_at if self._watchdog.knows_pace else 0
@@ -117,14 +125,28 @@ class ActorPool:
             self._seats.append(Seat(len(self), may_shed_envs=self._may_shed_envs, share=share))
             self._fill(self._seats[-1])
             self.running += not self._seats[-1].lacks_room
+        if self.runs_single_copies:
+            envs, evaluation_envs = 1, 0
+        # With one actor and one env, only one may be able to exist at a time.
+        has_spare = self._setup.eval_env and len(self) > 1 and not evaluation_envs
+        has_spare = has_spare and self.independence is not Independence.DISPROVED
         training = []
         for seat in self._seats:
             missing = int(min(envs, seat.most_envs)) - len(seat.staffing.training)
             training.append(seat.staffing.training + self._indices.take(max(0, missing)))
         for seat, indices in zip(self._seats, training, strict=True):
-            seat.send(
-                Staffing(indices, seat.staffing.evaluation or self._indices.take(evaluation_envs))
+            evaluation = seat.staffing.evaluation or self._indices.take(evaluation_envs)
+            spare = seat.staffing.spare or self._indices.take(int(bool(has_spare)))
+            seat.send(Staffing(indices, evaluation, self.independence is not None, spare))
+
+    def change_envs(self, changes: EnvChanges) -> None:
+        """For every copy, now and after a restart."""
+        if not self._steps_users_own:
+            self._setup = dataclasses.replace(
+                self._setup, changes=self._setup.changes.then(changes)
             )
+            for seat in self._seats:
+                seat.send(changes)
 
     def send(self, actor: int, command: Command) -> None:
         self._seats[actor].send(command)
@@ -197,16 +219,40 @@ class ActorPool:
     def _accept(self, seat: Seat, message: object) -> None:
         if isinstance(message, Failure):
             node = seat.actor.child.node if isinstance(seat.actor, ProcessActor) else None
-            if lack := lacking_package(node, message.message):
+            if lack := lacking_package(node, message.message) or lacking_file(
+                node, message.message
+            ):
                 raise EnvError(lack)
+            if seat.staffing.needs_check:  # A successor would fail in the same check.
+                self._conclude(Independence.UNKNOWN)
             where = f"On the node {node}: " if node else ""
             self._ready += seat.vacate(where + message.message, is_lost=message.is_lost)
+        elif isinstance(message, Report) and message.independence:
+            self._conclude(message.independence)
         elif isinstance(message, Report):
             seat.book(message)
             self._watchdog.knows_pace |= bool(message.chunk or message.evaluated)
             if seat.is_progress(message) or message.evaluated:
                 self._progress_at = time.monotonic()
             self._ready.append(message)
+
+    def _conclude(self, found: Independence) -> None:
+        """Take in a check of the copies. If actors differ, the worst finding holds."""
+        if (
+            found is Independence.DISPROVED
+            and self.independence is not found
+            and (self._setup.copies_are_asked_for)
+        ):
+            warnings.warn(
+                "Copies of the env disturb each other in one process, as through a class attribute "
+                "or a global simulator. So each actor runs one, whatever `envs_per_actor` says.",
+                stacklevel=1,
+            )
+        self.independence = max(found, self.independence or found, key=lambda each: each.value)
+        for seat in self._seats:
+            seat.staffing = dataclasses.replace(seat.staffing, is_checked=True)
+            if self.runs_single_copies:
+                seat.send(alone(seat.staffing, self.independence))
 
     def _supervise(self) -> None:
         elapsed = time.monotonic() - self._looked_at

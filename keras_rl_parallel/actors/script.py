@@ -12,7 +12,15 @@ import cloudpickle
 import numpy as np
 
 from keras_rl_parallel.actors.info import pack_info
-from keras_rl_parallel.actors.messages import Call, Episode, Order, Report, Setup, Staffing
+from keras_rl_parallel.actors.messages import (
+    Call,
+    EnvChanges,
+    Episode,
+    Order,
+    Report,
+    Setup,
+    Staffing,
+)
 from keras_rl_parallel.actors.policy import Forward
 from keras_rl_parallel.actors.worker import Worker
 from keras_rl_parallel.common.arrays import Array
@@ -147,7 +155,8 @@ class ScriptWorker:
     def calls(self) -> int:
         return self._link.signs_of_life
 
-    def handle(self, command: Staffing | Order) -> Iterator[Report]:
+    def handle(self, command: Staffing | Order | EnvChanges) -> Iterator[Report]:
+        assert not isinstance(command, EnvChanges)  # Its env is the script's own affair.
         if isinstance(command, Staffing):
             self._link.index = min(command.training, default=0)
             return

@@ -147,4 +147,7 @@ class Seat:
         envs = len(self.staffing.training)
         if self._may_shed_envs and envs > 1 and self._steps < envs * _STEPS_PER_ENV_AND_LIFE:
             self.most_envs = kept = max(1, min(envs // 2, self._steps // _STEPS_PER_ENV_AND_LIFE))
-            self.staffing = Staffing(self.staffing.training[:kept], self.staffing.evaluation[:kept])
+            training, evaluation = self.staffing.training[:kept], self.staffing.evaluation[:kept]
+            self.staffing = dataclasses.replace(
+                self.staffing, training=training, evaluation=evaluation
+            )

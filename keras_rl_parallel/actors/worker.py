@@ -2,25 +2,42 @@
 
 import contextlib
 import math
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from keras_rl_parallel.actors.collector import Collector, Slot
 from keras_rl_parallel.actors.evaluator import Evaluator
-from keras_rl_parallel.actors.messages import Order, Report, Setup, Staffing
+from keras_rl_parallel.actors.independence import Independence, check_independence
+from keras_rl_parallel.actors.messages import EnvChanges, Order, Report, Setup, Staffing
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.common.randomness import GlobalRandomStream, draw_seed
+from keras_rl_parallel.envs.changes import merged
 from keras_rl_parallel.envs.checked import CheckedEnv
 from keras_rl_parallel.envs.source import EnvSource
 
 _IDLE_SLICE_SECONDS = 0.002
 # Steps that an evaluation waits for a training episode with no time limit, before cutting it.
 _FIRST_PATIENCE = 10_000
+_ENDLESS = 1000  # A change does not wait for the end of a longer episode with no time limit.
+
+
+def may_share(found: Independence, setup: Setup) -> bool:
+    """Whether copies may share a process. A user who asks for that is believed until disproved."""
+    is_believed = setup.copies_are_asked_for and found is Independence.UNKNOWN
+    return is_believed or found is Independence.SHOWN
+
+
+def alone(staffing: Staffing, found: Independence | None) -> Staffing:
+    """With no two episodes at a time in a process."""
+    spare = () if found is Independence.DISPROVED else staffing.spare or staffing.evaluation[:1]
+    return Staffing(staffing.training[:1], is_checked=True, spare=spare)
 
 
 class Worker:
@@ -44,8 +61,14 @@ class Worker:
         self._forward: Callable[[Array], Array] | None = None
         self._evaluation_indices: tuple[int, ...] = ()
         self._evaluation_envs: list[CheckedEnv] = []
+        self._spare_indices: tuple[int, ...] = ()
+        self._spare_envs: list[CheckedEnv] = []
         self._steps_evaluation_waited = 0
         self._patience = _FIRST_PATIENCE
+        self._changes = setup.changes
+        self._folder = Path.cwd()
+        self._folders_of_copies: set[Path] = set()  # An env may change the working folder.
+        self._independence: Independence | None = None
 
     @property
     def has_idle_work(self) -> bool:
@@ -60,7 +83,12 @@ class Worker:
 
     @property
     def _envs(self) -> list[CheckedEnv]:
-        return [*(slot.env for slot in self._collector.slots), *self._evaluation_envs]
+        training = (slot.env for slot in self._collector.slots)
+        return [*training, *self._evaluation_envs, *self._spare_envs]
+
+    @property
+    def _has_moved(self) -> bool:
+        return bool(self._folders_of_copies - {self._folder})
 
     @property
     def _evaluation_source(self) -> EnvSource:
@@ -68,8 +96,18 @@ class Worker:
         source = self._setup.eval_env or self._setup.env
         return source if self._setup.filmed_seed is None else source.rendering()
 
-    def handle(self, command: Staffing | Order) -> Iterator[Report]:
-        if isinstance(command, Staffing):
+    def handle(self, command: Staffing | Order | EnvChanges) -> Iterator[Report]:
+        if isinstance(command, EnvChanges):
+            self._take_changes(command)
+        elif isinstance(command, Staffing):
+            if command.needs_check and self._independence is None:
+                self._independence = self._check_copies(command)
+                yield self._report(None, independence=self._independence)
+            is_alone = self._independence and not may_share(self._independence, self._setup)
+            command = alone(command, self._independence) if is_alone else command
+            has_more = self._evaluation_envs or self._collector.slots[1:]
+            if len(command.training) == 1 and not command.evaluation and has_more:
+                yield from self._keep_to_one_copy()
             self._staff(command)
         else:
             yield from self._fill(command)
@@ -85,9 +123,40 @@ class Worker:
                 env.close()
             except EnvError as error:
                 warnings.warn(str(error), stacklevel=1)  # The others must still be closed.
+        if self._has_moved:
+            os.chdir(self._folder)
+
+    def _check_copies(self, staffing: Staffing) -> Independence:
+        """With two for training and two for evaluation at most. They all start afresh after it."""
+        self._staff(Staffing(staffing.training[:2], staffing.evaluation[:2]))
+        self._own_envs()
+        found = Independence.DISPROVED
+        if len(self._folders_of_copies) == 1:
+            found = check_independence(self._envs, may_use_clock=not self._setup.reproducible)
+        for slot in self._collector.slots:
+            slot.observation, slot.seeded = None, False
+        for env in self._envs:
+            env.seeds_generators = True
+        return found
+
+    def _keep_to_one_copy(self) -> Iterator[Report]:
+        """All are closed, as closing one may close a simulator that they share."""
+        while self._evaluator.is_playing:
+            yield from self.use_idle_time()
+        self.close()
+        self._collector.slots.clear()
+        self._evaluation_envs.clear()
+        self._spare_envs.clear()
+
+    def _take_changes(self, changes: EnvChanges) -> None:
+        self._changes = self._changes.then(changes)
+        for_evaluation = changes.eval_env if self._setup.eval_env else changes.env
+        for env in self._envs:
+            is_evaluating = all(env is not slot.env for slot in self._collector.slots)
+            env.changes = merged(env.changes, for_evaluation if is_evaluating else changes.env)
 
     def _staff(self, staffing: Staffing) -> None:
-        self._evaluation_indices = staffing.evaluation
+        self._evaluation_indices, self._spare_indices = staffing.evaluation, staffing.spare
         slots = self._collector.slots
         with self._globals:
             for index in staffing.training[len(slots) :]:
@@ -95,7 +164,12 @@ class Worker:
 
     def _make(self, source: EnvSource, index: int) -> CheckedEnv:
         self._announce("starting")
+        if self._has_moved:
+            os.chdir(self._folder)
         env = source.make(index, limit=self._setup.max_episode_steps, place=self._place)
+        self._folders_of_copies.add(Path.cwd())
+        is_eval_env = self._setup.eval_env and source is not self._setup.env
+        env.changes = self._changes.eval_env if is_eval_env else self._changes.env
         self._announce("busy")
         if not env.spaces.fits(self._setup.spaces):
             env.close()
@@ -128,6 +202,9 @@ class Worker:
                     remaining, self._forward, order.exploration, self._send_rule(order)
                 )
             remaining -= len(chunk)
+            for slot in self._collector.slots:
+                if slot.env.changes and not slot.env.limit and slot.env.episode_length > _ENDLESS:
+                    slot.env.take_changes()
             if self._awaits_training_env():
                 self._steps_evaluation_waited += len(chunk)
             done = not remaining and not order.finish_evaluations
@@ -205,6 +282,12 @@ class Worker:
         self._steps_evaluation_waited = 0
         if self._setup.eval_env is None:
             yield from self._finish_jobs(order, [slot.env], leave=0)
+            return
+        if self._spare_indices:
+            for index in self._spare_indices[len(self._spare_envs) :]:
+                with GlobalRandomStream(0):
+                    self._spare_envs.append(self._make(self._evaluation_source, index))
+            yield from self._finish_jobs(order, self._spare_envs, leave=0)
             return
         # Only one env may be alive, so the two take turns.
         self._collector.slots.pop().env.close()

@@ -33,7 +33,7 @@ from keras_rl_parallel.agents.output_range import check_actor
 from keras_rl_parallel.agents.schedules import epsilon_at
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import RunError
-from keras_rl_parallel.common.settings import setting
+from keras_rl_parallel.common.settings import setting, whole
 from keras_rl_parallel.envs.actions import BoxActions
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.bound import BoundModel
@@ -45,6 +45,7 @@ from keras_rl_parallel.learner.weights import Snapshot, read_weights, write_weig
 from keras_rl_parallel.replay.storage import Transitions
 
 _MOST_NUMBERS_FOR_A_SMALL_NETWORK = 16
+_CRITICS_LEAD = 2000
 _EPSILONS = ("epsilon_start", "epsilon_end")
 
 
@@ -58,10 +59,16 @@ class ActorCriticConfig(AgentConfig):
     critic_learning_rate: Any = setting(
         None, LEARNING_RATE.or_(None), "The critics' step size or schedule, if not the actor's."
     )
+    actor_warmup_updates: int = setting(
+        0,
+        whole(0),
+        "Updates in which only the critics learn. The default is 2,000 for a trained `actor`.",
+    )
 
 
 class ActorCriticSettings(AgentSettings, total=False):
     critic_learning_rate: Any
+    actor_warmup_updates: int
 
 
 Config = TypeVar("Config", bound=ActorCriticConfig)
@@ -142,7 +149,9 @@ class ActorCritic(Agent[Config]):
             refuse_shared_weights(self._built_model.network.model, self._built_critic.model)
         if self._checks_actor and trained_layers(self._live_model.network):
             # A trained actor knows its way already, and its machine may not take random actions.
-            unset: Any = dict.fromkeys(set(_EPSILONS) - self._given_settings, 0.0)
+            # A critic that has not learned that way yet would lead it astray.
+            defaults = dict.fromkeys(_EPSILONS, 0.0) | {"actor_warmup_updates": _CRITICS_LEAD}
+            unset: Any = {k: v for k, v in defaults.items() if k not in self._given_settings}
             self.config = dataclasses.replace(self.config, **unset)
 
     @classmethod
@@ -227,7 +236,14 @@ class ActorCritic(Agent[Config]):
 
     def _training_exploration(self, step: int) -> Exploration:
         exploration = self._exploration(step)
-        return UniformActions(exploration) if self._is_warming_up(step) else exploration
+        is_random = self._is_warming_up(step) and not self.config.actor_warmup_updates
+        return UniformActions(exploration) if is_random else exploration
+
+    def _may_act_at_random(self) -> bool:
+        return self._is_warming_up(0) or super()._may_act_at_random()
+
+    def _random_steps(self, budget: int) -> int:
+        return 0 if self.config.actor_warmup_updates else budget
 
     def _networks(self) -> dict[str, BoundModel]:
         return super()._networks() | ({"critic": self._built_critic} if self._built_critic else {})

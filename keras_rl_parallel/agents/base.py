@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable
@@ -21,6 +22,7 @@ from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import DivergenceError, RunError
 from keras_rl_parallel.common.markup import facts, tag
 from keras_rl_parallel.common.settings import as_path
+from keras_rl_parallel.envs.masks import mask_key_in_observation
 from keras_rl_parallel.learner.devices import outside_any_scope
 from keras_rl_parallel.learner.runtime import keras
 from keras_rl_parallel.learner.weights import Snapshot
@@ -54,6 +56,15 @@ class Agent(AgentCore[Config]):
         self._show_latest()
         return self._live_model.model
 
+    @property
+    def learning_rate(self) -> Any:
+        """The learning rate, which you may set in a callback or between calls of `fit`."""
+        return self._learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        self._set_learning_rate(rate)
+
     def fit(
         self,
         steps: int | None = None,
@@ -74,6 +85,7 @@ class Agent(AgentCore[Config]):
         tensorboard: bool = True,
         keep_best: int = 3,
         cluster: str | None = None,
+        cluster_files: Iterable[str | os.PathLike[str]] = (),
         callbacks: Iterable[Callback | keras.callbacks.Callback] | None = (),
         verbose: int = 1,
     ) -> History:
@@ -100,6 +112,7 @@ class Agent(AgentCore[Config]):
             tensorboard: Whether to write TensorBoard logs to the run folder.
             keep_best: How many of the best models to keep.
             cluster: The address of a running Ray cluster, or "auto", whose nodes run the actors.
+            cluster_files: Data files, folders or patterns to send there. Only code goes unasked.
             callbacks: Those of `krp.callbacks`, or Keras's own, for which an episode is an epoch.
                 A `BestModels` or `TensorBoard` replaces the default one.
             verbose: 0 is silent, 1 shows a progress bar, 2 prints plain lines.
@@ -137,8 +150,19 @@ class Agent(AgentCore[Config]):
         Args:
             observation: As the env returns it, or a batch of such.
             deterministic: Whether to act greedily. If not, it explores as training now would.
-            action_mask: True or 1 for each action that is allowed.
+            action_mask: True or 1 for each action that is allowed. An agent that was trained with
+                masks needs it, unless the observation holds the mask.
         """
+        if action_mask is None and (key := mask_key_in_observation(self._spaces)):
+            rows = self._spaces.observation.unbatch(observation)
+            with contextlib.suppress(LookupError, TypeError):  # A clearer error follows.
+                action_mask = observation[key] if rows is None else [row[key] for row in rows]
+        elif action_mask is None and self._state.uses_masks:
+            raise ValueError(
+                "This agent was trained with action masks, and has learned nothing about the "
+                "actions that they rule out. Pass the mask, as in `predict(observation, "
+                'action_mask=info["action_mask"])` or `action_mask=env.action_masks()`.'
+            )
         return choose_actions(
             self._live_model.forward,
             self._spaces,

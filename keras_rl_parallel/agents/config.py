@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
+from keras_rl_parallel.agents.learning_rates import rate_of
+from keras_rl_parallel.common import limits
 from keras_rl_parallel.common.settings import (
     FLAG,
     FRACTION,
@@ -19,10 +21,9 @@ from keras_rl_parallel.common.settings import (
     setting,
     whole,
 )
-from keras_rl_parallel.learner.descent import Descent
+from keras_rl_parallel.learner.descent import EXCLUSIONS, Descent
 from keras_rl_parallel.learner.network import Weights
-from keras_rl_parallel.learner.runtime import keras
-from keras_rl_parallel.learner.weights import current_value
+from keras_rl_parallel.learner.runtime import keras, safe_mode
 
 _OPTIMIZER_NAMES = one_of(
     "adam", "adamw", "adamax", "nadam", "rmsprop", "sgd", "adagrad", "adadelta", "lion", "lamb"
@@ -48,6 +49,10 @@ def _precision(value: Any) -> Any:
     return value if value in ("float16", "bfloat16") else FLAG.convert(value)
 
 
+_UPDATES = number(
+    f"a number above 0 and at most {limits.MOST_UPDATES_PER_STEP:,}",
+    lambda value: 0 < value <= limits.MOST_UPDATES_PER_STEP,
+)
 LEARNING_RATE = Rule("a number above 0 or a Keras schedule", _learning_rate)
 AUTO_FLAG = FLAG.or_("auto")
 PRECISION = Rule("True, False, 'float16' or 'bfloat16'", _precision)
@@ -77,7 +82,9 @@ class AgentConfig(Settings):
         "The discount early in a run whose episodes differ only in return. It rises to `gamma`. "
         "The default is None if you give `gamma`.",
     )
-    batch_size: int = setting(128, whole(1), "Transitions in an update, over all replicas.")
+    batch_size: int = setting(
+        128, whole(1, limits.LARGEST_BATCH), "Transitions in an update, over all replicas."
+    )
     buffer_size: int | str = setting(
         "auto",
         whole(32).or_("auto"),
@@ -88,10 +95,10 @@ class AgentConfig(Settings):
         whole(0).or_("auto"),
         "Steps before the first update. Auto is a tenth of the budget, at most 1,000.",
     )
-    updates_per_step: float = setting(0.5, POSITIVE, "Updates for each env step after the warm-up.")
+    updates_per_step: float = setting(0.5, _UPDATES, "Updates for each env step after the warm-up.")
     n_step: int | str = setting(
         "auto",
-        whole(1).or_("auto"),
+        whole(1, limits.LONGEST_N_STEP).or_("auto"),
         "Rewards summed before bootstrapping. Auto is 3, and D3QN stops short of an action that "
         "it would no longer take.",
     )
@@ -203,12 +210,21 @@ def new_descent(
     seed: int,
     learning_rate: Any = None,
     updates_apart: int = 1,
+    held_updates: int = 0,
 ) -> Descent:
     """Call it in the strategy's scope, which an optimizer captures."""
     optimizer = _new_optimizer(config, learning_rate)
-    return Descent(
-        trained, optimizer, config.max_grad_norm, seed, updates_apart, config.weight_decay
+    descent = Descent(
+        trained,
+        optimizer,
+        config.max_grad_norm,
+        seed,
+        updates_apart,
+        config.weight_decay,
+        held_updates,
     )
+    descent.has_own_rate = learning_rate is not None
+    return descent
 
 
 def _new_optimizer(config: AgentConfig, learning_rate: Any) -> Any:
@@ -221,13 +237,13 @@ def _new_optimizer(config: AgentConfig, learning_rate: Any) -> Any:
 def cloned_optimizer(optimizer: Any, learning_rate: Any = None) -> Any:
     given = getattr(optimizer, "inner_optimizer", optimizer)  # We scale losses.
     # The rate is passed as it is: a schedule of the user's own class may have no config.
-    rate = given._learning_rate
     rateless = object.__new__(type(given))
     vars(rateless).update(vars(given), _learning_rate=keras.Variable(0.0))
-    rate = learning_rate or (
-        float(current_value(rate)) if isinstance(rate, keras.Variable) else rate
-    )
-    return type(given)(**rateless.get_config() | {"learning_rate": rate})
+    config, rate = rateless.get_config(), learning_rate or rate_of(given)
+    unscaled = {"loss_scale_factor": None} if config.get("loss_scale_factor") else {}
+    clone = type(given)(**config | {"learning_rate": rate} | unscaled)
+    vars(clone).update({name: vars(given)[name] for name in EXCLUSIONS if name in vars(given)})
+    return clone
 
 
 def to_json(config: AgentConfig) -> dict[str, Any]:
@@ -237,7 +253,9 @@ def to_json(config: AgentConfig) -> dict[str, Any]:
     for name in _KERAS_OBJECTS:
         if not isinstance(stored.get(name), str | float | None):
             try:
+                pattern = getattr(stored[name], EXCLUSIONS[1], None)
                 stored[name] = keras.saving.serialize_keras_object(stored[name])
+                stored[name] |= {"without_decay": pattern.pattern} if pattern else {}
             except (NotImplementedError, TypeError):
                 stored[name] = {"class_name": type(stored[name]).__name__}
     return stored
@@ -249,11 +267,14 @@ def from_json(stored: dict[str, Any], custom_objects: dict[str, Any] | None) -> 
     for name in _KERAS_OBJECTS:
         if isinstance(described := settings.get(name), dict):
             try:
-                settings[name] = keras.saving.deserialize_keras_object(
-                    described, custom_objects, safe_mode=True
-                )
+                with safe_mode():
+                    settings[name] = keras.saving.deserialize_keras_object(
+                        described, custom_objects
+                    )
                 if isinstance(settings[name], dict):
                     raise TypeError
+                if "without_decay" in described:
+                    settings[name].exclude_from_weight_decay(var_names=[described["without_decay"]])
             except (TypeError, ValueError):
                 del settings[name]
                 warnings.warn(

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -17,7 +17,7 @@ import numpy as np
 from keras_rl_parallel.actors.exploration import Exploration
 from keras_rl_parallel.actors.policy import Program
 from keras_rl_parallel.agents.adoption import Misfit, is_new, is_users_own
-from keras_rl_parallel.agents.config import NETWORK_SETTINGS, AgentConfig, to_json
+from keras_rl_parallel.agents.config import NETWORK_SETTINGS, AgentConfig, cloned_optimizer, to_json
 from keras_rl_parallel.agents.experience import (
     new_experience,
     normalizer_for,
@@ -25,6 +25,7 @@ from keras_rl_parallel.agents.experience import (
     replay_capacity,
 )
 from keras_rl_parallel.agents.format_1 import upgraded
+from keras_rl_parallel.agents.learning_rates import LearningRates, rate_of
 from keras_rl_parallel.agents.live_model import LiveModel
 from keras_rl_parallel.agents.network_units import NetworkUnits
 from keras_rl_parallel.agents.output_range import refuse_bounded_values, refuse_values_of_one_sign
@@ -32,12 +33,14 @@ from keras_rl_parallel.agents.portability import loading_advice
 from keras_rl_parallel.agents.saving import read_snapshot, save_agent
 from keras_rl_parallel.agents.schedules import gamma_at
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.common.settings import refuse_unknown, whole
+from keras_rl_parallel.common.forks import refuse_forked_tensorflow
+from keras_rl_parallel.common.settings import NOT_NEGATIVE, refuse_unknown, whole
 from keras_rl_parallel.envs.actions import ActionSpec, BoxActions
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.bound import BoundModel
 from keras_rl_parallel.learner.devices import is_in_scope, outside_any_scope, resolve_strategy
+from keras_rl_parallel.learner.freshness import trained_layers
 from keras_rl_parallel.learner.loop import Learner, Update
 from keras_rl_parallel.learner.network import Network
 from keras_rl_parallel.learner.runtime import check_backend, keras, tf, want_every_core
@@ -62,6 +65,7 @@ Config = TypeVar("Config", bound=AgentConfig)
 _STEPS_BEHIND_GIVEN_STATISTICS = 10_000
 # Multiplications in one product. Below this, a further thread costs what it saves.
 _PRODUCT_FOR_ALL_CORES = 8_000_000
+_LEAST_LEARNING_RATE = 1e-30
 _SETTING_HINTS = {
     "lr": "Did you mean `learning_rate`?",
     "model": "Pass the networks as `actor` and `critic`.",
@@ -96,6 +100,13 @@ class AgentCore(abc.ABC, Generic[Config]):
                 "A Keras optimizer brings its own learning rate. Set it there, and leave "
                 "`learning_rate` out."
             )
+        optimizer = self.config.optimizer
+        if getattr(optimizer, "use_ema", False) and not optimizer.ema_overwrite_frequency:
+            raise ValueError(
+                "The optimizer's `use_ema` would have no effect, as only Keras's `fit` reads the "
+                "average. Leave it out (D3QN has `average_weights`), or set "
+                "`ema_overwrite_frequency`."
+            )
         seed = whole(0).or_(None).check("seed", seed)
         self.stop_training = False
         self._state = RunState(secrets.randbelow(2**31) if seed is None else seed)
@@ -122,8 +133,54 @@ class AgentCore(abc.ABC, Generic[Config]):
         self._is_training = False
         self._built_model: LiveModel | None = None
         self._adopt_networks(networks)
+        optimizers = [
+            self.config.optimizer,
+            *(getattr(n, "optimizer", None) for n in networks.values()),
+        ]
+        self._learning_rates = LearningRates(self._learning_rate, optimizers)
+        self._learners_rate = self._learning_rate
         if self._checks_values:
             refuse_bounded_values(self._value_network, self._spaces.observation, self._value_role)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_setting = name in ("lr", "epsilon") or name in self._config_type.__dataclass_fields__
+        is_ours = type(self).__module__.startswith("keras_rl_parallel.")  # A subclass may use it.
+        if is_setting and is_ours and not hasattr(type(self), name):
+            raise AttributeError(
+                f"Setting `{name}` on an agent would have no effect. Pass settings when you make "
+                "the agent, or to `krp.load`. Only `agent.learning_rate` can be set at any time."
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def _learning_rate(self) -> Any:
+        optimizer = self.config.optimizer
+        return self.config.learning_rate if isinstance(optimizer, str) else rate_of(optimizer)
+
+    def _set_learning_rate(self, rate: Any) -> None:
+        if not isinstance(self._learning_rate, float):
+            raise ValueError(
+                "This agent's learning rate follows a schedule, so it cannot be set. Leave out "
+                "either the schedule or the code that sets it."
+            )
+        rate = max(NOT_NEGATIVE.check("learning_rate", rate), _LEAST_LEARNING_RATE)
+        optimizer = self.config.optimizer
+        # A copy, as other agents may have been given the same optimizer.
+        optimizer = optimizer if isinstance(optimizer, str) else cloned_optimizer(optimizer, rate)
+        self.config = dataclasses.replace(self.config, learning_rate=rate, optimizer=optimizer)
+        self._learning_rates.watch(optimizer)
+        self._learning_rates.show(rate)
+
+    def _learning_rate_change(self) -> Callable[[], None] | None:
+        self._learning_rates.watch(
+            self._built_model and getattr(self._live_model.model, "optimizer", None)
+        )
+        if (rate := self._learning_rates.take_change()) is not None:
+            self._set_learning_rate(rate)
+        if self._learner is None or self._learning_rate == self._learners_rate:
+            return None
+        self._learners_rate = self._learning_rate
+        return functools.partial(self._learner.set_learning_rate, self._learners_rate)
 
     def _adopt_networks(self, networks: Mapping[str, Any]) -> None:
         if (given := networks[self._network_role]) is not None:
@@ -210,6 +267,10 @@ class AgentCore(abc.ABC, Generic[Config]):
     def _is_warming_up(self, step: int) -> bool:
         return self._experience is not None and step < self._experience[1].warmup_steps
 
+    def _may_act_at_random(self) -> bool:
+        first = self._training_exploration(0)
+        return bool(first.is_uniform or first.scalars().get("epsilon"))
+
     def _random_steps(self, budget: int) -> int:
         """How many of a new run's steps are all but random, if its warm-up is that long."""
         return budget
@@ -273,6 +334,7 @@ class AgentCore(abc.ABC, Generic[Config]):
 
     def _trainee(self, budget: Budget) -> Trainee:
         env = self._require_env("fit")
+        refuse_forked_tensorflow()
         if self._experience is None or not self._experience[1].steps:
             self._experience = new_experience(
                 self.config, env.spaces, self._new_scaling(), self.seed, budget
@@ -306,9 +368,11 @@ class AgentCore(abc.ABC, Generic[Config]):
             prepare=self._prepare,
             exploration=self._training_exploration,
             gamma=lambda step: gamma_at(self.config, self._state, step),
+            may_act_at_random=self._may_act_at_random,
             random_steps=self._random_steps,
             settings=lambda: to_json(self.config),
             save=self._save_candidate,
+            learning_rate_change=self._learning_rate_change,
             loading_advice=lambda: loading_advice(self._models_by_role()),
             read_snapshot=read_snapshot,
             notices=lambda: self._network_units.notices,
@@ -324,6 +388,7 @@ class AgentCore(abc.ABC, Generic[Config]):
         self.history.steps, self.history.updates = note["steps"], weights.updates
         self._state.latest, self._state.horizon = weights, note.get("horizon")
         self._state.variety = Variety.from_stored(note.get("variety"))
+        self._state.uses_masks = note.get("needs_mask", False)
         self._show_latest()
         if batch_size:
             self.config = dataclasses.replace(self.config, batch_size=batch_size)
@@ -336,7 +401,8 @@ class AgentCore(abc.ABC, Generic[Config]):
 
     def _evaluate_on(self, env: InspectedEnv, options: EvaluateOptions) -> Evaluation:
         exploration = self._acting(options.deterministic)
-        return evaluate(env, self._live_model.policy(), exploration, options)
+        longest = max(self.history.history["episode_length"], default=0)
+        return evaluate(env, self._live_model.policy(), exploration, options, longest)
 
     def _acting(self, deterministic: bool) -> Exploration:
         self._show_latest()
@@ -366,7 +432,10 @@ class AgentCore(abc.ABC, Generic[Config]):
         self._show_latest()
         live, latest, weights = self._live_model, self._state.latest, self._shown_weights()
         program, is_edited = live.program, latest is None or (latest.weights != weights).any()
+        if change_rate := self._learning_rate_change():
+            change_rate()
         if is_edited:
+            self._state.has_unscored_weights |= self._has_trained_policy(latest)
             self._adopt_statistics(weights, max(self.history.steps, _STEPS_BEHIND_GIVEN_STATISTICS))
         if self._learner is None or is_edited:
             self._learner = self._learner or self._new_learner()
@@ -376,9 +445,14 @@ class AgentCore(abc.ABC, Generic[Config]):
         self._show_latest()  # Now, or it would later overwrite what the user sets meanwhile.
         return self._learner, program
 
+    def _has_trained_policy(self, latest: Snapshot | None) -> bool:
+        """For weights that no run of this agent has made."""
+        return latest is not None or bool(trained_layers(self._live_model.network))
+
     @outside_any_scope()
     def _new_learner(self) -> Learner:
-        live = self._live_model
+        live, self._learners_rate = self._live_model, self._learning_rate
+        self._learning_rates.show(self._learners_rate)
         self._strategy = strategy = self._strategy or self._fit_batch_to(None)
         networks = self._network_units.networks
         with strategy.scope():
@@ -404,8 +478,11 @@ class AgentCore(abc.ABC, Generic[Config]):
         if scaling.values:
             scaling.values.forget_targets()
 
-    def _save_candidate(self, candidate: Candidate, path: Path) -> None:
+    def _save_candidate(
+        self, candidate: Candidate, path: Path, rank: dict[str, Any] | None = None
+    ) -> None:
         note = self._note(candidate.step, candidate.snapshot.updates)
+        note |= {"rank": rank} if rank else {}
         weights = candidate.snapshot.weights[: self._learner and self._learner.trained_size]
         save_agent(self._live_model, self._models_by_role(), weights, note, path)
 
@@ -419,6 +496,7 @@ class AgentCore(abc.ABC, Generic[Config]):
             "spaces": dataclasses.asdict(self._spaces),
             "settings": to_json(self.config),
             "has_own_networks": self._has_own_networks,
+            "needs_mask": self._state.uses_masks,
             "weight_shapes": self._weight_shapes(),
             "steps": steps,
             "updates": updates,

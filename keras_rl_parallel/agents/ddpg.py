@@ -55,7 +55,9 @@ class DDPGUpdate(Update):
         self._tau = config.tau
         self._actor, self._target_actor = Network(actor), Network(actor)
         self._critics = Critics(critic, 1, config, seed)
-        self._descent = new_descent([self._actor], config, seed)
+        self._descent = new_descent(
+            [self._actor], config, seed, held_updates=config.actor_warmup_updates
+        )
         self.trained = [self._actor, *self._critics.online]
         self.targets = [(self._target_actor, self._actor), *self._critics.targets]
         self.descents = [self._descent, self._critics.descent]

@@ -17,6 +17,7 @@ _NOT_STORED = {
     "epsilon_end": 0.0,
     "max_action_repeat": 1,
     "correlated_noise": False,
+    "actor_warmup_updates": 0,
 }
 
 

@@ -21,13 +21,14 @@ from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.observations import ArraySpec
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.envs.spaces import Spaces
-from keras_rl_parallel.learner.runtime import keras
+from keras_rl_parallel.learner.runtime import keras, safe_mode
 from keras_rl_parallel.learner.weights import Snapshot
+from keras_rl_parallel.storage.best_files import BestFiles
 from keras_rl_parallel.storage.checkpoints import CheckpointFiles
 from keras_rl_parallel.storage.model_file import REBUILD_ADVICE, read_model, read_note
 from keras_rl_parallel.storage.run_folder import RunFolder
 from keras_rl_parallel.storage.weights_file import read_weights_for
-from keras_rl_parallel.training.checkpoint import newest_description
+from keras_rl_parallel.training.checkpoint import holds_architecture, newest_description
 
 
 def load(
@@ -58,7 +59,9 @@ def load(
         folder.read_config()  # It refuses a newer format.
     saved = folder and newest_description(folder)
     if folder:
-        file = CheckpointFiles(folder.checkpoints).model if saved else folder.find_best()
+        # Any of the run's models has the architecture, and the checkpoint has the weights.
+        files = CheckpointFiles(folder.checkpoints)
+        file = files.model if saved and holds_architecture(files) else BestFiles(folder).find_best()
     note = read_note(file)
     inspected = None if env is None else EnvSource.of(env).inspect()
     if note is None:
@@ -73,7 +76,7 @@ def load(
         spaces = Spaces.from_dict(note["spaces"])
         stored = algorithm._settings_to_keep((saved or note)["settings"], settings)
         note["steps"] = int(note["steps"])
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise RunError(f"The settings stored in {file} are damaged: {error!r}.") from None
     _refuse_reshaping(settings, note["settings"])
     if inspected and not inspected.spaces.fits(spaces):
@@ -125,7 +128,8 @@ def _read_models(
             models[role] = next(part for part in model.layers if isinstance(part, keras.Model))
     if "critic" in note and "critic" not in given:
         try:
-            critic = keras.saving.deserialize_keras_object(note["critic"], custom_objects, True)
+            with safe_mode():
+                critic = keras.saving.deserialize_keras_object(note["critic"], custom_objects)
         except (TypeError, ValueError, NotImplementedError):
             critic = None
         if isinstance(critic, keras.Model):

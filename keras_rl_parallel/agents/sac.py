@@ -106,7 +106,9 @@ class SACUpdate(Update):
         given = config.target_entropy
         self._target_entropy = -action_size if isinstance(given, str) else given
         # One optimizer serves both, as their losses have no weight in common.
-        self._descent = new_descent([self._actor, temperature], config, seed)
+        self._descent = new_descent(
+            [self._actor, temperature], config, seed, held_updates=config.actor_warmup_updates
+        )
         self.trained = [self._actor, *self._critics.online, temperature]
         self.targets = self._critics.targets
         self.descents = [self._descent, self._critics.descent]

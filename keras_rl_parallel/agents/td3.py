@@ -41,7 +41,13 @@ class TD3Update(Update):
         self._config = config
         self._actor, self._target_actor = Network(actor), Network(actor)
         self._critics = Critics(critic, 2, config, seed)
-        self._descent = new_descent([self._actor], config, seed, updates_apart=config.policy_delay)
+        self._descent = new_descent(
+            [self._actor],
+            config,
+            seed,
+            updates_apart=config.policy_delay,
+            held_updates=config.actor_warmup_updates,
+        )
         self.trained = [self._actor, *self._critics.online]
         self.targets = [(self._target_actor, self._actor), *self._critics.targets]
         self.descents = [self._descent, self._critics.descent]

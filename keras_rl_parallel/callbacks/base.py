@@ -10,7 +10,8 @@ from typing import Any
 from keras_rl_parallel.actors.film import Clip
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.learner.weights import Snapshot
-from keras_rl_parallel.storage.ranking import Candidate, Ranking
+from keras_rl_parallel.storage.best_files import Save
+from keras_rl_parallel.storage.ranking import Ranking
 from keras_rl_parallel.storage.run_folder import RunFolder
 
 Logs = dict[str, Any]
@@ -51,13 +52,15 @@ class RunView:
     folder: RunFolder | None
     evaluates: bool
     ranking: Ranking
-    save: Callable[[Candidate, Path], None]
+    save: Save
     # The latest weights, or during a hook those that played its episode or evaluation.
     weights: Snapshot
     notices: list[str]
     settings: dict[str, Any]
     hparams: dict[str, Any]  # Those settings by which runs are compared.
+    best_file: Path | None = None
     has_action_shares: bool = False
+    is_paused: bool = False  # It was stopped, but the same call is to go on with it later.
     histograms: Callable[[], dict[str, Array]] = dict
     clip: Clip | None = None  # Of the latest evaluation.
     stop_reason: str = "stop_training"
@@ -103,6 +106,9 @@ class BuiltIn(Callback):
 
     def _on_progress(self, progress: Progress) -> None:
         """Called at least about once a second, and at every hundredth of the budget."""
+
+    def _repair(self) -> None:
+        """Called in place of the hooks if the run is finished, to rewrite any lost files."""
 
     def _flush(self) -> None:
         """Called before a checkpoint, so that no file is behind it."""

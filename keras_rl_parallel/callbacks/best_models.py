@@ -1,11 +1,12 @@
-import collections
 import statistics
 import time
 import warnings
 
 from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
+from keras_rl_parallel.common import limits
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.settings import NUMBER, one_of, whole
+from keras_rl_parallel.storage.best_files import BestFiles
 from keras_rl_parallel.storage.ranking import Candidate
 from keras_rl_parallel.storage.run_folder import MODEL_FORMATS
 
@@ -33,15 +34,14 @@ class BestModels(BuiltIn):
         window: int = 5,
         threshold: float | None = None,
     ) -> None:
-        self.k = whole(1).check("k", k)
+        self.k = whole(1, limits.MOST_BEST_MODELS).check("k", k)
         self.format = one_of(*MODEL_FORMATS).check("format", format)
         self.monitor = one_of("evaluation", "average_return").check("monitor", monitor)
         self.window = whole(1).check("window", window)
         self.threshold = NUMBER.or_(None).check("threshold", threshold)
 
     def on_train_begin(self, logs: Logs) -> None:
-        so_far = self.agent.history.history["episode_return"][-self.window :]
-        self._returns: collections.deque[float] = collections.deque(so_far, maxlen=self.window)
+        self._files = self._run.folder and BestFiles(self._run.folder)
         self._written_at = time.monotonic()
         self._unwritten = self._has_warned = False
         self._first_step = logs["step"]
@@ -55,9 +55,8 @@ class BestModels(BuiltIn):
             )
 
     def on_episode_end(self, episode: int, logs: Logs) -> None:
-        self._returns.append(logs["episode_return"])
-        if len(self._returns) == self.window:
-            self._offer(logs["step"], "average_return", statistics.fmean(self._returns))
+        if len(returns := self._recent_returns) == self.window:
+            self._offer(logs["step"], "average_return", statistics.fmean(returns))
 
     def on_evaluation_end(self, logs: Logs) -> None:
         if self.monitor == "evaluation":
@@ -67,10 +66,21 @@ class BestModels(BuiltIn):
 
     def on_train_end(self, logs: Logs) -> None:
         if logs["step"] > self._first_step or self._run.ranking.candidates:
-            if 0 < len(self._returns) < self.window:
-                self._offer(logs["step"], "average_return", statistics.fmean(self._returns))
+            if 0 < len(returns := self._recent_returns) < self.window:
+                self._offer(logs["step"], "average_return", statistics.fmean(returns))
             self._offer(logs["step"], "last", None)
             self._write()
+
+    @property
+    def _recent_returns(self) -> list[float]:
+        returns = self.agent.history.history["episode_return"]
+        return returns[max(self._run.ranking.first_episode, len(returns) - self.window) :]
+
+    def _repair(self) -> None:
+        assert self._run.folder is not None
+        files, ranking = BestFiles(self._run.folder), self._run.ranking
+        if ranking.candidates and not files.are_whole(ranking, self.format, self.threshold):
+            files.write(ranking, self.format, self.threshold, self._run.save)
 
     def _on_progress(self, progress: Progress) -> None:
         if self._unwritten and time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
@@ -83,8 +93,9 @@ class BestModels(BuiltIn):
     def _write(self) -> None:
         self._written_at, run = time.monotonic(), self._run
         try:
-            if run.folder:
-                run.ranking.write(run.folder, self.format, self.threshold, run.save)
+            if run.folder and self._files and run.ranking.candidates:
+                self._files.write(run.ranking, self.format, self.threshold, run.save)
+                run.best_file = run.folder.best(self.format)
             self._unwritten = self._has_warned = False
         except RunError as error:
             if not self._has_warned:

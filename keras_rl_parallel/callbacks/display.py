@@ -92,7 +92,7 @@ def closing_lines(run: RunView, logs: Logs) -> list[str]:
     ]
     for best in run.ranking.candidates[:1]:
         score = "last weights" if best.score is None else f"{best.monitor} {number(best.score)}"
-        file = run.ranking.best_file
+        file = run.best_file
         place = f", saved as {short_path(file)}" if file and run.folder else ""
         lines.append(f"Best model: {score.replace('_', ' ')} at step {best.step:,}{place}")
     verdict, _ = run.verdict()

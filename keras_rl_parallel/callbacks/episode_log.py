@@ -1,8 +1,9 @@
+import itertools
 from collections.abc import Iterable
 
 from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
 from keras_rl_parallel.storage.appender import Appender
-from keras_rl_parallel.storage.atomic import replacing
+from keras_rl_parallel.storage.atomic import replacing, set_aside
 
 _COLUMNS = ("step", "actor", "episode_return", "episode_length")
 
@@ -12,15 +13,22 @@ class EpisodeLog(BuiltIn):
 
     def on_train_begin(self, logs: Logs) -> None:
         assert self._run.folder is not None
+        self._repair()
+        self._file = Appender(self._run.folder.episodes)
+
+    def _repair(self) -> None:
+        """After a kill the file may be ahead of the checkpoint, or end in half a line."""
+        assert self._run.folder is not None
         path, columns = self._run.folder.episodes, self.agent.history.history
-        episodes = len(columns["step"])
-        text = path.read_bytes() if path.is_file() else b""
-        # After a kill the file may be ahead of the checkpoint, or end in half a line.
-        if text.count(b"\n") != 1 + episodes or not text.endswith(b"\n"):
-            rows = zip(range(episodes), *(columns[name] for name in _COLUMNS), strict=True)
-            with replacing(path) as temporary:
-                temporary.write_bytes(b"".join(map(_line, [("episode", *_COLUMNS), *rows])))
-        self._file = Appender(path)
+        rows = zip(itertools.count(), *(columns[name] for name in _COLUMNS), strict=False)
+        wanted = b"".join(map(_line, [("episode", *_COLUMNS), *rows]))
+        found = path.read_bytes() if path.is_file() else b""
+        if found == wanted:
+            return
+        if not (found.startswith(wanted) or wanted.startswith(found)):
+            set_aside(path, "is not as this run wrote it")
+        with replacing(path) as temporary:
+            temporary.write_bytes(wanted)
 
     def on_episode_end(self, episode: int, logs: Logs) -> None:
         self._file.write(_line([episode, *(logs[name] for name in _COLUMNS)]))

@@ -2,7 +2,6 @@
 
 import collections
 import statistics
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,10 @@ from keras_rl_parallel.callbacks.base import BuiltIn, Callback, Logs, Progress
 _RECENT_EPISODES = 20
 _HIGHER_IS_BETTER = ("episode_return", "average_return", "evaluation")
 _LOGS = (*_HIGHER_IS_BETTER, "episode_length", "loss", "step", "actor")
-_SCHEDULE = "Give the agent a Keras schedule as its `learning_rate`."
 _REPLACED = {
     "TensorBoard": "Use `krp.callbacks.TensorBoard`, which is on by default.",
     "BackupAndRestore": "Pass `run_dir` and `resume=True` instead.",
     "ProgbarLogger": "Set `verbose` instead.",
-    "LearningRateScheduler": _SCHEDULE,
-    "ReduceLROnPlateau": _SCHEDULE,
     "SwapEMAWeights": "Leave it out.",
 }
 
@@ -54,12 +50,6 @@ class FromKeras(Callback):
         self._monitor = _checked_monitor(callback)
         if self._monitor == "evaluation" and not evaluates:
             raise ValueError(f"{name} monitors evaluations, so `eval_every` cannot be None.")
-        if _has_batch_hooks(callback):
-            warnings.warn(
-                f"{name} has hooks for batches, which are never called: updates run in compiled "
-                "blocks. Use those for epochs, which are episodes here.",
-                stacklevel=1,
-            )
         file_name = str(getattr(callback, "filepath", ""))
         self._needs = [log for log in _LOGS if log == self._monitor or f"{{{log}" in file_name]
         self._callback = callback
@@ -93,6 +83,7 @@ class FromKeras(Callback):
 
     def on_evaluation_end(self, logs: Logs) -> None:
         self._evaluation = logs["mean"]
+        self._callback.on_test_begin({})
         self._callback.on_test_end({"evaluation": logs["mean"], "step": logs["step"]})
 
     def on_train_end(self, logs: Logs) -> None:
@@ -114,7 +105,7 @@ def _checked_monitor(callback: Any) -> str | None:
     if monitor in _HIGHER_IS_BETTER and getattr(callback, "mode", None) == "auto":
         callback.mode = "max"
     is_used = getattr(callback, "save_best_only", True)
-    if {"EarlyStopping", "ModelCheckpoint"} & {*keras_classes(callback)}:
+    if {"EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau"} & {*keras_classes(callback)}:
         if is_used and monitor not in _LOGS:
             raise ValueError(
                 f"Expected {name}'s `monitor` to be one of {', '.join(_LOGS)}. "
@@ -138,14 +129,6 @@ def writes_one_file(callback: Any) -> bool:
     return bool({"CSVLogger", "ModelCheckpoint"} & {*keras_classes(callback)})
 
 
-def _has_batch_hooks(callback: Any) -> bool:
-    if "ModelCheckpoint" in keras_classes(callback):
-        return callback.save_freq != "epoch"
-    hooks = [f"on_{phase}batch_{end}" for phase in ("", "train_") for end in ("begin", "end")]
-    modules = [getattr(getattr(callback, hook), "__module__", None) or "" for hook in hooks]
-    return not all(module.startswith("keras.") for module in modules)
-
-
 class _Model:
     """The agent's Keras model, brought up to date only when a callback reads it."""
 
@@ -159,6 +142,11 @@ class _Model:
     @stop_training.setter
     def stop_training(self, value: bool) -> None:
         self._agent.stop_training = value
+
+    @property
+    def optimizer(self) -> Any:
+        """For its `learning_rate`, which a callback may set."""
+        return self._agent._learning_rates.stand_in
 
     def save(self, filepath: Any, overwrite: bool = True) -> None:
         self._agent.save(filepath)

@@ -142,7 +142,7 @@ def _suggest_actors(env: InspectedEnv, report: EnvReport, learner_seconds_per_st
         is_local=not report.can_copy,
         can_copy=report.can_copy,
     )
-    plan = make_plan(FitOptions(steps=_PLANNED_STEPS), facts, has_eval_env=False)
+    plan = make_plan(FitOptions(steps=_PLANNED_STEPS), facts)
     resets = report.reset_seconds / statistics.fmean(report.episode_lengths or [_PLANNED_STEPS])
     env_seconds = (report.step_seconds + resets) / plan.actors
     slower = "env" if env_seconds > learner_seconds_per_step else "learner"

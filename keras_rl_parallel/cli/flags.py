@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from keras_rl_parallel.agents.config import AUTO_FLAG, PRECISION
-from keras_rl_parallel.common.settings import FLAG, SIZES, Settings
+from keras_rl_parallel.common.settings import FLAG, PATHS, SIZES, Settings
 
 
 class Parser(argparse.ArgumentParser):
@@ -36,7 +36,7 @@ def add_flags(
         rule = field.metadata["rule"]
         default: Any = field.default
         default = " ".join(map(str, default)) if isinstance(default, tuple) else default
-        help = field.metadata["help"] + ("" if default is None else f" Default: {default}.")
+        help = field.metadata["help"] + ("" if default in (None, "") else f" Default: {default}.")
         options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": help.replace("%", "%%")}
         if rule is FLAG or rule is AUTO_FLAG:
             options["action"] = argparse.BooleanOptionalAction
@@ -50,6 +50,8 @@ def add_flags(
             group.add_argument(flag_of(f"no_{field.name}"), dest=field.name, **off)
         elif rule is SIZES:
             options |= {"nargs": "+", "action": Listing, "metavar": "N"}
+        elif rule is PATHS:
+            options |= {"nargs": "+", "metavar": "PATH"}
         elif field.name.endswith("_dir"):
             options |= {"type": _text_or_none, "metavar": "DIR"}
         else:

@@ -22,6 +22,7 @@ from keras_rl_parallel.cli.status import add_status_and_stop
 from keras_rl_parallel.cli.sweep import add_sweep
 from keras_rl_parallel.cli.train import add_train
 from keras_rl_parallel.common.errors import DivergenceError, EnvError, RunError
+from keras_rl_parallel.common.output import forgiving_output
 from keras_rl_parallel.common.version import VERSION
 
 _EXPLAINED = (
@@ -57,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # As with `python -m`, "module:Id-v0" may name a module in the working directory.
     sys.path.append(str(Path.cwd()))
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), forgiving_output():
             warnings.showwarning = _show_warning
             arguments.run(arguments)
     except KeyboardInterrupt:

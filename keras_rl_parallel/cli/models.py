@@ -12,6 +12,7 @@ from keras_rl_parallel.cli.agent_flags import ENV_HELP
 from keras_rl_parallel.cli.flags import add_flags, given_flags
 from keras_rl_parallel.common.settings import as_path
 from keras_rl_parallel.common.text import printable
+from keras_rl_parallel.storage.best_files import BestFiles
 from keras_rl_parallel.storage.run_folder import RunFolder
 from keras_rl_parallel.storage.video import check_video_path
 from keras_rl_parallel.training.options import EvaluateOptions
@@ -51,7 +52,7 @@ def _add(
 
 def _model_file(arguments: argparse.Namespace) -> Path:
     folder = RunFolder.at(arguments.model)
-    return folder.find_best() if folder.path.is_dir() else arguments.model
+    return BestFiles(folder).find_best() if folder.path.is_dir() else arguments.model
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:

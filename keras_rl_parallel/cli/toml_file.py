@@ -4,16 +4,22 @@ import contextlib
 import json
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from keras_rl_parallel.common import limits
 from keras_rl_parallel.common.text import printable
 
 # What word processors and web pages put in place of plain characters.
 _PLAIN = str.maketrans("\u201c\u201d\u2018\u2019\u00a0\u2212", "\"\"'' -", "\u200b\ufeff\x1a")
 _TEXT_OR_PYTHON_WORD = re.compile(
     r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*'|#.*)|\b(True|False|None)\b""", re.I
+)
+# Texts and comments, which may hold any character; brackets; and line ends.
+_TOKEN = re.compile(
+    r'''"""(?:\\[\s\S]|[^\\])*?"{3,5}|'''
+    r"""'''[\s\S]*?'{3,5}|"(?:\\.|[^"\\\n])*"|'[^'\n]*'|#.*|[][{}\n]"""
 )
 _HINTS = (
     (r"^\s*```", "Remove the lines of ``` that came with the copy."),
@@ -30,9 +36,15 @@ class TomlFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            data = path.read_bytes()
+            with path.open("rb") as file:
+                data = file.read(limits.LARGEST_SWEEP_FILE + 1)
         except OSError as error:
             raise ValueError(f"Cannot read {path}: {error.strerror}.") from None
+        if len(data) > limits.LARGEST_SWEEP_FILE:
+            raise ValueError(
+                f"{path} is over {limits.LARGEST_SWEEP_FILE // 10**6} MB, the limit for a sweep "
+                "file. Give ranges in place of long lists."
+            )
         try:
             text = data.decode(json.detect_encoding(data))
         except UnicodeDecodeError:
@@ -40,10 +52,10 @@ class TomlFile:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         try:
             self.content = tomllib.loads(text)
-        except tomllib.TOMLDecodeError:
+        except (tomllib.TOMLDecodeError, RecursionError):
             text = _TEXT_OR_PYTHON_WORD.sub(_in_toml, text.translate(_PLAIN))
             self.content = self._parse(text)
-        self._lines = text.split("\n")
+        self._text = text
 
     def where(self, place: Sequence[str]) -> str:
         """The file, and the line of as much of this path of keys as it has."""
@@ -55,6 +67,8 @@ class TomlFile:
     def _parse(self, text: str) -> dict[str, Any]:
         try:
             return tomllib.loads(text)
+        except RecursionError:
+            raise ValueError(f"{self.path} has lists or tables nested too deeply.") from None
         except tomllib.TOMLDecodeError as error:
             problem, _, position = str(error).rpartition(" (at ")
             lines = text.rstrip().split("\n")
@@ -69,14 +83,26 @@ class TomlFile:
             ) from None
 
     def _line_of(self, place: Sequence[str]) -> int | None:
-        """The line after the longest start of the file that parses and does not have the key."""
-        before = 0
-        for count in range(1, len(self._lines) + 1):
+        """The first line of the first statement that has the key. Each is parsed on its own."""
+        table = ""
+        for number, statement in _statements(self._text):
+            is_table = statement.startswith("[")
+            table = statement if is_table else table
             with contextlib.suppress(tomllib.TOMLDecodeError):
-                if _has(tomllib.loads("\n".join(self._lines[:count])), place):
-                    return before + 1
-                before = count
+                if _has(tomllib.loads(table if is_table else f"{table}\n{statement}"), place):
+                    return number
         return None
+
+
+def _statements(text: str) -> Iterator[tuple[int, str]]:
+    """Each table's header and each assignment, with its first line's number."""
+    depth, start, number = 0, 0, 1
+    for token in _TOKEN.finditer(text + "\n"):
+        depth += (token[0] in "[{") - (token[0] in "]}")
+        if token[0] == "\n" and not depth:
+            statement = text[start : token.start()]
+            yield number, statement.strip()
+            start, number = token.end(), number + statement.count("\n") + 1
 
 
 def plain_key(key: str) -> str:

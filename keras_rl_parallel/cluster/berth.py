@@ -1,6 +1,5 @@
 """Room on a node for one child at a time, and that child, as the calling process sees them."""
 
-import contextlib
 import itertools
 import threading
 import time
@@ -11,6 +10,7 @@ from keras_rl_parallel.cluster.connection import Connection
 from keras_rl_parallel.cluster.messages import Call, Deliver, Instruct, News, Start
 from keras_rl_parallel.processes.child import LOG_TAIL_BYTES, Child, Listener, Need
 from keras_rl_parallel.processes.launch import Launch
+from keras_rl_parallel.processes.log import append_to_log
 
 
 class Berth:
@@ -85,8 +85,7 @@ class RemoteChild(Child):
         self._usage = news.usage or self._usage
         self._last_output = (self._last_output + news.output)[-LOG_TAIL_BYTES:]
         if news.output and self._log:
-            with contextlib.suppress(OSError), self._log.open("ab") as file:
-                file.write(news.output)
+            append_to_log(self._log, news.output)
         for payload in news.payloads:
             self._listener.on_payload(payload)
         if news.exit_code is not None:

@@ -36,7 +36,12 @@ class Connection:
     """Making one joins the cluster. `hear` is called from another thread, with each message."""
 
     def __init__(
-        self, address: str, code: Iterable[object], hear: Callable[[object], None], log: Path | None
+        self,
+        address: str,
+        code: Iterable[object],
+        files: Iterable[str],
+        hear: Callable[[object], None],
+        log: Path | None,
     ) -> None:
         started = time.monotonic()
         self.address = reachable(address)
@@ -48,7 +53,7 @@ class Connection:
         self._new_keys = itertools.count()
         self._lock = threading.Lock()
         with tempfile.TemporaryDirectory() as folder:
-            layout = pack(code, archive := Path(folder, "code.zip"))
+            layout = pack(code, files, archive := Path(folder, "code.zip"))
             listener = Listener(self._take, self._note_end)
             self._gateway = LocalChild(_GATEWAY, listener, log, uuid.uuid4().hex)
             try:

@@ -1,6 +1,11 @@
-"""Tells from a child's failure that its node lacks a package."""
+"""Tells from a child's failure that its node lacks a package or a file."""
 
+import contextlib
 import re
+from pathlib import Path
+
+from keras_rl_parallel.common.shipped import COPIES_FOLDER
+from keras_rl_parallel.common.text import short_path
 
 _SIGNS = (
     r"ModuleNotFoundError: No module named '([\w.]+)'",
@@ -23,3 +28,20 @@ def lacking_package(node: str | None, failure: str, *, learns: bool = False) -> 
     fix = "Install it there, in the Python environment in which `ray start` was run."
     fix = _OURS if learns and package in _FOR_LEARNING else fix
     return f"The node {node} lacks the package '{package}'. {fix}\n\n{failure}"
+
+
+def lacking_file(node: str | None, failure: str) -> str | None:
+    """The same, for a file or a folder that the calling machine has."""
+    last = (failure.strip().splitlines() or [""])[-1]
+    if node is None or not re.search(r"FileNotFound|No such file|not found|[Cc]annot open", last):
+        return None
+    for name in re.findall(r"'([^']+)'", last) + last.split():
+        _, is_copy, rest = name.partition(COPIES_FOLDER)
+        with contextlib.suppress(OSError, ValueError):
+            if (path := Path(rest if is_copy else name)).exists() and path.name:
+                fix = f"List it, as in `cluster_files=[{str(short_path(path.absolute()))!r}]`."
+                if path.is_absolute() and not is_copy:
+                    fix = "Copy it there, or list it in `cluster_files` and use a relative path."
+                cause = f"The node {node} lacks {path}, as only code is sent unasked."
+                return f"{cause} {fix}\n\n{failure}"
+    return None

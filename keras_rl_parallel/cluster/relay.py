@@ -4,7 +4,6 @@ The child is the same process as on the calling machine, so a crash or a hang in
 worker. This module imports only what Ray itself brings: it must start on a node that lacks more.
 """
 
-import contextlib
 import dataclasses
 import os
 import shutil
@@ -44,27 +43,29 @@ _MEASURED_DELIVERIES = 64
 class _Life:
     """One child, and what it has said that is not fetched yet."""
 
-    def __init__(self, start: Start, marker: str, log: Path, janitor: Janitor) -> None:
+    def __init__(self, start: Start, marker: str, janitor: Janitor) -> None:
         self.number = start.life
         self.deliveries = 0
         self._changed = threading.Condition()
         self._payloads: list[bytes] = []
         self._exit_code: int | None = None
         self._is_told = self._is_unwanted = self._is_replaced = False
-        self._log, self._read_bytes = log, 0
-        log.write_bytes(b"")
+        self._output = b""
         listener = Listener(self._hear, self._note_end)
-        self.child = LocalChild(start.launch, listener, log, f"{marker}/{start.life}/", janitor)
+        self.child = LocalChild(
+            start.launch, listener, self._keep_output, f"{marker}/{start.life}/", janitor
+        )
 
     def news(self) -> News:
         with self._changed:
             self._changed.wait_for(self._has_news, _ANSWER_SECONDS)
             payloads, self._payloads, code = self._payloads, [], self._exit_code
+            output, self._output = self._output, b""
             self._is_told = code is not None
             self._changed.notify_all()
         is_measured = payloads and self.deliveries <= _MEASURED_DELIVERIES
         usage = (self.child.cpu_seconds(), self.child.memory()) if is_measured else None
-        return News(self.number, payloads, self._new_output(), usage, code)
+        return News(self.number, payloads, output, usage, code)
 
     def end(self, seconds: float = 0.0) -> None:
         with self._changed:
@@ -97,14 +98,9 @@ class _Life:
             self._exit_code = ending.code
             self._changed.notify_all()
 
-    def _new_output(self) -> bytes:
-        with contextlib.suppress(OSError):
-            if (size := self._log.stat().st_size) > self._read_bytes:
-                with self._log.open("rb") as file:
-                    file.seek(max(self._read_bytes, size - _MOST_OUTPUT_BYTES))
-                    output, self._read_bytes = file.read(), file.tell()
-                return output
-        return b""
+    def _keep_output(self, output: bytes) -> None:
+        with self._changed:
+            self._output = (self._output + output)[-_MOST_OUTPUT_BYTES:]
 
 
 class Relay:
@@ -174,8 +170,7 @@ class Relay:
         )
         if last := self._life:
             last.end()
-        log = self._scratch / f"{start.life % 2}.log"  # The last one's may still be being read.
-        self._life = _Life(start._replace(launch=launch), self._marker, log, self._janitor)
+        self._life = _Life(start._replace(launch=launch), self._marker, self._janitor)
         self._has_started.set()
         if last:
             last.give_way()

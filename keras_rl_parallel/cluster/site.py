@@ -29,9 +29,16 @@ _FAILED_PLACINGS = 5
 
 
 class Cluster(Site):
-    """Making one joins the cluster, and sends it the files that `code` needs."""
+    """Making one joins the cluster, and sends it `code` and the listed `files`."""
 
-    def __init__(self, address: str, code: Iterable[object], log: Path | None, noun: str) -> None:
+    def __init__(
+        self,
+        address: str,
+        code: Iterable[object],
+        files: Iterable[str],
+        log: Path | None,
+        noun: str,
+    ) -> None:
         self._noun = noun
         self._census = Census([], 0)
         self.cpus_of_others = math.inf
@@ -41,7 +48,7 @@ class Cluster(Site):
         self._failed_placings: list[str] = []
         self._warned_of: set[object] = set()
         self._unreadable: str | None = None
-        self._connection = Connection(address, code, self._hear, log)
+        self._connection = Connection(address, code, files, self._hear, log)
 
     @property
     def nodes(self) -> list[Node]:

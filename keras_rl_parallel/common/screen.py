@@ -19,7 +19,7 @@ class ProgressLine:
     def __init__(self, *, bar: bool, unit: str = "steps") -> None:
         self._panel = Panel(0.4) if bar and is_in_notebook() else None
         self._shown: dict[str, str] = {}
-        self._wants_bar = bar and sys.stdout.isatty()
+        self._wants_bar = bar and bool(sys.stdout) and sys.stdout.isatty()
         self._unit = unit
         self._bar: Any = None
         self._started = self._printed_at = time.monotonic()

@@ -5,6 +5,7 @@ The same fields validate arguments, make the command line's flags and fill the d
 
 import dataclasses
 import difflib
+import itertools
 import math
 import numbers
 import os
@@ -13,6 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from keras_rl_parallel.common import limits
+
+_FEW_INPUTS = 1000  # For counting the weights of a first layer, before the env is known.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,10 +30,10 @@ class Rule:
     def check(self, name: str, value: Any) -> Any:
         try:
             return self.convert(value)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(
-                f"Expected `{name}` to be {self.expected}. Received: {name}={value!r}"
+                f"Expected `{name}` to be {self.expected}. Received: {name}={value!r:.300}"
             ) from None
 
     def or_(self, *words: str | None) -> "Rule":
@@ -47,14 +52,15 @@ class Rule:
         return Rule(" or ".join([self.expected, *map(repr, words)]), convert)
 
 
-def whole(minimum: int) -> Rule:
+def whole(minimum: int, maximum: int | None = None) -> Rule:
     def convert(value: Any) -> int:
         # 1e5 is how many people write a step count.
-        if _real(value) < minimum or value != int(value):
+        if not minimum <= _real(value) <= (maximum or math.inf) or value != int(value):
             raise ValueError
         return int(value)
 
-    return Rule(f"a whole number of at least {minimum}", convert)
+    span = f"from {minimum} to {maximum:,}" if maximum else f"of at least {minimum}"
+    return Rule(f"a whole number {span}", convert)
 
 
 def number(expected: str, holds: Callable[[float], bool]) -> Rule:
@@ -94,14 +100,27 @@ def _path(value: Any) -> str:
     return path
 
 
+def _paths(value: Any) -> tuple[str, ...]:
+    return tuple(map(_path, [value] if isinstance(value, str | os.PathLike) else value))
+
+
 def _sizes(value: Any) -> tuple[int, ...]:
-    sizes = [value] if isinstance(value, numbers.Real | str) else value
-    return tuple(whole(1).convert(size) for size in sizes)
+    given = [value] if isinstance(value, numbers.Real | str) else value
+    sizes = tuple(map(whole(1).convert, itertools.islice(given, limits.MOST_LAYERS + 1)))
+    weights = sum(a * b for a, b in itertools.pairwise((_FEW_INPUTS, *sizes)))
+    if len(sizes) > limits.MOST_LAYERS or weights > limits.MOST_HIDDEN_WEIGHTS:
+        raise ValueError
+    return sizes
 
 
 FLAG = Rule("True or False", _flag)
 PATH = Rule("a path", _path)
-SIZES = Rule("a list of layer sizes, such as (128, 128)", _sizes)
+PATHS = Rule("a list of paths", _paths)
+SIZES = Rule(
+    f"a list of layer sizes, such as (128, 128), with at most {limits.MOST_LAYERS} layers and "
+    f"{limits.MOST_HIDDEN_WEIGHTS:,} weights",
+    _sizes,
+)
 NUMBER = number("a number", lambda value: True)
 POSITIVE = number("a number above 0", lambda value: value > 0)
 NOT_NEGATIVE = number("a number of at least 0", lambda value: value >= 0)

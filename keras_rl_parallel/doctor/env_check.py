@@ -13,8 +13,9 @@ from keras_rl_parallel.common import machine
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.envs.actions import BoxActions
 from keras_rl_parallel.envs.checked import CheckedEnv
+from keras_rl_parallel.envs.copies import CannotCopy
 from keras_rl_parallel.envs.observations import image_layout, split_leaves
-from keras_rl_parallel.envs.source import CannotCopy, InspectedEnv
+from keras_rl_parallel.envs.source import InspectedEnv
 
 _MOST_STEPS = 5000
 _LEAST_STEPS = 3

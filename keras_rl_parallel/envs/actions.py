@@ -10,8 +10,6 @@ import numpy as np
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.envs.observations import choices_text
 
-MAX_COMBINATIONS = 4096
-
 
 @dataclasses.dataclass(frozen=True)
 class DiscreteActions:
@@ -59,7 +57,16 @@ class DiscreteActions:
             flat = np.array(None)
         if flat.dtype.kind not in "biuf" or not ((flat == 0) | (flat == 1)).all():
             raise ValueError(f"must hold 1 or True for allowed, else 0. Received: {mask!r:.200}")
-        if len(self.counts) > 1 and len(flat) == sum(self.counts):
+        is_by_element = len(self.counts) > 1 and len(flat) == sum(self.counts)
+        if is_by_element and len(flat) == self.size:
+            is_by_element = bool(is_split) and len(mask) == len(self.counts)
+            if not is_by_element and np.shape(mask) != (1, self.size):
+                parts = ", ".join(str([1] * count) for count in self.counts)
+                raise ValueError(
+                    "could mean either each element's choices or their combinations. Give the "
+                    f"first as a tuple, `({parts})`, or the second as a row, `[{[1] * self.size}]`"
+                )
+        if is_by_element:
             elements = np.split(flat, np.cumsum(self.counts)[:-1])
             flat = functools.reduce(np.multiply.outer, elements).ravel()
         if len(flat) != self.size:

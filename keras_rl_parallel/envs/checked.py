@@ -1,22 +1,31 @@
 """The only place that calls a user's env: it adapts the old Gym API and checks every result."""
 
 import contextlib
+import copy
+import functools
 import inspect
+import itertools
 import math
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import EnvError, users_traceback
+from keras_rl_parallel.envs import changes, masks
 from keras_rl_parallel.envs.actions import DiscreteActions
+from keras_rl_parallel.envs.object_graph import is_generator, module_of, walk
 from keras_rl_parallel.envs.observations import NestedSpec
 from keras_rl_parallel.envs.py_environment import FromPyEnvironment, adapted
+from keras_rl_parallel.envs.running_statistics import unscale_rewards
 from keras_rl_parallel.envs.spaces import Spaces
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _SHORT_VECTOR = 64
+_FRAME_SKIPS = ("MaxAndSkipObservation", "AtariPreprocessing", "RepeatAction")
+_NO_LIMIT = 1 << 62
 
 
 class CheckedEnv:
@@ -27,9 +36,13 @@ class CheckedEnv:
 
     def __init__(self, env: Any, *, limit: int | None, owned: bool, place: str) -> None:
         self.given = env
+        self.recipe: Any = None  # What made it, from which the routes of changes start.
+        self.changes: tuple[changes.Change, ...] = ()  # For the start of its next episode.
+        self.seeds_generators = True  # At its next seeded reset.
+        self._generators: list[tuple[Any, int]] = []  # Its own, each with a first draw.
         self.raw = env = adapted(env)
         self.spaces = Spaces.of(env, stacks_frames=_stacks_frames(env))
-        self.blocked: Array | None = None  # What the latest `info["action_mask"]` rules out.
+        self.blocked: Array | None = None  # What the latest mask rules out.
         self.gives_discounts = isinstance(env, FromPyEnvironment)
         self.limit = limit or _own_limit(env)
         self.episode_return = 0.0
@@ -49,9 +62,14 @@ class CheckedEnv:
         self._short_shape = spec.shape if is_short and not spec.leaves[0].counts else None
         self._dtype = np.dtype(spec.dtype)
         self._reset_takes_seed = takes_seed(env)
-        self._replaced_limits = [(w, w._max_episode_steps) for w in time_limits(env) if limit]
-        for wrapper, _ in self._replaced_limits:
-            wrapper._max_episode_steps = limit
+        self._mask_key = masks.mask_key_in_observation(self.spaces)
+        self._mask_method = masks.mask_method(layers_of(self.given), self.spaces)
+        self._has_own_mask = bool(self._mask_key or self._mask_method)
+        self._undo = unscale_rewards(layers_of(env))
+        for wrapper in time_limits(env) if limit else ():
+            earlier = wrapper._max_episode_steps
+            self._undo.append(functools.partial(setattr, wrapper, "_max_episode_steps", earlier))
+            wrapper._max_episode_steps = limit if _counts_our_steps(wrapper, env) else _NO_LIMIT
 
     @property
     def calls(self) -> int:
@@ -59,9 +77,19 @@ class CheckedEnv:
         return self._earlier_steps + self.episode_length + self._resets
 
     def reset(self, seed: int | None = None) -> Array:
+        if seed is not None and self.seeds_generators and self._generators:
+            # The first reset draws as the user's own env does, in case it lays out a fixed map.
+            self.seeds_generators = False
+            observation = self.reset(seed)
+            has_drawn = any(_next_draw(generator) != draw for generator, draw in self._generators)
+            for generator, draw in self._generators:
+                _seed_generator(generator, [seed % 2**32, draw])
+            if not has_drawn:
+                return observation
         self._resets += 1
         self._earlier_steps += self.episode_length
         self.episode_return, self.episode_length = 0.0, 0
+        self.take_changes()
         try:
             if seed is not None and self._reset_takes_seed:
                 result = self.raw.reset(seed=seed)
@@ -74,8 +102,17 @@ class CheckedEnv:
         has_info = isinstance(result, tuple) and len(result) == 2
         has_info = has_info and isinstance(result[1], dict | None) and not self._is_valid(result)
         result, info = result if has_info else (result, None)
-        self._read_mask(info, is_last=False)
-        return self._checked(result, "reset")
+        observation = self._checked(result, "reset")
+        self._read_mask(result, info, is_last=False)
+        return observation
+
+    def adopt_generators(self, generators: Iterable[Any]) -> None:
+        """Those that the env holds may start alike in all copies, so its first seed is mixed in."""
+        self._generators = [(each, _next_draw(each)) for each in generators]
+
+    def take_changes(self) -> None:
+        pending, self.changes = self.changes, ()
+        changes.apply(self.recipe, pending)
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, Any]:
         """Return the observation, the reward, terminated, truncated and the info."""
@@ -99,14 +136,15 @@ class CheckedEnv:
             observation, reward, terminated, truncated, info = self._checked_result(result)
         self.episode_return += reward
         truncated = truncated or length == self.limit
-        if self.blocked is not None or (isinstance(info, dict) and "action_mask" in info):
-            self._read_mask(info, is_last=terminated or truncated)
+        has_mask = isinstance(info, dict) and ("action_mask" in info or "action_masks" in info)
+        if has_mask or self._has_own_mask or self.blocked is not None:
+            self._read_mask(result[0], info, is_last=terminated or truncated)
         return observation, reward, terminated, truncated, info
 
     def close(self) -> None:
         """Close an env that we made. The user's own instance stays open and as it was."""
-        for wrapper, limit in self._replaced_limits:
-            wrapper._max_episode_steps = limit
+        while self._undo:
+            self._undo.pop()()
         if self._owned and hasattr(self.raw, "close"):
             try:
                 self.raw.close()
@@ -121,19 +159,32 @@ class CheckedEnv:
                 return spec.convert(observation) is not None
         return False
 
-    def _read_mask(self, info: Any, *, is_last: bool) -> None:
-        mask = info.get("action_mask") if isinstance(info, dict) else None
+    def _read_mask(self, observation: Any, info: Any, *, is_last: bool) -> None:
         self.blocked, actions = None, self.spaces.action
-        if mask is None or not isinstance(actions, DiscreteActions):
+        if not isinstance(actions, DiscreteActions):
+            return
+        key, mask = masks.mask_in(info)
+        name = f'`info["{key}"]`'
+        if mask is None and self._mask_key:
+            name, mask = f'`observation["{self._mask_key}"]`', observation[self._mask_key]
+        if mask is None and self._mask_method:
+            try:
+                name, mask = "`action_masks()`", self._mask_method()
+            except Exception as error:
+                if not is_last:  # It need not work once the episode is over.
+                    raise self._fault(
+                        f"`action_masks` raised:\n\n{users_traceback(error)}"
+                    ) from None
+        if mask is None:
             return
         try:
             blocked = actions.blocked_by(mask)
         except ValueError as error:
-            raise self._fault(f'`info["action_mask"]` {error}.') from None
+            raise self._fault(f"{name} {error}.") from None
         if not blocked.all():
             self.blocked = blocked
         elif not is_last:
-            raise self._fault('`info["action_mask"]` allows no action, but the episode goes on.')
+            raise self._fault(f"{name} allows no action, but the episode goes on.")
 
     def _checked_result(self, result: Any) -> tuple[Array, float, bool, bool, Any]:
         try:
@@ -213,6 +264,33 @@ def time_limits(env: Any) -> list[Any]:
     if isinstance(env, FromPyEnvironment):
         return env.time_limits
     return [layer for layer in layers_of(env) if type(layer).__name__ == "TimeLimit"]
+
+
+def _counts_our_steps(time_limit: Any, env: Any) -> bool:
+    """Whether no wrapper around it may skip frames. Only Gymnasium's own are known not to."""
+    around = itertools.takewhile(lambda layer: layer is not time_limit, layers_of(env))
+    return all(
+        module_of(getattr(type(layer), "step", None)).startswith(("gymnasium.", "gym."))
+        and type(layer).__name__ not in _FRAME_SKIPS
+        for layer in around
+    )
+
+
+def generators_in(root: Any) -> dict[int, Any]:
+    """The random generators that an env holds, by their `id`."""
+    return {id(node.value): node.value for node in walk(root) if is_generator(node.value)}
+
+
+def _next_draw(generator: Any) -> int:
+    return int(copy.deepcopy(generator).random() * 2**32)
+
+
+def _seed_generator(generator: Any, entropy: list[int]) -> None:
+    if isinstance(generator, random.Random):
+        generator.seed(str(entropy))
+        return
+    bits = getattr(generator, "bit_generator", None) or generator._bit_generator
+    bits.state = type(bits)(entropy).state
 
 
 def _own_limit(env: Any) -> int | None:

@@ -22,6 +22,14 @@ class _LazyEntryPoint:
         return pickle.loads(self.pickled)(**kwargs)
 
 
+def creator_of(spec: EnvSpec) -> Any:
+    """The class or function that a registration names."""
+    creator = spec.entry_point
+    if isinstance(creator, _LazyEntryPoint):
+        return pickle.loads(creator.pickled)
+    return load_env_creator(creator) if isinstance(creator, str) else creator
+
+
 def old_gym_specs() -> dict[str, EnvSpec]:
     """What others have registered with the old `gym` package, if that is imported."""
     registry = getattr(sys.modules.get("gym.envs.registration"), "registry", {})

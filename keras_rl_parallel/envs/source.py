@@ -7,7 +7,7 @@ import functools
 import inspect
 import os
 import pickle
-import time
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -15,16 +15,17 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.errors import EnvError, users_traceback
-from keras_rl_parallel.envs import lookup
-from keras_rl_parallel.envs.checked import CheckedEnv, layers_of, parameters_of
+from keras_rl_parallel.envs import changes, copies, lookup
+from keras_rl_parallel.envs.checked import CheckedEnv, generators_in, layers_of, parameters_of
+from keras_rl_parallel.envs.copies import CannotCopy
+from keras_rl_parallel.envs.identity import EnvIdentity, digest_of, identify
 from keras_rl_parallel.envs.indices import IndexLease
-from keras_rl_parallel.envs.probe import close_probe, own_children
+from keras_rl_parallel.envs.object_graph import is_env
+from keras_rl_parallel.envs.probe import probe_of
+from keras_rl_parallel.envs.registry import creator_of
 from keras_rl_parallel.envs.rendering import render_arguments
+from keras_rl_parallel.envs.running_statistics import settle_observation_statistics
 from keras_rl_parallel.envs.spaces import Spaces
-
-
-class CannotCopy(Exception):
-    """The env, or the function that makes it, cannot be sent to another process."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,7 @@ class _Pickled:
     """Unpickled once for each copy, so that no two share an instance or a closure."""
 
     payload: bytes
+    dropped: tuple[changes.Change, ...] = ()  # What pickling leaves out.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,7 @@ class EnvSource:
     target: Any
     name: str
     renders: bool = False
+    overrides: tuple[copies.Override, ...] = ()
 
     @classmethod
     def of(cls, env: Any, argument: str = "env") -> "EnvSource":
@@ -67,6 +70,11 @@ class EnvSource:
         """The target, with a name looked up."""
         return lookup.find(self.target) if isinstance(self.target, str) else self.target
 
+    @property
+    def recipe(self) -> Any:
+        """All that a copy is made from."""
+        return _with_class(self.code)
+
     def rendering(self) -> "EnvSource":
         """A source whose copies draw into arrays, if they can be told to."""
         return dataclasses.replace(self, renders=True)
@@ -74,23 +82,27 @@ class EnvSource:
     def portable(self) -> "EnvSource":
         """A source that can be sent to an actor. Raises `CannotCopy`."""
         try:
+            overrides = copies.overridden_constants(self.recipe)
             if isinstance(self.target, str):
                 if isinstance(found := lookup.find(self.target), EnvSpec):
                     pickling.dumps(found)  # It travels with the registry.
-                return self
+                return dataclasses.replace(self, overrides=overrides)
             payload = pickling.dumps(self.target)
-            if self.holds_instance:
-                pickle.loads(payload)
+            dropped = copies.dropped_state(self.target, payload) if self.holds_instance else ()
+        except CannotCopy:
+            raise
         except Exception as error:
             raise CannotCopy(f"{type(error).__name__}: {error}") from None
-        return dataclasses.replace(self, target=_Pickled(payload))
+        return dataclasses.replace(self, target=_Pickled(payload, dropped), overrides=overrides)
 
     def make(self, index: int, *, limit: int | None, place: str) -> CheckedEnv:
         target = self.code
-        if isinstance(target, EnvSpec):
+        if isinstance(target, EnvSpec) and not target.additional_wrappers:
             limit = limit or target.max_episode_steps
         try:
-            env = build_env(target, index, renders=self.renders)
+            copies.override_constants(self.overrides)
+            recipe = _unpickled(target)
+            env = build_env(recipe, index, renders=self.renders)
         except (Exception, SystemExit) as error:
             raise EnvError(
                 f"Making the env {self.name} in {place} raised:\n\n{users_traceback(error)}"
@@ -108,29 +120,36 @@ class EnvSource:
                     "Expected a single env. Received a vector env. Pass what makes one copy; "
                     "`actors` and `envs_per_actor` say how many run."
                 )
-            return CheckedEnv(env, limit=limit, owned=owned, place=place)
+            checked = CheckedEnv(env, limit=limit, owned=owned, place=place)
         except ValueError:
             if owned and hasattr(env, "close"):
                 env.close()
             raise
+        checked.recipe = _with_class(recipe)
+        if owned:
+            # In the calling process, those of classes, modules and closures are the user's too.
+            users = [target, *map(type, layers_of(env))] if place == "this process" else None
+            shared = generators_in(users)
+            checked.adopt_generators(
+                g for key, g in generators_in(env).items() if key not in shared
+            )
+        return checked
 
     def inspect(self) -> "InspectedEnv":
         """Make one copy, read its spaces and close it. It is neither reset nor stepped."""
-        lease, children = IndexLease(), own_children()
-        try:
+        lease = IndexLease()
+        with contextlib.ExitStack() as undo:
+            undo.callback(lease.release)
+            undo.callback(os.chdir, Path.cwd())  # An env may move to its simulator's folder.
             (index,) = lease.take(1)
-            for pause in (0.1, 0.5, None):  # A flaky env may fail to start now and then.
-                try:
-                    env = self.make(index, limit=None, place="this process")
-                    break
-                except EnvError:
-                    if pause is None:
-                        raise
-                    time.sleep(pause)
-            close_probe(env, children)
-        finally:
-            lease.release()
-        return InspectedEnv(self, env.spaces, env.limit)
+            make = functools.partial(self.make, index, limit=None, place="this process")
+            env = undo.enter_context(probe_of(make, self.name))
+            layers, held = layers_of(env.given), _held_envs(self.code)
+            is_users = any(env.given is each for each in held)
+            settle_observation_statistics(layers, is_users_instance=is_users)
+            kind = getattr(getattr(layers[-1], "spec", None), "id", type(layers[-1]).__name__)
+            probe_digest = "" if held else digest_of(env.given)
+        return InspectedEnv(self, env.spaces, env.limit, kind, probe_digest)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,26 +157,42 @@ class InspectedEnv:
     source: EnvSource
     spaces: Spaces
     limit: int | None
+    kind: str = ""
+    probe_digest: str = ""  # Of a new copy's attributes, which show what it has read from files.
+
+    def identity(self) -> EnvIdentity:
+        """As it is now, for the user may change an instance or a closure at any time."""
+        return identify(self.source.recipe, self.kind, self.probe_digest)
 
 
-def is_env(value: Any) -> bool:
-    return not isinstance(value, type) and hasattr(value, "step") and hasattr(value, "reset")
+def _unpickled(target: Any) -> Any:
+    if not isinstance(target, _Pickled):
+        return target
+    changes.apply(copy := pickle.loads(target.payload), target.dropped)
+    return copy
+
+
+def _with_class(recipe: Any) -> Any:
+    """A registration as its class and its arguments, in the same form in every process."""
+    if not isinstance(recipe, EnvSpec):
+        return recipe
+    wrappers = [(each.entry_point, each.kwargs) for each in recipe.additional_wrappers]
+    return creator_of(recipe), recipe.kwargs, recipe.max_episode_steps, wrappers
 
 
 def build_env(target: Any, index: int, *, renders: bool = False) -> Any:
-    if isinstance(target, _Pickled):
-        target = pickle.loads(target.payload)
-    if is_env(target):
+    if is_env(target := _unpickled(target)):
         return target
     if not isinstance(target, EnvSpec):
         arguments: dict[str, Any] = {"index": index} if "index" in parameters_of(target) else {}
         return target(**arguments | (render_arguments(target) if renders else {}))
     # Not `gymnasium.make`, whose checker and time limit refuse envs with the old API.
-    creator: Any = target.entry_point
-    creator = load_env_creator(creator) if isinstance(creator, str) else creator
+    creator = creator_of(target)
     env = creator(**_own_copy(target.kwargs) | (render_arguments(creator) if renders else {}))
     if isinstance(env, gymnasium.Env):
         env.unwrapped.spec = target
+    if target.additional_wrappers and target.max_episode_steps:
+        env = gymnasium.wrappers.TimeLimit(env, target.max_episode_steps)  # Inside those.
     for wrapper in target.additional_wrappers:
         env = load_env_creator(wrapper.entry_point)(env=env, **_own_copy(wrapper.kwargs or {}))
     return env

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from keras_rl_parallel.common import limits
 from keras_rl_parallel.envs.actions import (
-    MAX_COMBINATIONS,
     ActionSpec,
     BoxActions,
     DiscreteActions,
@@ -34,6 +34,28 @@ class Spaces:
     def __str__(self) -> str:
         return f"observations of {self.observation} and actions {self.action}"
 
+    def within_limits(self) -> "Spaces":
+        """Returns itself, or raises ValueError."""
+        leaves = self.observation.leaves
+        for size, most, what, advice in (
+            (
+                sum(math.prod(leaf.shape) for leaf in leaves),
+                limits.LARGEST_OBSERVATION,
+                "numbers in `observation_space`",
+                "Scale images down.",
+            ),
+            (
+                sum(sum(leaf.counts) for leaf in leaves),
+                limits.MOST_ONE_HOT_INPUTS,
+                "Discrete choices in `observation_space`",
+                "Give a Box of features instead.",
+            ),
+            (self.action.size, limits.MOST_ACTIONS, "actions in `action_space`", "Offer fewer."),
+        ):
+            if size > most:
+                raise ValueError(f"There are {size:,} {what}, and the limit is {most:,}. {advice}")
+        return self
+
     def fits(self, other: "Spaces") -> bool:
         same_actions = dataclasses.replace(other.action, dtype=self.action.dtype) == self.action
         return self.observation.fits(other.observation) and same_actions
@@ -55,13 +77,13 @@ class Spaces:
                     "Set it in `__init__` to a space from `gymnasium.spaces`."
                 )
         observation = _observation_spec(env.observation_space, stacks_frames)
-        return cls(observation, _action_spec(env.action_space))
+        return cls(observation, _action_spec(env.action_space)).within_limits()
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Spaces":
         return cls(
             observation_from_dict(stored["observation"]), actions_from_dict(stored["action"])
-        )
+        ).within_limits()
 
 
 def is_a(value: Any, *kinds: str) -> bool:
@@ -79,7 +101,12 @@ def _choices(space: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tuple(np.ravel(counts).tolist()), tuple(starts.ravel().tolist())
 
 
-def _observation_spec(space: Any, stacks_frames: bool) -> ObservationSpec:
+def _observation_spec(space: Any, stacks_frames: bool, depth: int = 0) -> ObservationSpec:
+    if depth > limits.DEEPEST_NESTING:
+        raise ValueError(
+            f"`observation_space` is nested more than {limits.DEEPEST_NESTING} deep. Flatten it, "
+            "as with `gymnasium.wrappers.FlattenObservation`."
+        )
     if is_a(space, "Discrete", "MultiDiscrete"):
         return ArraySpec(tuple(map(int, space.shape)), "int64", *_choices(space))
     if is_a(space, "Box", "MultiBinary"):
@@ -94,7 +121,10 @@ def _observation_spec(space: Any, stacks_frames: bool) -> ObservationSpec:
     for kind in ("Dict", "Tuple", "OneOf"):
         if is_a(space, kind) and len(space.spaces):
             spaces = dict(space.spaces if kind == "Dict" else enumerate(space.spaces))
-            parts = {key: _observation_spec(part, stacks_frames) for key, part in spaces.items()}
+            parts = {
+                key: _observation_spec(part, stacks_frames, depth + 1)
+                for key, part in spaces.items()
+            }
             if kind == "OneOf":
                 parts = {"index": ArraySpec((), "int64", (len(parts),), (0,)), **parts}
             return NestedSpec(kind, tuple(parts), tuple(parts.values()))
@@ -121,9 +151,14 @@ def _action_spec(space: Any) -> ActionSpec:
             )
         return BoxActions(tuple(low.tolist()), tuple(high.tolist()), shape, dtype)
     actions = DiscreteActions(*_choices(space), shape, dtype)
-    if shape and actions.size > MAX_COMBINATIONS:
+    if shape and actions.size > limits.MOST_COMBINATIONS:
         raise ValueError(
-            f"{actions} has {actions.size:,} combinations, and each needs a Q-value; the limit is "
-            f"{MAX_COMBINATIONS:,}. Offer fewer choices, or a Box that the env rounds, with SAC."
+            f"{actions!s:.200} has {_count_text(actions.size)} combinations, and each needs a "
+            f"Q-value; the limit is {limits.MOST_COMBINATIONS:,}. Offer fewer choices, or a Box "
+            "that the env rounds, with SAC."
         )
     return actions
+
+
+def _count_text(count: int) -> str:
+    return f"{count:,}" if count < 10**18 else "countless"

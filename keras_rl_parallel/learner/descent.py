@@ -17,6 +17,8 @@ _ELEMENTWISE_OPTIMIZERS = ("Adam", "Adamax", "Nadam", "RMSprop", "SGD")
 _MOST_WEIGHTS_TO_JOIN = 30_000  # Checkpoints depend on it: it decides the shapes of the slots.
 _LARGEST_LOSS_SCALE = 2.0**15
 _UPDATES_TO_DOUBLE_LOSS_SCALE = 2000
+# Where a Keras optimizer keeps the variables, and the pattern of names, that get no weight decay.
+EXCLUSIONS = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
 
 
 class Batch(NamedTuple):
@@ -58,7 +60,11 @@ class Descent:
         seed: int,
         updates_apart: int = 1,
         weight_decay: float = 0.0,
+        held_updates: int = 0,
     ) -> None:
+        """For `held_updates` the weights stay as they are, and over as many more they speed up."""
+        self.has_own_rate = False  # Apart from the agent's learning rate.
+        self._held_updates = held_updates
         self.optimizer = optimizer
         self.compiles_gradients = False
         self.compiles_optimizer = False
@@ -77,7 +83,15 @@ class Descent:
         is_small = sum(weights.size for weights in trained) <= _MOST_WEIGHTS_TO_JOIN
         if is_small and _is_elementwise(optimizer, self._variables):
             self._flat = keras.Variable(flatten(self._variables).numpy(), name="flat")
-        optimizer.build(self._variables if self._flat is None else [self._flat])
+        _exclude_copies_from_decay(optimizer, trained)
+        # Keras's own accumulation has a branch that cannot run on replicas.
+        self._accumulated_steps = optimizer.gradient_accumulation_steps or 1
+        optimizer.gradient_accumulation_steps = None
+        optimizer.build(optimized := self._variables if self._flat is None else [self._flat])
+        self._sums: list[keras.Variable] = []
+        if self._accumulated_steps > 1:
+            shapes = [(), *(variable.shape for variable in optimized)]  # The count comes first.
+            self._sums = [keras.Variable("zeros", shape, trainable=False) for shape in shapes]
 
     def step(self, loss: Loss, batch: Batch, number: Any) -> dict[str, Any]:
         """Take update `number`'s step on a per-replica batch, from the cross-replica context.
@@ -104,31 +118,56 @@ class Descent:
         local = self._strategy.experimental_local_results
         if self.scales_loss:
             gradient = self._unscaled(gradient)
-        if self.compiles_optimizer and self._flat is None:
-            tf.function(self._descend, jit_compile=True, autograph=False)(gradient)
-        else:
-            self._descend(gradient)
+        moved = [*self._variables, *changed] if self._held_updates else []
+        before = [tf.identity(variable.value) for variable in moved]
+        (self._accumulate if self._sums else self._apply)(gradient)
         for variable, value in zip(changed, new_values, strict=True):
             variable.assign(local(value)[0])
+        if moved:
+            share = tf.clip_by_value(tf.cast(number, tf.float32) / self._held_updates - 1, 0, 1)
+            for variable, old in zip(moved, before, strict=True):
+                variable.assign(old + tf.cast(share, old.dtype) * (variable.value - old))
+            self.reload()
         return {name: tf.concat(local(value), axis=0) for name, value in values.items()}
 
     @property
     def slots(self) -> list[keras.Variable]:
         """The optimizer's state. Not its learning rate, which is the user's to change."""
         rate = getattr(self.optimizer, "_learning_rate", None)
-        return [variable for variable in self.optimizer.variables if variable is not rate]
+        return [each for each in [*self.optimizer.variables, *self._sums] if each is not rate]
 
     def start_at(self, updates: int) -> None:
         # Adam's bias correction reads the same counter, and is wrong for fresh moments unless it
         # starts at 0. So only a schedule is shifted.
         if self._schedule_offset is not None:
             counted = int(self.optimizer.iterations.numpy()) * self._updates_apart
-            self._schedule_offset.assign(updates - counted)
+            self._schedule_offset.assign(updates // self._accumulated_steps - counted)
 
     def reload(self) -> None:
         """Call after assigning to the network's weights from outside."""
         if self._flat is not None:
             self._flat.assign(flatten(self._variables))
+
+    def _accumulate(self, gradient: Any) -> None:
+        count, *sums = self._sums
+        by_replica = self._strategy.experimental_local_results(gradient)
+        for total, *parts in zip(sums, *by_replica, strict=True):
+            total.assign(total + tf.add_n(parts))
+        count.assign(count + 1)
+
+        def apply_mean() -> None:
+            shares = self._accumulated_steps * self._strategy.num_replicas_in_sync
+            self._apply([total / shares for total in sums])
+            for variable in self._sums:
+                variable.assign(tf.zeros(variable.shape))
+
+        tf.cond(count.value >= self._accumulated_steps, apply_mean, lambda: None)
+
+    def _apply(self, gradient: Any) -> None:
+        if self.compiles_optimizer and self._flat is None:
+            tf.function(self._descend, jit_compile=True, autograph=False)(gradient)
+        else:
+            self._descend(gradient)
 
     def _descend(self, gradient: Any) -> None:
         if self._weight_decay:
@@ -192,6 +231,8 @@ class Descent:
 
     def _sum_and_apply(self, gradient: Any) -> None:
         replica = tf.distribute.get_replica_context()
+        # A sum goes to each part's device, and the arguments of a function or a branch have none.
+        gradient = [*map(tf.identity, gradient)]
         if replica.num_replicas_in_sync == 1:
             self.optimizer.apply(self._clipped(gradient))
             return
@@ -206,6 +247,18 @@ class Descent:
             return gradient
         share = limit / tf.maximum(tf.linalg.global_norm(gradient), limit)
         return [part * share for part in gradient]
+
+
+def _exclude_copies_from_decay(optimizer: keras.Optimizer, trained: Sequence[Weights]) -> None:
+    """The user has named their own variables, and the optimizer gets copies with other names."""
+    keys, pattern = (getattr(optimizer, name, None) for name in EXCLUSIONS)
+    excluded = [
+        own
+        for weights in trained
+        for own, users in zip(weights.variables, weights.originals, strict=True)
+        if (keys and optimizer._var_key(users) in keys) or (pattern and pattern.search(users.name))
+    ]
+    optimizer.exclude_from_weight_decay(var_list=excluded)
 
 
 def _is_elementwise(optimizer: keras.Optimizer, variables: list[keras.Variable]) -> bool:

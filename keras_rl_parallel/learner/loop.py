@@ -131,6 +131,12 @@ class Learner:
         for descent in self.update.descents:
             descent.start_at(updates)
 
+    def set_learning_rate(self, rate: float) -> None:
+        with self._lock:
+            for descent in self.update.descents:
+                if not descent.has_own_rate:
+                    descent.optimizer.learning_rate = rate
+
     def new_feed(self) -> Feed:
         """The first call also traces the update, so call it from the thread that has the models."""
         sizes = self.update.noise_size, self.statistics_size

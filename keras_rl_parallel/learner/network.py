@@ -27,6 +27,7 @@ class Weights:
 
     def __init__(self, variables: list[keras.Variable]) -> None:
         self.variables = variables
+        self.originals = variables  # The user's, of which these are copies.
         self._shapes = [tuple(variable.shape) for variable in variables]
         self._bounds = [*itertools.accumulate(map(math.prod, self._shapes), initial=0)]
         self.size = self._bounds[-1]
@@ -58,7 +59,7 @@ class Network(Weights):
 
     def __init__(self, bound: BoundModel) -> None:
         super().__init__([_copy(variable) for variable in bound.model.weights])
-        self.bound = bound
+        self.bound, self.originals = bound, bound.model.weights
         self._input_units = [
             keras.Variable(self._for_layer(first, None), dtype="float32", trainable=False)
             for first in bound.first_layers

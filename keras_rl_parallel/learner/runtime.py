@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from keras_rl_parallel.common.forks import refuse_forked_tensorflow
 from keras_rl_parallel.common.machine import usable_cores
 
 _spare_cores = 1
@@ -26,20 +27,39 @@ _spare_cores = 1
 @contextlib.contextmanager
 def hushed() -> Iterator[None]:
     """Hide what C++ code prints, unless the block fails and the text may say why."""
-    sys.stderr.flush()
-    screen = os.dup(2)
-    with tempfile.TemporaryFile() as noise:
+    with contextlib.ExitStack() as undo:
+        try:
+            # Python writes to a Windows console by calls that fail on a redirected descriptor.
+            if os.name == "nt" and os.isatty(2):
+                raise OSError
+            noise = undo.enter_context(tempfile.TemporaryFile())
+            undo.callback(os.close, screen := os.dup(2))
+        except OSError:  # Also with no descriptor 2, or no room for the file.
+            noise = None
+        if noise is None:
+            yield
+            return
+        _flush_stderr()
         os.dup2(noise.fileno(), 2)
+        undo.callback(os.dup2, screen, 2)
+        undo.callback(_flush_stderr)
         try:
             yield
         except Exception:
             noise.seek(0)
             os.write(screen, noise.read())
             raise
-        finally:
-            sys.stderr.flush()
-            os.dup2(screen, 2)
-            os.close(screen)
+
+
+def _flush_stderr() -> None:
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        sys.stderr.flush()
+
+
+def safe_mode() -> contextlib.AbstractContextManager[None]:
+    """Keras's safe mode, which `enable_unsafe_deserialization` otherwise overrides for good."""
+    load()
+    return importlib.import_module("keras.src.saving.serialization_lib").SafeModeScope(True)
 
 
 @contextlib.contextmanager
@@ -94,6 +114,7 @@ def want_every_core() -> None:
 
 def check_backend() -> None:
     """Without importing Keras, which fails obscurely if the backend that is set is missing."""
+    refuse_forked_tensorflow()
     if is_imported := "keras" in sys.modules:
         backend = sys.modules["keras"].backend.backend()
     else:
@@ -162,4 +183,4 @@ else:
     tf = _LazyModule("tensorflow")
     keras = _LazyModule("keras")
 
-__all__ = ["hushed", "is_loaded", "keras", "load", "tf", "without_advice"]
+__all__ = ["hushed", "is_loaded", "keras", "load", "safe_mode", "tf", "without_advice"]

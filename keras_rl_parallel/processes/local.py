@@ -8,18 +8,20 @@ import platform
 import queue
 import signal
 import subprocess
-import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import IO
 
 from keras_rl_parallel.common import machine
 from keras_rl_parallel.processes import channel, family
 from keras_rl_parallel.processes.child import LOG_TAIL_BYTES, Child, Listener, Node, Site
 from keras_rl_parallel.processes.launch import Launch, python_command
+from keras_rl_parallel.processes.log import append_to_log
+
+_PIPE_BYTES = 1 << 16
+_GATHER_SECONDS = 0.01
 
 
 class Janitor:
@@ -53,13 +55,14 @@ class LocalChild(Child):
         self,
         launch: Launch,
         listener: Listener,
-        log: Path | None,
+        log: Path | Callable[[bytes], None] | None,
         marker: str,
         janitor: Janitor | None = None,
     ) -> None:
         super().__init__(listener)
-        self._log: IO[bytes] = log.open("a+b") if log else tempfile.TemporaryFile()  # noqa: SIM115
-        self._log_start = self._log.seek(0, os.SEEK_END)
+        self._log, self._last_output = log, b""
+        if isinstance(log, Path):
+            append_to_log(log, b"")
         self.is_cleared = False
         self._awaited_since = 0.0
         self._variable, self._marker, self._janitor = launch.marker_variable, marker, janitor
@@ -67,7 +70,7 @@ class LocalChild(Child):
             python_command(launch.module, "main", launch.import_path),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=self._log,
+            stderr=subprocess.PIPE,
             cwd=launch.folder,
             env={**launch.defaults, **os.environ, **launch.overrides, self._variable: marker},
             start_new_session=True,  # Ctrl-C is for the parent to handle.
@@ -78,7 +81,7 @@ class LocalChild(Child):
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._threads = [
             threading.Thread(target=job, name=f"krp-child-{self.pid}", daemon=True)
-            for job in (self._write, self._read, self._watch)
+            for job in (self._write, self._read, self._read_output, self._watch)
         ]
         for thread in self._threads:
             thread.start()
@@ -114,7 +117,6 @@ class LocalChild(Child):
             self._janitor.tell(-self.pid)
         for thread in self._threads:
             thread.join(timeout=1)
-        self._log.close()
 
     def cpu_seconds(self) -> float:
         return machine.tree_cpu_seconds(self.pid)
@@ -145,18 +147,27 @@ class LocalChild(Child):
                 finally:
                     self._awaited_since = time.monotonic()
 
+    def _read_output(self) -> None:
+        """Through a pipe, so that a full disk cannot make the child's `print` fail."""
+        assert self._process.stderr is not None
+        with contextlib.suppress(OSError), self._process.stderr as pipe:
+            while output := os.read(pipe.fileno(), _PIPE_BYTES):
+                self._last_output = (self._last_output + output)[-LOG_TAIL_BYTES:]
+                if isinstance(self._log, Path):
+                    append_to_log(self._log, output)
+                elif self._log:
+                    self._log(output)
+                if len(output) < _PIPE_BYTES // 4:
+                    time.sleep(_GATHER_SECONDS)  # Each wake-up takes Python's lock from the run.
+
     def _watch(self) -> None:
         """The pipe alone would not show its end while a forked descendant holds that open."""
         code, reader = self._process.wait(), self._threads[1]
         reader.join(timeout=1)
         while reader.is_alive() and time.monotonic() - self._awaited_since < 1:
             reader.join(timeout=0.1)  # A slow listener must still get the last messages.
-        output = b""
-        with contextlib.suppress(ValueError, OSError):  # The log may have been closed meanwhile.
-            end = self._log.seek(0, os.SEEK_END)
-            self._log.seek(max(self._log_start, end - LOG_TAIL_BYTES))
-            output = self._log.read()
-        self._end(code, output)
+        self._threads[2].join(timeout=0 if reader.is_alive() else 0.2)  # For its last output.
+        self._end(code, self._last_output)
 
 
 class ThisMachine(Site):

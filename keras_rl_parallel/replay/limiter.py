@@ -34,6 +34,11 @@ class Limiter:
         next_update_at = self.warmup_steps + (self.updates + 1) / self.updates_per_step
         return self.steps + in_flight < next_update_at + slack
 
+    def refill_from(self, steps: int) -> None:
+        """For a replay that has lost steps: if it holds fewer than the warm-up, warm up again."""
+        if steps <= self.warmup_steps:
+            self.steps, self.updates = steps, 0
+
     def set_state(self, stored: dict[str, Any]) -> None:
         """Go on from a stored limiter. A changed ratio holds from here on, not for the past."""
         earlier = (RequestLimiter if "requested" in stored else Limiter)(**stored)
@@ -54,6 +59,9 @@ class RequestLimiter(Limiter):
 
     def allows_steps(self, in_flight: int, slack: int) -> bool:
         return self.owed / self.updates_per_step + in_flight < slack
+
+    def refill_from(self, steps: int) -> None:
+        self.requested = self.updates
 
     def set_state(self, stored: dict[str, Any]) -> None:
         self.steps, self.updates = stored["steps"], stored["updates"]

@@ -77,6 +77,10 @@ class Storage:
         return int(np.count_nonzero(self.has_step))
 
     @property
+    def has_masks(self) -> bool:
+        return self._blocked is not None and bool(self._blocked.any())
+
+    @property
     def oldest(self) -> int:
         """The serial of the oldest row still held."""
         return max(self._first_serial, self.written - self.capacity)
@@ -168,12 +172,17 @@ class Storage:
         return exported | {name: x[rows] for name, x in optional.items() if x is not None}
 
     def import_rows(self, oldest: int, written: int, segments: Iterable[dict[str, Array]]) -> None:
-        """Replace the contents. Open episodes stay cut where they are, and bootstrap."""
+        """Replace the contents. Open episodes stay cut where they are, and bootstrap.
+
+        Rows that no segment has are left empty, and so is a step that led to one.
+        """
         self._first_serial, self.written, self._heads = oldest, written, {}
         self.has_step[:] = False
+        is_loaded = np.zeros(self.capacity, bool)
         for segment in segments:
             kept = segment["serial"] >= self.oldest
             rows = segment["serial"][kept] % self.capacity
+            is_loaded[rows] = True
             self._following[rows] = (rows + segment["to_following"][kept]) % self.capacity
             for name, column in self._exported_columns().items():
                 column[rows] = segment[name][kept]
@@ -181,6 +190,7 @@ class Storage:
                 leaf.load(f"observation_{number}", rows, segment, kept)
             self._put_bits(rows, segment["blocked"][kept] if "blocked" in segment else None)
             self._put_discounts(rows, segment["discount"][kept] if "discount" in segment else None)
+        self.has_step &= is_loaded[self._following]
         self._sum_returns(np.flatnonzero(self.has_step))
 
     def _put(self, rows: Array, observations: Array, blocked: Array | None) -> None:

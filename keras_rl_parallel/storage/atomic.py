@@ -1,16 +1,23 @@
 """Writes files so that a reader, or a crash, finds the old one or the new one and nothing else."""
 
 import contextlib
+import itertools
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+import warnings
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from keras_rl_parallel.common.errors import RunError
+
+# The name of a file that `replacing` has not finished.
+_TEMPORARY = re.compile(r"\.[0-9a-f]{8}(\.\w+)+")
+_AMPLE_BYTES = 1 << 30
 
 
 @contextlib.contextmanager
@@ -33,15 +40,33 @@ def replacing(path: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def built_locally(path: Path) -> Iterator[Path]:
     """The same, for HDF5: it locks a file and writes in many pieces, which suits no mount."""
-    with replacing(path) as temporary, tempfile.TemporaryDirectory() as folder:
-        yield (local := Path(folder, temporary.name))
+    with replacing(path) as temporary, _scratch_folder(path) as folder:
+        yield (local := folder / temporary.name)
         shutil.copyfile(local, temporary)
 
 
 @contextlib.contextmanager
 def local_copy(path: Path) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder:
-        yield Path(shutil.copyfile(path, Path(folder, path.name)))
+    with _scratch_folder(path) as folder:
+        yield Path(shutil.copyfile(path, folder / path.name))
+
+
+@contextlib.contextmanager
+def _scratch_folder(near: Path) -> Iterator[Path]:
+    """A folder in the system's temporary one, or beside `near` while that is nearly full."""
+    usual, beside = tempfile.gettempdir(), near.absolute().parent
+    room = shutil.disk_usage(usual).free
+    is_full = room < min(_AMPLE_BYTES, shutil.disk_usage(beside).free)
+    parent = beside if is_full and os.access(beside, os.W_OK) else usual
+    with tempfile.TemporaryDirectory(prefix=".", dir=parent) as folder:
+        if parent == usual:
+            yield Path(folder)
+            return
+        tempfile.tempdir = folder  # Keras makes temporary files too.
+        try:
+            yield Path(folder)
+        finally:
+            tempfile.tempdir = usual
 
 
 @contextlib.contextmanager
@@ -50,8 +75,9 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     path = path.resolve()
     new, old = (path.with_name(f".{uuid.uuid4().hex[:8]}") for _ in range(2))
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            yield (local := Path(folder, "folder"))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _scratch_folder(path) as folder:
+            yield (local := folder / "folder")
             shutil.copytree(local, new, copy_function=shutil.copyfile)
         if path.exists():
             path.rename(old)
@@ -66,3 +92,24 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as temporary:
         temporary.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def set_aside(path: Path, reason: str) -> None:
+    """Rename a file that is in the way of one of the run's, as from best.keras to best-1.keras."""
+    names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
+    free = next(name for name in names if not name.exists())
+    try:
+        path.rename(free)
+    except OSError as error:
+        raise RunError(f"Could not move {path} out of the way: {error.strerror}.") from None
+    warnings.warn(f"{path} {reason}, so it is kept as {free.name}.", stacklevel=1)
+
+
+def remove_matching(folder: Path, names: re.Pattern[str], kept: Collection[str] = ()) -> None:
+    """Remove the files with such names, and unfinished ones. Any others are the user's."""
+    for path in folder.glob("*"):
+        if path.name not in kept and (
+            names.fullmatch(path.name) or _TEMPORARY.fullmatch(path.name)
+        ):
+            with contextlib.suppress(OSError):
+                path.unlink()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import re
 import tempfile
 import warnings
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import RunError
-from keras_rl_parallel.learner.runtime import keras, without_advice
+from keras_rl_parallel.learner.runtime import keras, safe_mode, without_advice
 from keras_rl_parallel.storage.atomic import built_locally, local_copy
 from keras_rl_parallel.storage.legacy_model import read_h5_model
 
@@ -28,6 +30,12 @@ REBUILD_ADVICE = (
 _NOTE = "keras_rl_parallel.json"  # A member of the .keras archive, or an attribute of the .h5.
 _WEIGHTS = "keras_rl_parallel.float32"
 _ARCHIVE = "keras_rl_parallel.keras"  # The whole .keras file, inside an .h5 that needs it.
+_CHECKSUM = "keras_rl_parallel.sha256"  # An attribute of the .h5. An archive has its own.
+# What zipfile and h5py raise for a damaged file.
+_DAMAGE = (
+    *(OSError, EOFError, KeyError, TypeError, ValueError, RuntimeError),
+    *(zipfile.BadZipFile, zlib.error),
+)
 
 
 def write_model(
@@ -59,6 +67,20 @@ def write_model(
                         "`x * 2` or `keras.ops.mean`. `krp.load` can; for stock Keras, use .keras.",
                         stacklevel=1,
                     )
+                file.attrs[_CHECKSUM] = _checksum_of(file)
+
+
+def _checksum_of(file: Any) -> str:
+    """Of an open .h5 file's architecture, note and arrays."""
+    texts = [file.attrs.get(name) for name in ("model_config", _NOTE)]
+    digest = hashlib.sha256(repr(texts).encode())
+
+    def add(name: str, member: Any) -> None:
+        if hasattr(member, "dtype"):
+            digest.update(name.encode() + np.asarray(member[()]).tobytes())
+
+    file.visititems(add)
+    return digest.hexdigest()
 
 
 @contextlib.contextmanager
@@ -105,7 +127,7 @@ def read_flat_weights(path: Path) -> Array | None:
                 return np.frombuffer(archive.read(_WEIGHTS), "<f4") if is_there else None
         with open_h5(path) as file:
             return file[_WEIGHTS][:] if _WEIGHTS in file else None
-    except (OSError, zipfile.BadZipFile, ValueError) as error:
+    except _DAMAGE as error:
         raise _damaged(path, error) from None
 
 
@@ -117,7 +139,7 @@ def holds_model(path: Path) -> bool:
 
 
 def read_note(path: Path) -> dict[str, Any] | None:
-    """The note, or None for a model that other code saved. It needs no TensorFlow."""
+    """The note, or None for a model that other code saved. Raises RunError for a damaged file."""
     import h5py
 
     if not path.is_file():
@@ -126,22 +148,36 @@ def read_note(path: Path) -> dict[str, Any] | None:
         raise _weights_only(path)
     if path.suffix not in (".keras", ".h5") and not h5py.is_hdf5(path):
         raise RunError(f"Expected a .keras or .h5 model, or a run folder. Received: {path}")
+    is_weights_only = False
     try:
         if path.suffix == ".keras":
             with zipfile.ZipFile(path) as archive:
+                is_whole = archive.testzip() is None
                 text = archive.read(_NOTE) if _NOTE in archive.namelist() else None
         else:
             with open_h5(path) as file:
-                if "model_config" not in file.attrs and _NOTE not in file.attrs:
-                    raise _weights_only(path)
-                text = file.attrs.get(_NOTE)
+                is_weights_only = "model_config" not in file.attrs and _NOTE not in file.attrs
+                text, checksum = file.attrs.get(_NOTE), file.attrs.get(_CHECKSUM)
+                is_whole = checksum is None or checksum == _checksum_of(file)
         note = None if text is None else json.loads(text)
         is_newer = note is not None and note["format_version"] > FORMAT_VERSION
-    except (OSError, zipfile.BadZipFile, ValueError, KeyError, TypeError) as error:
+        if not (is_whole or is_newer):
+            raise ValueError("its checksum is wrong")
+    except _DAMAGE as error:
         raise _damaged(path, error) from None
+    if is_weights_only:
+        raise _weights_only(path)
     if is_newer:
         raise RunError(f"{path} was saved by a newer keras_rl_parallel. Upgrade to load it.")
     return note
+
+
+def note_if_whole(path: Path) -> dict[str, Any]:
+    """The note, or an empty one for a file that is missing, damaged or another program's."""
+    try:
+        return read_note(path) or {}
+    except RunError:
+        return {}
 
 
 def read_model(
@@ -153,7 +189,7 @@ def read_model(
         return keras.models.load_model(file, custom_objects, compile=False, safe_mode=True)
 
     try:
-        with without_advice(), local_copy(path) as file:
+        with without_advice(), safe_mode(), local_copy(path) as file:
             return load(file) if path.suffix == ".keras" else _read_h5(file, load)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]

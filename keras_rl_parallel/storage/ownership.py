@@ -6,6 +6,7 @@ folder one wins. The owner keeps its progress in that file.
 
 import contextlib
 import json
+import operator
 import os
 import platform
 import threading
@@ -25,6 +26,7 @@ _POLL_SECONDS = 0.25
 # An owner on another machine can be judged only by its heartbeat.
 _SILENT_OWNER_SECONDS = 60.0
 _UNWRITTEN_SECONDS = 2.0
+_markers_held: set[str] = set()  # By runs of this process.
 
 
 def read_status(folder: RunFolder) -> dict[str, Any] | None:
@@ -45,16 +47,18 @@ class Ownership:
         self.stop_requested = False
         self._file = _owner_file(folder, number + 1)
         self._progress = progress
-        self._identity = {
+        self._identity: dict[str, Any] = {
             "host": _host(),
             "pid": os.getpid(),
             "process_start": _process_start(os.getpid()),
             "marker": marker,
         }
+        _markers_held.add(marker)
         try:
             if self.predecessor.get("state") == "running":
                 raise FileExistsError
             folder.logs.mkdir(exist_ok=True)
+            self._identity["logs"] = _place_of(folder.logs)
             with self._file.open("x", encoding="utf-8") as file:
                 json.dump(self._status("running"), file)
         except FileExistsError:
@@ -63,6 +67,8 @@ class Ownership:
                 "Wait for it, end it with `krp stop`, or choose another `run_dir`."
             ) from None
         except OSError as error:
+            with contextlib.suppress(OSError):
+                self._file.unlink()  # Empty, it would pass for that of a run which is starting.
             raise RunError(f"Cannot write to {folder.path}: {error.strerror}.") from None
         self._released = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="krp-status", daemon=True)
@@ -76,6 +82,7 @@ class Ownership:
         except RunError:  # A full disk must not leave the folder taken.
             with contextlib.suppress(OSError):
                 self._file.write_text(json.dumps({"state": state}))
+        _markers_held.discard(self._identity["marker"])
         _stop_file(self._file).unlink(missing_ok=True)
 
     def _status(self, state: str) -> dict[str, Any]:
@@ -107,7 +114,9 @@ def _last_owner(folder: RunFolder) -> int:
 def _read(file: Path) -> dict[str, Any]:
     try:
         status = json.loads(file.read_text(encoding="utf-8"))
-        if status["state"] == "running" and not _is_alive(status):
+        if status["state"] == "running" and _is_copy(file.parent, status):
+            status |= {"state": "dead", "marker": None}  # Its processes are the original's.
+        elif status["state"] == "running" and not _is_alive(status):
             status["state"] = "dead"
     except (ValueError, KeyError, TypeError):
         is_being_written = time.time() - file.stat().st_mtime < _UNWRITTEN_SECONDS
@@ -115,9 +124,21 @@ def _read(file: Path) -> dict[str, Any]:
     return status
 
 
+def _place_of(logs: Path) -> list[Any]:
+    return [str(logs.resolve()), logs.stat().st_ino]
+
+
+def _is_copy(logs: Path, status: dict[str, Any]) -> bool:
+    """Path and inode must both differ, as a mount may change either. Another machine's may both."""
+    is_comparable = "logs" in status and status["host"] == _host()
+    return is_comparable and not any(map(operator.eq, _place_of(logs), status["logs"]))
+
+
 def _is_alive(status: dict[str, Any]) -> bool:
     if status["host"] != _host():
         return time.time() - status["time"] < _SILENT_OWNER_SECONDS
+    if status["pid"] == os.getpid():
+        return status["marker"] in _markers_held
     started = _process_start(status["pid"])
     return started is not None and abs(started - status["process_start"]) < 1
 

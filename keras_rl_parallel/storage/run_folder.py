@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import json
-import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -64,8 +63,14 @@ class RunFolder:
         is_begun = config.is_file() and self.logs.is_dir() and not config.stat().st_size
         return is_begun or "format_version" in self.read_config() or self._has_checkpoints()
 
+    @property
+    def has_results(self) -> bool:
+        """Whether it holds a best model or a finished episode."""
+        has_episodes = self.episodes.is_file() and self.episodes.read_bytes().count(b"\n") > 1
+        return has_episodes or any(self.best(format).exists() for format in MODEL_FORMATS)
+
     def _has_checkpoints(self) -> bool:
-        return any(self.checkpoints.glob("replay-*.npz"))
+        return any(self.checkpoints.glob("[0-9]" * 6 + ".npz"))
 
     def read_config(self) -> dict[str, Any]:
         """Empty if there is none that can be read."""
@@ -113,14 +118,6 @@ class RunFolder:
         with contextlib.suppress(OSError):
             for name in (_CONFIG, self.episodes.name):
                 (self.path / name).unlink(missing_ok=True)
-            for folder in (self.ranked, self.checkpoints):
-                shutil.rmtree(folder, ignore_errors=True)
-
-    def find_best(self) -> Path:
-        for format in MODEL_FORMATS:
-            if self.best(format).is_file():
-                return self.best(format)
-        raise RunError(f"{self.path} has no best.keras or best.h5. Pass a run's folder or model.")
 
     def try_claim(self, marker: str = _CONFIG) -> bool:
         try:

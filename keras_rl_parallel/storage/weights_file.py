@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import RunError
-from keras_rl_parallel.learner.runtime import keras, tf
+from keras_rl_parallel.learner.runtime import keras, safe_mode, tf
 from keras_rl_parallel.storage import model_file
 from keras_rl_parallel.storage.atomic import built_locally, local_copy
 
@@ -183,7 +183,7 @@ def _read_checkpoint(prefix: str) -> list[StoredLayer]:
 def _through_keras(model: keras.Model, path: Path) -> list[tuple[keras.Variable, Array]]:
     own = model.get_weights()
     try:
-        with local_copy(path) as copy:
+        with safe_mode(), local_copy(path) as copy:
             model.load_weights(copy)
         return list(zip(model.weights, model.get_weights(), strict=True))
     except Exception as error:

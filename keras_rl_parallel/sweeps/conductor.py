@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 import uuid
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ from keras_rl_parallel.sweeps.planning import Planner
 from keras_rl_parallel.sweeps.posting import Posting
 from keras_rl_parallel.sweeps.records import Round, SweepRecord
 from keras_rl_parallel.sweeps.rounds import RoundPlay
+from keras_rl_parallel.sweeps.same_envs import check_same_envs
 from keras_rl_parallel.sweeps.survey import survey_envs
 from keras_rl_parallel.sweeps.worker import LAST_CHECKPOINT_SECONDS
 from keras_rl_parallel.training.interrupts import Interrupts, Terminated
@@ -51,6 +53,7 @@ class Conductor:
         self._started = self._saved_at = started
         self._earlier_seconds = 0.0
         self._budget = math.inf
+        self._unsaved = 0  # Writes of the record that have failed in a row.
         self._interrupts = Interrupts()
         self._play: RoundPlay | None = None
         self._posting: Posting | None = None
@@ -99,6 +102,8 @@ class Conductor:
                 family.await_family(MARKER, marker, LAST_CHECKPOINT_SECONDS)
         if stored := self._folder.read():
             self._definition.check_resumes(stored, self._folder.path)
+            with self._interrupts:
+                check_same_envs(self._definition, stored, self._folder.path)
             self.record, self._earlier_seconds = stored, stored.seconds
 
     def _sweep(self) -> None:
@@ -171,8 +176,7 @@ class Conductor:
     def _play_round(self, planner: Planner, round: Round) -> None:
         record, crew = self.record, self._crew
         record.rounds += [] if record.open_round else [round]
-        self._save()
-        selection.tidy(record, self._folder)
+        self._tidy()
         self._play = play = RoundPlay(self._definition, record, self._folder, planner, crew, round)
         if self._posting and not play.is_over:
             self._posting.begin_round(planner, round, play.workers_wanted)
@@ -187,10 +191,10 @@ class Conductor:
             if has_changed and math.isfinite(self._budget):
                 play.set_deadlines(self._seconds_left)
             crew.staff(play.workers_wanted)
-            play.dispatch()
+            if not self._unsaved:  # On a full disk, a new trial could not even start.
+                play.dispatch()
             self._look_around()
             if (ended := crew.receive(_LOOK_SECONDS)) and (entry := play.book(*ended)):
-                play.dispatch()
                 self._save()
                 with self._interrupts:
                     self._audience.trial_ended(*entry)
@@ -204,8 +208,7 @@ class Conductor:
         if error:
             selection.finish(record)
             raise RunError(f"The refinement failed, so the ranking is as it was.\n\n{error}")
-        self._save()
-        selection.tidy(record, self._folder)
+        self._tidy()
 
     def _await(self, condition: Callable[[], bool], workers: int) -> None:
         self._crew.staff(workers)
@@ -227,7 +230,24 @@ class Conductor:
     def _save(self) -> None:
         self._saved_at, self.record.seconds = time.monotonic(), self._seconds
         if self.record.rounds:
-            self._folder.write(self.record)
+            try:
+                self._folder.write(self.record)
+            except RunError as error:
+                self._unsaved += 1
+                if self._unsaved == 1:
+                    warnings.warn(
+                        f"{error} The sweep goes on, and catches up once it can.", stacklevel=1
+                    )
+                return
+            self._unsaved = 0
+
+    def _tidy(self) -> None:
+        """The folders follow the record, so on a full disk they wait until that is written."""
+        self._save()
+        while self._unsaved:
+            time.sleep(_LOOK_SECONDS)
+            self._look_around()
+        selection.tidy(self.record, self._folder)
 
     @property
     def _seconds(self) -> float:

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from keras_rl_parallel.cluster.lacking import lacking_package
+from keras_rl_parallel.cluster.lacking import lacking_file, lacking_package
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.machine import CLOSE_SECONDS
 from keras_rl_parallel.envs.indices import IndexLease
@@ -166,7 +166,8 @@ class Crew:
             self._failed_starts = 0
             return None
         failure = message.error if isinstance(message, Outcome) else message.message
-        if lack := lacking_package(worker.node, failure or "", learns=True):
+        lack = lacking_package(worker.node, failure or "", learns=True)
+        if lack := lack or lacking_file(worker.node, failure or ""):
             raise RunError(lack)
         if isinstance(message, Outcome):
             assert worker.ready is not None

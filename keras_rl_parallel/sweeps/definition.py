@@ -10,9 +10,12 @@ from typing import Any
 from keras_rl_parallel.agents.adoption import Misfit
 from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.errors import EnvError, RunError
+from keras_rl_parallel.common.limits import MOST_TRIALS
 from keras_rl_parallel.common.settings import refuse_unknown
 from keras_rl_parallel.common.text import counted
-from keras_rl_parallel.envs.source import CannotCopy, EnvSource, InspectedEnv, is_env
+from keras_rl_parallel.envs.copies import CannotCopy
+from keras_rl_parallel.envs.object_graph import is_env
+from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.sweeps.entrants import Entrant, entrant_of
 from keras_rl_parallel.sweeps.measure import Measure
 from keras_rl_parallel.sweeps.options import SweepOptions, checked_fit_options
@@ -20,7 +23,6 @@ from keras_rl_parallel.sweeps.records import Candidate, SweepRecord, Trial
 from keras_rl_parallel.sweeps.space import Space
 from keras_rl_parallel.training.options import FitOptions
 
-MOST_TRIALS = 10_000
 _HINTS = {
     "lr": "Did you mean `learning_rate`?",
     "seed": "Use `seeds`.",
@@ -110,6 +112,10 @@ class Definition:
         """The user's own objects that workers get."""
         envs = [env.source.code for env in filter(None, [*self.envs.values(), self.eval_env])]
         return [*envs, *self.entrants.values(), self.space, self.measure, self.fit_options]
+
+    def identities(self, name: str) -> list[list[str]]:
+        """Of an env, and then of `eval_env` if there is one."""
+        return [list(env.identity()) for env in filter(None, [self.envs[name], self.eval_env])]
 
     def new_record(self) -> SweepRecord:
         options, candidates = self.options, list[Candidate]()

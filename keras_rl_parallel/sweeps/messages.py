@@ -67,6 +67,8 @@ class Outcome:
     score: Score | None = None
     error: str | None = None
     is_misfit: bool = False
+    was_cut: bool = False  # By the clock, short of its steps.
+    lacked_room: bool = False  # The disk was full.
     warnings: list[str] = dataclasses.field(default_factory=list)
     steps_per_second: float | None = None
     kept: tuple[str, ...] = ()  # Keys of the agents that the worker still has.

@@ -84,8 +84,9 @@ class Mirror:
                     os.fsync(stream.fileno())
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                 self._in_common[name] = _stamp(arrived.replace(self.folder / name).stat())
-        for name in sorted(set(self._names()) - set(names), key=_is_marker, reverse=True):
-            (self.folder / name).unlink()
+        # Only those that both had. Any other was put here meanwhile, by the user.
+        for name in sorted(self._in_common.keys() - set(names), key=_is_marker, reverse=True):
+            (self.folder / name).unlink(missing_ok=True)
             self._in_common.pop(name, None)
         self.discard_arrivals()
 

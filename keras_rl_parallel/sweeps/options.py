@@ -1,14 +1,17 @@
 """The plain arguments of `sweep`, and those that it passes on to `fit`, checked."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from keras_rl_parallel.callbacks.from_keras import writes_one_file
 from keras_rl_parallel.cluster.address import ADDRESS
+from keras_rl_parallel.common import limits
 from keras_rl_parallel.common.settings import (
     FLAG,
     PATH,
+    PATHS,
     POSITIVE,
     Rule,
     Settings,
@@ -21,14 +24,14 @@ from keras_rl_parallel.training.observers import checked_callbacks
 from keras_rl_parallel.training.options import FitOptions
 
 METHODS = ("halving", "full", "pbt")
-_SWEEPS_OWN = ("steps", "episodes", "run_dir", "resume", "cluster")
+_SWEEPS_OWN = ("steps", "episodes", "run_dir", "resume", "cluster", "cluster_files")
 
 
 def _seeds(value: Any) -> int | tuple[int, ...]:
     if isinstance(value, str) or not isinstance(value, Iterable):
-        return whole(1).convert(value)
-    seeds = tuple(map(whole(0).convert, value))
-    if not seeds or len(set(seeds)) < len(seeds):
+        return whole(1, limits.MOST_TRIALS).convert(value)
+    seeds = tuple(map(whole(0).convert, itertools.islice(value, limits.MOST_TRIALS + 1)))
+    if not 0 < len(seeds) <= limits.MOST_TRIALS or len(set(seeds)) < len(seeds):
         raise ValueError
     return seeds
 
@@ -37,7 +40,7 @@ def _seeds(value: Any) -> int | tuple[int, ...]:
 class SweepOptions(Settings):
     seeds: int | tuple[int, ...] = setting(
         3,
-        Rule("a count of at least 1, or a list of different seeds", _seeds),
+        Rule(f"a count from 1 to {limits.MOST_TRIALS:,}, or a list of different seeds", _seeds),
         "How many training seeds each candidate gets, or a list of them.",
     )
     steps: int | None = setting(
@@ -46,15 +49,20 @@ class SweepOptions(Settings):
     seconds: float | None = setting(None, POSITIVE.or_(None), "The whole sweep's time.")
     trials: int | None = setting(
         None,
-        whole(1).or_(None),
+        whole(1, limits.MOST_TRIALS).or_(None),
         "Settings to draw from the space. By default the whole grid, or 16 if it has ranges.",
     )
     method: str = setting("halving", one_of(*METHODS), "One of halving, full and pbt.")
-    parallel: int | str = setting("auto", whole(1).or_("auto"), "Trials that run at once.")
+    parallel: int | str = setting(
+        "auto", whole(1, limits.MOST_ACTORS).or_("auto"), "Trials that run at once."
+    )
     run_dir: str = setting("auto", PATH, "The sweep's folder. Auto is a new one under runs/.")
     resume: bool = setting(False, FLAG, "Go on with the sweep in `run_dir`, or start it.")
     cluster: str | None = setting(
         None, ADDRESS.or_(None), "Run the trials on the Ray cluster at this address, or auto."
+    )
+    cluster_files: tuple[str, ...] = setting(
+        (), PATHS, "Data files, folders or patterns to send to the cluster's nodes with the code."
     )
     verbose: int = setting(
         1, one_of(0, 1, 2), "0 is silent, 1 shows a live table, 2 prints plain lines."
@@ -78,7 +86,7 @@ def checked_fit_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
     options = dict(given or {})
     known = [name for name in FitOptions.names() if name not in _SWEEPS_OWN]
     hints = dict.fromkeys(_SWEEPS_OWN, "The sweep sets that for each trial.")
-    hints["cluster"] = "Pass it to the sweep itself."
+    hints["cluster"] = hints["cluster_files"] = "Pass it to the sweep itself."
     refuse_unknown(options, [*known, "eval_env", "callbacks"], "`fit_options`", hints)
     plain = FitOptions(steps=1, **{name: options[name] for name in known if name in options})
     options |= {name: getattr(plain, name) for name in known if name in options}

@@ -27,7 +27,7 @@ _SAVE_SECONDS = 0.5
 _LEAST_STEPS = 50
 # Exploration decays over a fifth of the horizon, so it is over halfway through the first round.
 _FIRST_ROUNDS_IN_HORIZON = 2.5
-_ROOM_IN_LAST_ROUND = 2  # It ends by the clock, so that no time is left over.
+_SHARE_OF_LAST_SLICE = 0.85  # All its jobs must end in time, or the ranking is undecided.
 _WORTH_ANOTHER_ROUND = 0.06
 _NOT_THE_BOTTLENECK = 0.5
 
@@ -72,7 +72,7 @@ class Planner:
         usual = methods.usual_rounds(method, most, options.steps, is_timed=bool(options.seconds))
         for rounds in range(usual, 0, -1):
             record.shares = methods.shares_of(method, rounds)
-            first = self._plan(0, seconds_left, ends_by_clock=False).steps
+            first = self._plan(0, seconds_left).steps
             if all(first[env] >= self._least_steps[env] for env in self._envs):
                 break
         else:
@@ -95,19 +95,25 @@ class Planner:
             spare = options.seconds and seconds_left > _WORTH_ANOTHER_ROUND * options.seconds
             if not spare or all(self._steps_done(env) >= self._cap(number) for env in self._envs):
                 return None
-            expected = self._plan(number, seconds_left, ends_by_clock=False).steps
+            expected = self._plan(number, seconds_left).steps
             if all(steps <= self._steps_done(env) + 1 for env, steps in expected.items()):
                 return None
-        return self._plan(number, seconds_left, ends_by_clock=True)
+        return self._plan(number, seconds_left)
 
     def refinement(self, steps: int) -> Round:
         actors = {env: self._actors_for_steps(env, steps, self._field()) for env in self._envs}
         return Round(len(self._record.rounds), dict.fromkeys(actors, steps), actors, is_final=True)
 
-    def deadlines(self, round: Round, envs: Sequence[str], seconds_left: float) -> list[float]:
-        """For jobs on these envs, in the order of starting, seconds from now."""
-        seconds = self._slice(round.number, seconds_left, round.actors, envs)
-        return [(wave + 1) * seconds for wave in self._waves(envs)]
+    def slice_of(self, round: Round, envs: Sequence[str], seconds_left: float) -> float:
+        """The seconds for each of the jobs on these envs."""
+        return self._slice(round.number, seconds_left, round.actors, envs)
+
+    def overhead(self, round: Round, env: str) -> float:
+        return self._overhead(env, round.actors[env], self._field(), is_final=round.is_final)
+
+    def fewest_steps(self, env: str) -> int:
+        """On which candidates may be compared."""
+        return math.ceil(self._least_steps[env])
 
     def has_room(self, running: Sequence[str], env: str) -> bool:
         if self._options.parallel != "auto" or not running:
@@ -196,7 +202,7 @@ class Planner:
             wave.append(env)
         return [number for number, wave in enumerate(waves) for _ in wave]
 
-    def _plan(self, number: int, seconds_left: float, *, ends_by_clock: bool) -> Round:
+    def _plan(self, number: int, seconds_left: float) -> Round:
         is_final, field = number >= len(self._record.shares) - 1, self._field()
         cap, done = self._cap(number), {env: self._steps_done(env) for env in self._envs}
         if self._options.seconds is None:
@@ -214,10 +220,8 @@ class Planner:
                 counts = self._actor_counts(env, steps_in(seconds, env, 1), field, grows=True)
                 actors[env] = max(counts, key=lambda count: steps_in(seconds, env, count))
         seconds = self._slice(number, seconds_left, actors, field)
+        seconds *= _SHARE_OF_LAST_SLICE if is_final else 1
         gains = {env: max(1, steps_in(seconds, env, actors[env])) for env in done}
-        if is_final and ends_by_clock:
-            room = _ROOM_IN_LAST_ROUND * seconds
-            gains = {env: max(1, room * self._measured_rate(env, actors[env])) for env in done}
         steps = {env: int(min(cap, done[env] + gains[env])) for env in done}
         return Round(number, steps, actors, is_final)
 

@@ -23,7 +23,8 @@ class Posting:
     ) -> None:
         self._definition, self._record, self._crew = definition, record, crew
         self._planned_for: Machine | None = None
-        crew.site = self._cluster = cluster = Cluster(address, definition.code, log, "trial")
+        files = definition.options.cluster_files
+        crew.site = self._cluster = cluster = Cluster(address, definition.code, files, log, "trial")
         nodes = [node for node in cluster.nodes if node.cpus]
         training = [each for each in record.candidates if each.status == "training"]
         gpus = any(node.gpus for node in nodes) and any(map(definition.wants_gpu, training))

@@ -63,7 +63,7 @@ def standings(record: SweepRecord, env: str) -> list[Standing]:
     """Those that went further come first: an early score does not compare with a final one."""
 
     def depth(candidate: Candidate) -> tuple[int, ...]:
-        place = {"dropped": 1, "failed": 2, "skipped": 3}.get(candidate.status, 0)
+        place = {"undecided": 1, "dropped": 2, "failed": 3, "skipped": 4}.get(candidate.status, 0)
         return place, -candidate.round if candidate.status == "dropped" else 0
 
     return [
@@ -75,6 +75,11 @@ def standings(record: SweepRecord, env: str) -> list[Standing]:
 def verdict(record: SweepRecord, env: str) -> str:
     """What the ranking allows one to say, in a sentence or two."""
     ranked = [each for each in standings(record, env) if each.score is not None]
+    if lagging := record.of_env(env, "undecided"):
+        return (
+            f"The ranking is undecided: the time ran out when {len(lagging)} of the candidates had "
+            "trained less than their rivals. Go on with more `seconds` and `resume=True`."
+        )
     if not ranked:
         return "No candidate has a score."
     first, *others = ranked

@@ -42,6 +42,7 @@ class Trial:
     error: str | None = None
     warnings: list[str] = dataclasses.field(default_factory=list)
     pace: float | None = None  # Its measured speed over the planned one.
+    could_go_on: bool = False  # Only the clock or its round's steps ended its latest job.
 
 
 @dataclasses.dataclass
@@ -51,7 +52,7 @@ class Candidate:
     env: str
     settings: Stored
     trials: list[Trial]
-    status: str = "training"  # Then finished, dropped, skipped or failed.
+    status: str = "training"  # Then finished, undecided, dropped, skipped or failed.
     reason: str | None = None
     round: int = -1  # The last that it was entered in.
     parent: int | None = None
@@ -97,6 +98,7 @@ class Arena:
     ranking_episodes: int = 0
     fresh_episodes: int = 0
     horizon: int = 0
+    identities: list[list[str]] = dataclasses.field(default_factory=list)  # With `eval_env`'s.
 
     @property
     def random_score(self) -> float | None:

@@ -51,8 +51,8 @@ class SweepResult:
                 is given, and a random policy's score.
             scored_on: "fresh" or "shared" evaluation seeds, or "training" episodes.
             steps, restarts: Steps for each seed, and actors replaced in all.
-            status, reason: "finished", "dropped", "skipped", "failed" or, in an unfinished sweep,
-                "training"; and why.
+            status, reason: "finished", "dropped", "undecided" (out of time), "skipped", "failed"
+                or, in an unfinished sweep, "training"; and why.
             number, parent, model: Its number, the number that pbt copied it from, and its best
                 model's file.
         """

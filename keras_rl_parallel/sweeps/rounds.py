@@ -1,7 +1,12 @@
-"""Plays one round: hands its jobs to the workers, and books what comes back."""
+"""Plays one round: hands its jobs to the workers, and books what comes back.
+
+With `seconds`, the first jobs on an env get a slice of the time, and how far they come sets the
+steps for all the others. So rivals train equally long, however busy the machine is.
+"""
 
 import collections
 import json
+import math
 import time
 
 from keras_rl_parallel.common import pickling
@@ -12,10 +17,12 @@ from keras_rl_parallel.sweeps.folder import SweepFolder
 from keras_rl_parallel.sweeps.messages import Job, Kit, Outcome
 from keras_rl_parallel.sweeps.planning import Planner
 from keras_rl_parallel.sweeps.records import Candidate, Round, SweepRecord, Trial
+from keras_rl_parallel.sweeps.selection import lags, most_steps
 
 _TRIES = 3
 _LOSSES_PER_TRY = 4
 _MOST_WARNINGS = 5
+_SECONDS_TO_WAIT_FOR_ROOM = 3.0  # After a job has failed on a full disk.
 
 Entry = tuple[Candidate, Trial]
 
@@ -41,12 +48,13 @@ class RoundPlay:
             for candidate in record.candidates
             if candidate.status == "training"
             for trial in candidate.healthy
-            if trial.round < round.number
+            if trial.round < round.number or lags(trial, round, most_steps(record, candidate.env))
         ]
         # The slowest first, so that the round does not end on one of them.
         self._waiting = sorted(entries, key=lambda e: -record.arenas[e[0].env].step_seconds)
         self.running: dict[str, Entry] = {}
-        self._deadlines: collections.deque[float] = collections.deque()
+        self._ends_at = self._slice_seconds = math.inf
+        self._waits_until = 0.0
         self._deaths: collections.Counter[str] = collections.Counter()
 
     @property
@@ -63,12 +71,11 @@ class RoundPlay:
 
     def set_deadlines(self, seconds_left: float) -> None:
         if envs := [candidate.env for candidate, _ in self._waiting]:
-            offsets = self._planner.deadlines(self._round, envs, seconds_left)
-            self._deadlines.clear()
-            self._deadlines.extend(time.monotonic() + offset for offset in offsets)
+            self._slice_seconds = self._planner.slice_of(self._round, envs, seconds_left)
+        self._ends_at = time.monotonic() + seconds_left
 
     def dispatch(self) -> None:
-        while self._crew.idle:
+        while self._crew.idle and time.monotonic() >= self._waits_until:
             busy = [candidate.env for candidate, _ in self.running.values()]
             envs = {env for env in self._round.steps if self._planner.has_room(busy, env)}
             if not (fitting := [entry for entry in self._waiting if entry[0].env in envs]):
@@ -88,6 +95,10 @@ class RoundPlay:
                 self._waiting.insert(0, entry)
                 return None
             outcome = Outcome(error=outcome.message)
+        if outcome.lacked_room:
+            self._waiting.insert(0, entry)
+            self._waits_until = time.monotonic() + _SECONDS_TO_WAIT_FOR_ROOM
+            return None
         trial.round, trial.error = self._round.number, outcome.error
         seen = dict.fromkeys([*trial.warnings, *map(gist, outcome.warnings)])
         trial.warnings = list(seen)[:_MOST_WARNINGS]
@@ -97,11 +108,32 @@ class RoundPlay:
         if outcome.error is None:
             trial.steps, trial.restarts = outcome.steps, outcome.restarts
             trial.score = outcome.score
+            trial.could_go_on = outcome.was_cut or outcome.steps >= job.steps
             if outcome.steps_per_second:
                 trial.pace = outcome.steps_per_second / self._planner.rate(
                     candidate.env, job.actors
                 )
-        return entry
+            self._level(candidate.env, was_cut=outcome.was_cut)
+        return None if any(other[1] is trial for other in self._waiting) else entry
+
+    def _level(self, env: str, *, was_cut: bool) -> None:
+        """Settle the round's steps, and give another job to each trial that is short of them."""
+        round = self._round
+        if round.refinement or time.monotonic() >= self._ends_at - self._planner.overhead(
+            round, env
+        ):
+            return
+        entries = [(c, t) for c in self._record.of_env(env, "training") for t in c.healthy]
+        most = most_steps(self._record, env)
+        if was_cut:
+            round.steps[env] = min(round.steps[env], max(most, self._planner.fewest_steps(env)))
+        round.steps[env] = max(round.steps[env], most)
+        busy = [trial for _, trial in [*self._waiting, *self.running.values()]]
+        self._waiting += [
+            (candidate, trial)
+            for candidate, trial in entries
+            if all(trial is not other for other in busy) and lags(trial, round, round.steps[env])
+        ]
 
     def _match(self, entries: list[Entry]) -> tuple[Worker, Entry]:
         """A worker keeps its latest agents, and a trial starts soonest where its agent is."""
@@ -127,9 +159,11 @@ class RoundPlay:
             definition.fit_options,
             self._record.began_in_format_1,
         )
-        seconds = self._deadlines[0] - time.monotonic() if self._deadlines else None
-        if len(self._deadlines) > 1:  # The last one also does for a job that is tried again.
-            self._deadlines.popleft()
+        rivals = (trial for each in self._record.of_env(env, "training") for trial in each.healthy)
+        sets_pace = all(rival.round < round.number for rival in rivals)
+        seconds = min(
+            self._ends_at - time.monotonic(), self._slice_seconds if sets_pace else math.inf
+        )
         # A score on the ranking seeds is for a model that the run's own ranking protects.
         score = trial.score
         is_protected = score and (
@@ -141,7 +175,7 @@ class RoundPlay:
             folder=self._folder.trial(candidate, trial.seed).path,
             seed=trial.seed,
             steps=round.steps[env] + (trial.steps if round.refinement else 0),
-            seconds=seconds,
+            seconds=seconds if math.isfinite(seconds) else None,
             actors=round.actors[env],
             arena=self._record.arenas[env],
             is_final=round.is_final,

@@ -7,9 +7,26 @@ from keras_rl_parallel.sweeps import methods
 from keras_rl_parallel.sweeps.definition import Definition
 from keras_rl_parallel.sweeps.folder import SweepFolder
 from keras_rl_parallel.sweeps.ranking import score_of, title
-from keras_rl_parallel.sweeps.records import Candidate, Round, Score, SweepRecord
+from keras_rl_parallel.sweeps.records import Candidate, Round, Score, SweepRecord, Trial
 from keras_rl_parallel.sweeps.space import Stored
 from keras_rl_parallel.training.checkpoint import free_replay, newest_description
+
+_EQUAL_SHARE = 0.97  # Of a rival's steps. Less of a gap is not worth another job.
+
+
+def most_steps(record: SweepRecord, env: str) -> int:
+    return max((t.steps for c in record.of_env(env, "training") for t in c.healthy), default=0)
+
+
+def lags(trial: Trial, round: Round, steps: int) -> bool:
+    """Whether the clock has kept it from the steps that its rivals have."""
+    may_go_on = trial.could_go_on or trial.round < round.number
+    return may_go_on and not round.refinement and trial.steps < max(1, _EQUAL_SHARE * steps)
+
+
+def _lagging(record: SweepRecord, env: str) -> list[Candidate]:
+    most, candidates = most_steps(record, env), record.of_env(env, "training")
+    return [c for c in candidates if any(lags(t, record.rounds[-1], most) for t in c.healthy)]
 
 
 def close_round(definition: Definition, record: SweepRecord, round: Round) -> None:
@@ -24,6 +41,8 @@ def close_round(definition: Definition, record: SweepRecord, round: Round) -> No
         return definition.space.vary(settings, names, rng)
 
     for env in () if round.is_final else round.steps:
+        if _lagging(record, env):
+            continue  # The next round, if there is time for one, brings all to the same steps.
         if definition.options.method == "halving":
             methods.drop_the_worse(record, env, round.number + 1)
         elif definition.options.method == "pbt":
@@ -68,6 +87,8 @@ def _undo_refinement(record: SweepRecord, candidate: Candidate) -> None:
 
 def finish(record: SweepRecord) -> None:
     record.is_finished = True
+    for candidate in [each for env in record.arenas for each in _lagging(record, env)]:
+        candidate.status, candidate.reason = "undecided", "The time ran out before it caught up."
     for candidate in record.candidates:
         if candidate.status == "training":
             candidate.status, candidate.reason = "finished", None
@@ -90,8 +111,8 @@ def reopen(record: SweepRecord) -> None:
     """For a sweep that is given more time."""
     record.is_finished = False
     for candidate in record.candidates:
-        if candidate.status == "finished":
-            candidate.status = "training"
+        if candidate.status in ("finished", "undecided"):
+            candidate.status, candidate.reason = "training", None
 
 
 def retry_failures(record: SweepRecord) -> None:

@@ -36,6 +36,7 @@ def sweep(
     run_dir: str | os.PathLike[str] = "auto",
     resume: bool = False,
     cluster: str | None = None,
+    cluster_files: Sequence[str | os.PathLike[str]] = (),
     verbose: int = 1,
 ) -> SweepResult:
     """Train every agent on every env with every setting, in parallel, and rank them.
@@ -62,6 +63,7 @@ def sweep(
         run_dir: The sweep's folder. "auto" is a new one under runs/.
         resume: Go on with the sweep in `run_dir`, or start it.
         cluster: The address of a running Ray cluster, or "auto", whose nodes run the trials.
+        cluster_files: Data files, folders or patterns to send to its nodes. Only code goes unasked.
         verbose: 0 is silent, 1 shows a live table, 2 prints plain lines.
     """
     given, started = locals(), time.monotonic()

@@ -19,7 +19,7 @@ from keras_rl_parallel.sweeps.definition import Definition
 from keras_rl_parallel.sweeps.measure import Measure
 from keras_rl_parallel.sweeps.records import Arena, SweepRecord
 from keras_rl_parallel.training.budget import Budget
-from keras_rl_parallel.training.evaluations import cap_for
+from keras_rl_parallel.training.evaluations import LONGEST_EPISODE, cap_beyond, cap_for
 
 _LOOK_SECONDS = 0.01
 _LEAST_SECONDS, _LATEST_SECONDS = 0.3, 10.0
@@ -29,6 +29,7 @@ _MOST_EPISODES = 200
 _MOST_FAULTS = 12
 _MOST_AT_ONCE = 8
 _GUESSED_STEPS = 10_000
+_SECONDS_FOR_A_LONG_EPISODE = 2.0
 _ORDER_STEPS, _OPEN_ORDERS = 500, 16  # Enough for a fast env never to wait.
 
 
@@ -54,6 +55,10 @@ class Survey:
         self._tickets = itertools.count()
         for _ in range(_OPEN_ORDERS):
             self._give_order()
+
+    @property
+    def longest_episode(self) -> int:
+        return max((episode.length for episode in self._episodes), default=0)
 
     def is_done(self, deadline: float) -> bool:
         waited, episodes = time.monotonic() - self._started, len(self._episodes)
@@ -128,23 +133,35 @@ def survey_envs(
     names = [name for name in definition.envs if record.of_env(name, "training")]
     envs: dict[str | None, InspectedEnv] = {name: definition.envs[name] for name in names}
     envs |= {None: definition.eval_env} if definition.eval_env else {}
-    waiting, arenas, errors = list(envs), {}, {}
+    waiting, errors = list(envs), {}
+    arenas: dict[str | None, Arena] = {}
     at_once = _MOST_AT_ONCE if isinstance(options.parallel, str) else options.parallel
     surveys: dict[str | None, Survey] = {}
+    timeout = fit_options.get("step_timeout", "auto")
     try:
         while waiting or surveys:
             while waiting and len(surveys) < at_once:
                 env = envs[name := waiting.pop(0)]
                 cap = fit_options.get("max_episode_steps") or env.limit
                 cap = cap or cap_for(Budget(options.steps or _GUESSED_STEPS, None))
-                surveys[name] = Survey(env, cap, fit_options.get("step_timeout", "auto"))
+                surveys[name] = Survey(env, cap, timeout)
             time.sleep(_LOOK_SECONDS)
             look_around()
             for name, survey in list(surveys.items()):
                 survey.look()
                 if survey.is_done(deadline):
-                    errors[name], arenas[name] = survey.error, survey.arena(definition.measure)
+                    arena = survey.arena(definition.measure)
                     surveys.pop(name).close()
+                    if name in arenas:  # The second look counts if its episodes ended unaided.
+                        if 0 < survey.longest_episode < LONGEST_EPISODE and not survey.error:
+                            arena.cap = cap_beyond(arenas[name].cap, survey.longest_episode)
+                            arenas[name] = arena
+                        continue
+                    errors[name], arenas[name] = survey.error, arena
+                    is_our_cap = not (fit_options.get("max_episode_steps") or envs[name].limit)
+                    is_quick = arena.step_seconds * LONGEST_EPISODE < _SECONDS_FOR_A_LONG_EPISODE
+                    if is_our_cap and is_quick and survey.longest_episode >= arena.cap:
+                        surveys[name] = Survey(envs[name], LONGEST_EPISODE, timeout)
     finally:
         for survey in surveys.values():
             survey.close()
@@ -159,6 +176,7 @@ def survey_envs(
             random_values=scored.random_values,
             random_return=scored.random_return,
             cap=scored.cap,
+            identities=definition.identities(name),
         )
     if not record.arenas:
         raise next(error for error in errors.values() if error)

@@ -15,6 +15,7 @@ from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
 from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.learner.runtime import keras
 from keras_rl_parallel.storage.atomic import replacing
+from keras_rl_parallel.storage.best_files import BestFiles
 from keras_rl_parallel.storage.journal import append_to_journal, read_journal
 from keras_rl_parallel.storage.run_folder import RunFolder
 from keras_rl_parallel.sweeps.entrants import DropInEntrant, NativeEntrant
@@ -37,6 +38,7 @@ class Clock(BuiltIn):
     _is_of_a_sweep = True
 
     def __init__(self, job: Job, tell: Callable[[int], None]) -> None:
+        self.has_rung = False
         self._job = job
         self._tell = tell
         self._started = time.monotonic()
@@ -63,7 +65,7 @@ class Clock(BuiltIn):
             closing = closing_seconds(job.arena, job.actors, length, is_final=job.is_final)
             if now - self._started + closing >= job.seconds:
                 self._run.stop_reason = "the sweep's clock"
-                self.agent.stop_training = True
+                self.has_rung = self._run.is_paused = self.agent.stop_training = True
 
 
 class _BestByMeasure(BestModels):
@@ -143,7 +145,7 @@ class NativeRunner(Runner):
         found: Any = {"scores": [best.score], "mean": best.score}
         for logs, mean in zip(history.evaluations, means, strict=True):
             found = logs if mean == best.score else found
-        model = RunFolder(job.folder).find_best().name
+        model = _best_model(job)
         overall = statistics.fmean(means)
         return Score(found["scores"], found["mean"], means[-1], overall, "shared", model)
 
@@ -203,7 +205,7 @@ class DropInRunner(Runner):
         if not values:
             return None
         count = min(_AVERAGED_EPISODES, (len(values) + 1) // 2)
-        recent, model = values[-count:], RunFolder(job.folder).find_best().name
+        recent, model = values[-count:], _best_model(job)
         means = map(statistics.fmean, (returns[-count:], recent, values))
         return Score(recent, next(means), next(means), next(means), "training", model)
 
@@ -212,6 +214,10 @@ class DropInRunner(Runner):
 
     def _model_name(self, job: Job) -> str:
         return f"step-{self._steps}"
+
+
+def _best_model(job: Job) -> str:
+    return BestFiles(RunFolder(job.folder)).find_best().relative_to(job.folder).as_posix()
 
 
 def _keep_model(job: Job, score: Score, name: str, *, overwrite: bool = True) -> None:

@@ -1,6 +1,7 @@
 """The main function of a worker process, which loads TensorFlow once and runs many jobs."""
 
 import contextlib
+import errno
 import faulthandler
 import gc
 import os
@@ -44,7 +45,7 @@ class Bench:
         self._kept: dict[str, tuple[Runner, int]] = {}
 
     def run(self, job: Job, tell: Callable[[int], None]) -> Outcome:
-        outcome = Outcome()
+        outcome, is_ours = Outcome(), False
         with warnings.catch_warnings(record=True) as caught:
             for message in _UNWANTED_WARNINGS:
                 warnings.filterwarnings("ignore", message)
@@ -54,9 +55,12 @@ class Bench:
                 traceback.print_exc()
                 is_explained = isinstance(error, EnvError | DivergenceError | RunError | Misfit)
                 outcome.error = str(error) if is_explained else users_traceback(error)
-                outcome.is_misfit = isinstance(error, Misfit)
+                outcome.is_misfit, is_ours = isinstance(error, Misfit), isinstance(error, RunError)
         gc.collect()
         outcome.warnings = [str(each.message) for each in caught if each.category is UserWarning]
+        # Its model or checkpoint may be missing, so the job is run again once there is room.
+        told = [outcome.error if is_ours else "", *outcome.warnings]
+        outcome.lacked_room = any(_is_about_full_disk(text or "", job) for text in told)
         outcome.kept, outcome.bytes = tuple(self._kept), psutil.Process().memory_info().rss
         return outcome
 
@@ -65,6 +69,7 @@ class Bench:
         runner = self._kept.pop(job.key)[0] if job.key in self._kept else new_runner(kit, job)
         history, outcome.score = runner.run(kit, job, clock)
         outcome.steps, outcome.restarts = history.steps, history.restarts
+        outcome.was_cut = clock.has_rung and history.steps < job.steps
         outcome.steps_per_second = clock.steps_per_second
         if runner.is_reusable:
             self._kept[job.key] = runner, kit.entrant.costs(kit.settings, kit.env.spaces)[1]
@@ -73,6 +78,11 @@ class Bench:
             or sum(size for _, size in self._kept.values()) > _MOST_KEPT_BYTES
         ):
             del self._kept[next(iter(self._kept))]
+
+
+def _is_about_full_disk(text: str, job: Job) -> bool:
+    is_full = any(os.strerror(number) in text for number in (errno.ENOSPC, errno.EDQUOT))
+    return is_full and str(job.folder) in text
 
 
 def main() -> None:

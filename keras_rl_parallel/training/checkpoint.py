@@ -1,7 +1,9 @@
 """Saves all of a run's state, at the cost of what is new, and restores it."""
 
+import contextlib
 import dataclasses
 import warnings
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,12 +14,16 @@ from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.loop import Learner
 from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.replay.storage import Storage
+from keras_rl_parallel.storage.atomic import set_aside
+from keras_rl_parallel.storage.best_files import BestFiles
 from keras_rl_parallel.storage.checkpoints import CheckpointFiles, Damaged
+from keras_rl_parallel.storage.model_file import note_if_whole
+from keras_rl_parallel.storage.ownership import read_status
 from keras_rl_parallel.storage.ranking import Candidate, Ranking
 from keras_rl_parallel.storage.run_folder import RunFolder
 from keras_rl_parallel.training.baseline import Baseline
 from keras_rl_parallel.training.results import History
-from keras_rl_parallel.training.state import SavedSoFar, Trainee, Variety
+from keras_rl_parallel.training.state import SavedSoFar, ScoredOn, Trainee, Variety
 
 # A smaller last segment is rewritten with the new rows, so that a slow run makes few files.
 _SMALL_SEGMENT_BYTES = 1 << 20
@@ -38,8 +44,7 @@ def save(trainee: Trainee, learner: Learner, folder: RunFolder, unbooked_updates
     files = CheckpointFiles(folder.checkpoints)
     number = files.newest() + 1
     try:
-        if not saved.number:
-            trainee.save(Candidate(Snapshot(arrays["weights"], 0), 0, "last"), files.model)
+        save_architecture(trainee, files, arrays["weights"], is_new=not saved.number)
         segments = _save_new_rows(trainee, files, number)
         sampler, sampler_arrays = trainee.replay.get_state()
         arrays |= sampler_arrays
@@ -54,7 +59,8 @@ def save(trainee: Trainee, learner: Learner, folder: RunFolder, unbooked_updates
             "settings": trainee.settings(),
             "state": {name: getattr(state, name) for name in _PLAIN_STATE},
             "horizon": state.stored_horizon,
-            "evaluated_on": state.evaluated_on,
+            "scored_on": state.scored_on and dataclasses.asdict(state.scored_on),
+            "uses_masks": state.uses_masks,
             "history": {name: getattr(history, name) for name in _PLAIN_HISTORY},
             "baseline": dataclasses.asdict(state.baseline),
             "variety": dataclasses.asdict(state.variety),
@@ -62,14 +68,13 @@ def save(trainee: Trainee, learner: Learner, folder: RunFolder, unbooked_updates
             "updates": history.updates + unbooked_updates,
             "limiter": dataclasses.asdict(limiter),
             "best": [[c.snapshot.updates, c.step, c.monitor, c.score] for c in ranked],
-            "best_is_outdated": state.ranking.is_outdated,
+            "best_env": state.ranking.env,
             "sampler": sampler,
             "rows": [trainee.replay.storage.oldest, trainee.replay.storage.written],
             "segments": segments,
             "script": trainee.host and trainee.host.get_state(),
         }
-        names = [files.write_arrays(f"{number:06}", arrays), *(s["file"] for s in segments)]
-        files.commit(number, description, names)
+        files.commit(number, description | {"arrays": files.write_arrays(f"{number:06}", arrays)})
     except RunError:
         files.keep_only(files.numbers())  # Free the space that the broken save took.
         raise
@@ -78,11 +83,29 @@ def save(trainee: Trainee, learner: Learner, folder: RunFolder, unbooked_updates
     state.saved = SavedSoFar(number, number, storage.written, storage.open_serials(), segments)
 
 
+def save_architecture(
+    trainee: Trainee, files: CheckpointFiles, weights: Array, *, is_new: bool = False
+) -> None:
+    """Write the model that `krp.load` builds the networks from, unless it is there and whole."""
+    is_ours = holds_architecture(files)
+    if files.model.exists() and not is_ours:
+        set_aside(files.model, "is not as this run wrote it")
+    if is_new or not is_ours:
+        trainee.save(Candidate(Snapshot(weights, 0), 0, "last"), files.model, {"step": 0})
+
+
+def holds_architecture(files: CheckpointFiles) -> bool:
+    note = note_if_whole(files.model)
+    return "rank" in note or (note.get("format_version"), note.get("steps")) == (1, 0)
+
+
 def _save_new_rows(trainee: Trainee, files: CheckpointFiles, number: int) -> list[dict[str, Any]]:
     """Old rows never change, except those that awaited their step at the last save."""
     storage, saved = trainee.replay.storage, trainee.state.saved
     row_bytes = Storage.row_bytes(trainee.env.spaces)
     segments = [segment for segment in saved.segments if segment["end"] > storage.oldest]
+    if not all((files.folder / segment["file"]).is_file() for segment in segments):
+        saved, segments = SavedSoFar(), []  # They were deleted meanwhile.
     start, reopened = saved.written, set(saved.open_serials)
     if segments and (start - segments[-1]["start"]) * row_bytes < _SMALL_SEGMENT_BYTES:
         small = segments.pop()
@@ -93,8 +116,8 @@ def _save_new_rows(trainee: Trainee, files: CheckpointFiles, number: int) -> lis
     for part, first in enumerate(range(start, max(storage.written, start + 1), stride)):
         end = min(first + stride, storage.written)
         serials = np.concatenate([np.array(older, np.int64), np.arange(first, end)])
-        file = files.write_arrays(f"replay-{number:06}-{part}", storage.export_rows(serials))
-        segments.append({"file": file, "start": first, "end": end, "reopened": older})
+        entry = files.write_arrays(f"replay-{number:06}-{part}", storage.export_rows(serials))
+        segments.append({**entry, "start": first, "end": end, "reopened": older})
         older = []
     return segments
 
@@ -107,12 +130,12 @@ def free_replay(folder: RunFolder) -> None:
     number = files.newest()
     if description["segments"]:
         number += 1
-        arrays = files.read_arrays(description.pop("files")[0])
+        arrays = files.read_arrays(description["arrays"])
         arrays.pop("priorities", None)
         counts = description["limiter"].keys() & {"steps", "updates", "requested"}
         description["limiter"] |= dict.fromkeys(counts, 0)
         description |= {"segments": [], "rows": [0, 0]}
-        files.commit(number, description, [files.write_arrays(f"{number:06}", arrays)])
+        files.commit(number, description | {"arrays": files.write_arrays(f"{number:06}", arrays)})
     files.keep_only([number])
 
 
@@ -167,26 +190,40 @@ def check_fits(trainee: Trainee, folder: RunFolder) -> None:
             refuse(name, stored[name], ours[name])
 
 
+def check_has_one(folder: RunFolder) -> None:
+    """Raise a RunError if resuming would have to start a run again that had got somewhere."""
+    if CheckpointFiles(folder.checkpoints).numbers() or not folder.has_results:
+        return
+    status = read_status(folder) or {}
+    if status.get("state") not in (None, "finished") and not status.get("checkpoint"):
+        return  # It ended before its first one was due.
+    raise RunError(
+        f"{folder.path} has results but no checkpoint to resume from. Put checkpoints/ back, or "
+        "train on from the best model in a new folder, with `krp.load(best_model, env).fit(...)`."
+    )
+
+
 def restore(trainee: Trainee, folder: RunFolder) -> None:
     """Take on the newest whole checkpoint, if there is any, and any best models saved since."""
-    files, damage = CheckpointFiles(folder.checkpoints), []
+    files, damage, state = CheckpointFiles(folder.checkpoints), [], trainee.state
     numbers = files.numbers()
     for number in numbers:
         try:
             description = files.read(number)
-            for file in description["files"]:
-                files.read_arrays(file)  # Checked first, so that a failure changes nothing.
+            arrays = files.read_arrays(description["arrays"])
         except Damaged as error:
             damage.append(str(error))
             continue
-        _take_on(trainee, files, description)
-        trainee.state.saved = SavedSoFar(
-            number, numbers[0], description["rows"][1], [], description["segments"]
+        _take_on(trainee, description, arrays)
+        is_whole = _take_on_replay(trainee, files, number, description, arrays)
+        written, segments = (
+            (description["rows"][1], description["segments"]) if is_whole else (0, [])
         )
+        state.saved = SavedSoFar(number, numbers[0], written, [], segments)
         if damage:
             warnings.warn(
                 f"The newest checkpoint is damaged ({damage[0]}), so the one before it is used, "
-                f"from step {trainee.state.history.steps:,}.",
+                f"from step {state.history.steps:,}.",
                 stacklevel=1,
             )
         break
@@ -196,20 +233,20 @@ def restore(trainee: Trainee, folder: RunFolder) -> None:
                 f"Every checkpoint in {files.folder} is damaged ({'; '.join(damage)}). To train on "
                 "from the best model, pass its file to `krp.load`."
             )
-        trainee.state.saved = SavedSoFar()
-    trainee.state.folder = folder
-    trainee.state.history.run_dir = folder.path
-    trainee.state.ranking.adopt_files(folder, trainee.read_snapshot)
+        state.saved = SavedSoFar()
+    state.folder = folder
+    state.history.run_dir = folder.path
+    BestFiles(folder).add_to(state.ranking, trainee.read_snapshot)
 
 
-def _take_on(trainee: Trainee, files: CheckpointFiles, description: dict[str, Any]) -> None:
-    state, arrays = trainee.state, files.read_arrays(description["files"][0])
+def _take_on(trainee: Trainee, description: dict[str, Any], arrays: dict[str, Array]) -> None:
+    state = trainee.state
     learner, _ = trainee.prepare()
     learner.set_state(arrays, description["updates"])
     for name in _PLAIN_STATE:
         setattr(state, name, description["state"][name])
     state.horizon = description["horizon"]
-    state.evaluated_on = description["evaluated_on"] and tuple(description["evaluated_on"])
+    state.scored_on, state.has_unscored_weights = _scored_on(description), False
     state.latest = Snapshot(arrays["weights"], description["updates"])
     state.history = History(updates=description["updates"], **description["history"])
     state.variety = Variety.from_stored(description.get("variety"))
@@ -222,15 +259,55 @@ def _take_on(trainee: Trainee, files: CheckpointFiles, description: dict[str, An
     if trainee.host and description["script"]:
         trainee.host.set_state(description["script"])
     trainee.limiter.set_state(description["limiter"])
-    segments = (files.read_arrays(segment["file"]) for segment in description["segments"])
-    oldest, written = description["rows"]
-    trainee.replay.storage.import_rows(oldest, written, segments)
+
+
+def _take_on_replay(
+    trainee: Trainee,
+    files: CheckpointFiles,
+    number: int,
+    description: dict[str, Any],
+    arrays: dict[str, Array],
+) -> bool:
+    """Say whether it was whole. A damaged segment costs only the rows that no other file has."""
+    storage, damage = trainee.replay.storage, list[str]()
+
+    def read(entries: list[dict[str, Any]]) -> Iterator[dict[str, Array]]:
+        for entry in entries:
+            try:
+                yield files.read_arrays(entry)
+            except Damaged as error:
+                damage.append(str(error))
+
+    segments, (oldest, written) = description["segments"], description["rows"]
+    storage.import_rows(oldest, written, read(segments))
+    if damage:
+        earlier: list[dict[str, Any]] = []
+        for other in (each for each in files.numbers() if each < number):
+            with contextlib.suppress(Damaged):
+                earlier = [
+                    s for s in files.read(other)["segments"] if s["end"] <= written
+                ] + earlier
+        storage.import_rows(oldest, written, read(earlier + segments))
+        trainee.limiter.refill_from(storage.steps)
+        warnings.warn(
+            f"A part of the stored replay is damaged ({damage[0]}). The run goes on with the "
+            f"{storage.steps:,} steps of the rest.",
+            stacklevel=1,
+        )
     trainee.replay.set_state(description["sampler"], arrays)
+    trainee.state.uses_masks = description.get("uses_masks", storage.has_masks)
+    return not damage
+
+
+def _scored_on(description: dict[str, Any]) -> ScoredOn | None:
+    if named := description.get("evaluated_on"):  # Format 1 has the env's name and the cap.
+        return ScoredOn(named[0], "", "", "", "", named[1], description["best_is_outdated"])
+    return ScoredOn(**description["scored_on"]) if description.get("scored_on") else None
 
 
 def _ranking(description: dict[str, Any], arrays: dict[str, Array]) -> Ranking:
     ranking = Ranking()
-    ranking.is_outdated = description["best_is_outdated"]
+    ranking.env = description.get("best_env")
     ranking.candidates = [
         Candidate(Snapshot(arrays[f"best_{place}"], updates), step, monitor, score)
         for place, (updates, step, monitor, score) in enumerate(description["best"])

@@ -20,8 +20,10 @@ from keras_rl_parallel.actors.policy import Policy
 from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.common.errors import EnvError, RunError
 from keras_rl_parallel.common.machine import usable_cores
+from keras_rl_parallel.common.output import forgiving_output
 from keras_rl_parallel.common.screen import ProgressLine
 from keras_rl_parallel.common.text import number
+from keras_rl_parallel.envs.identity import note_stepped
 from keras_rl_parallel.envs.source import InspectedEnv
 from keras_rl_parallel.storage.journal import append_to_journal, read_journal
 from keras_rl_parallel.training import evaluations
@@ -36,15 +38,25 @@ _FAULTS_BEFORE_ANY_EPISODE = 12
 
 
 def evaluate(
-    env: InspectedEnv, policy: Policy, exploration: Exploration, options: EvaluateOptions
+    env: InspectedEnv,
+    policy: Policy,
+    exploration: Exploration,
+    options: EvaluateOptions,
+    longest_episode: int = 0,
 ) -> Evaluation:
-    cap = options.max_episode_steps or env.limit or evaluations.LONGEST_EPISODE
+    """`longest_episode` is of those in training."""
+    cap = evaluations.cap_beyond(evaluations.LONGEST_EPISODE, longest_episode)
+    cap = options.max_episode_steps or env.limit or cap
     job = EvaluationJob(0, policy, exploration, (), cap)
     setup = Setup(env.source, env.spaces, max_episode_steps=options.max_episode_steps)
     pool = ActorPool(setup, local=options.actors == 0, step_timeout=options.step_timeout)
-    scorecard = _Scorecard(env.source.name, job, options)
+    scorecard = _Scorecard(digest := env.identity().digest, job, options)
     line = ProgressLine(bar=options.verbose == 1, unit="episodes")
-    with contextlib.closing(pool), contextlib.closing(line):
+    with forgiving_output(), contextlib.ExitStack() as endings:
+        if pool.is_local:
+            endings.callback(lambda: note_stepped(digest, env.identity().digest))
+        endings.callback(pool.close)
+        endings.callback(line.close)
         if scorecard.unplayed:
             pool.staff(min(given_or(options.actors, usable_cores()), len(scorecard.unplayed)), 1, 0)
             _play(pool, job, scorecard, options.episodes, line if options.verbose else None)
@@ -61,11 +73,11 @@ def evaluate(
 class _Scorecard:
     """The finished episodes. With a `run_dir` they are on disk, under what was evaluated."""
 
-    def __init__(self, env_name: str, job: EvaluationJob, options: EvaluateOptions) -> None:
+    def __init__(self, env_digest: str, job: EvaluationJob, options: EvaluateOptions) -> None:
         self._file = None
         entries = []
         if options.run_dir is not None:
-            terms = repr((env_name, job.exploration, job.cap, options.seed)).encode()
+            terms = repr((env_digest, job.exploration, job.cap, options.seed)).encode()
             name = hashlib.sha256(terms + job.policy.weights.tobytes()).hexdigest()[:16]
             self._file = Path(options.run_dir).expanduser() / "evaluations" / f"{name}.jsonl"
             entries = read_journal(self._file)

@@ -32,6 +32,11 @@ def cap_for(budget: Budget) -> int:
     return min(LONGEST_EPISODE, max(200, min(steps, 1000), steps // 10))
 
 
+def cap_beyond(cap: int, longest_episode: int) -> int:
+    """A cap that leaves room for episodes like those that training has seen end by themselves."""
+    return cap if longest_episode < cap else 2 * longest_episode
+
+
 def gather(episodes: Iterable[EvaluatedEpisode], wanted: int) -> Evaluation:
     ordered = sorted(episodes, key=lambda episode: episode.seed)
     return Evaluation(
@@ -67,6 +72,7 @@ class Finished(NamedTuple):
     clip: Clip | None
     only_action: Any  # As the replay holds it, if no other was taken.
     is_random: bool
+    version: int  # Of the terms on which it began.
 
 
 @dataclasses.dataclass
@@ -76,17 +82,18 @@ class _Running:
     unplayed: int
     retries: int
     is_random: bool
+    cap: int
+    version: int
     episodes: list[EvaluatedEpisode] = dataclasses.field(default_factory=list)
 
 
 class Evaluations:
     def __init__(
-        self, every: int | str, plan: Plan, cap: int, budget: Budget, orders: Orders, since: int
+        self, every: int | str, plan: Plan, budget: Budget, orders: Orders, since: int
     ) -> None:
         """`since` is the budget's steps that were spent before this call of `fit`."""
         self._every = every
         self._plan = plan
-        self._cap = cap
         self._budget = budget
         self._orders = orders
         self._running: dict[int, _Running] = {}
@@ -126,11 +133,20 @@ class Evaluations:
     def has_seen(self, weights: Snapshot) -> bool:
         return weights is self._last_weights
 
-    def start(self, weights: Snapshot, step: int, at_random: Exploration | None = None) -> None:
+    def start(
+        self,
+        weights: Snapshot,
+        step: int,
+        cap: int,
+        version: int,
+        at_random: Exploration | None = None,
+    ) -> None:
         """With `at_random`, it is of a random policy, and the weights do not matter."""
         seeds = range(FIRST_SEED, FIRST_SEED + self._plan.eval_episodes)
-        self._orders.evaluate(self._started, weights, seeds, self._cap, at_random)
-        running = _Running(weights, step, len(seeds), 2 + len(seeds), at_random is not None)
+        self._orders.evaluate(self._started, weights, seeds, cap, at_random)
+        running = _Running(
+            weights, step, len(seeds), 2 + len(seeds), at_random is not None, cap, version
+        )
         self._running[self._started] = running
         self._started += 1
         if not running.is_random:
@@ -166,7 +182,14 @@ class Evaluations:
                 clip = next((each.clip for each in running.episodes if each.clip), None)
                 only = _only_action([each.only_action for each in running.episodes])
                 yield Finished(
-                    running.weights, running.step, result, self._cap, clip, only, running.is_random
+                    running.weights,
+                    running.step,
+                    result,
+                    running.cap,
+                    clip,
+                    only,
+                    running.is_random,
+                    running.version,
                 )
 
 

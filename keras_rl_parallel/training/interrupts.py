@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, raised only where the run's state is whole."""
+"""Ctrl-C, SIGTERM and SIGHUP, raised only where the run's state is whole."""
 
 import contextlib
 import signal
@@ -6,12 +6,16 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from keras_rl_parallel.common.output import forgiving_output
+
 
 class Terminated(BaseException):
-    """SIGTERM. Not SystemExit yet, which would pass for an env's own call of `exit`."""
+    """SIGTERM or SIGHUP. Not SystemExit yet, which would pass for an env's own call of `exit`."""
 
 
 _EXCEPTIONS = {signal.SIGINT: KeyboardInterrupt, signal.SIGTERM: Terminated}
+if hasattr(signal, "SIGHUP"):  # A closed terminal. Under `nohup` it is ignored, and stays so.
+    _EXCEPTIONS[signal.SIGHUP] = Terminated
 
 
 class Interrupts:
@@ -19,6 +23,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.count = 0
+        self._number = 0
         self._pending: type[BaseException] | None = None
         self._is_allowed = False
 
@@ -37,19 +42,20 @@ class Interrupts:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     earlier[number] = signal.signal(number, self._handle)
         try:
-            yield
+            with forgiving_output():
+                yield
             self._raise_pending()
         except Terminated:
-            raise SystemExit(128 + signal.SIGTERM) from None
+            raise SystemExit(128 + self._number) from None
         finally:
             for number, handler in earlier.items():
                 signal.signal(number, handler)
 
     def _handle(self, number: int, frame: Any) -> None:
         # Schedulers often send SIGTERM more than once, and do not mean "skip the checkpoint".
-        if number == signal.SIGTERM and self.count:
+        if number != signal.SIGINT and self.count:
             return
-        self.count += 1
+        self.count, self._number = self.count + 1, number
         self._pending = _EXCEPTIONS[signal.Signals(number)]
         if self._is_allowed or self.count > 1:
             self._is_allowed = False

@@ -10,6 +10,7 @@ from keras_rl_parallel.callbacks.display import Display
 from keras_rl_parallel.callbacks.episode_log import EpisodeLog
 from keras_rl_parallel.callbacks.flat_returns import FlatReturnsWarning
 from keras_rl_parallel.callbacks.from_keras import FromKeras, Losses, is_keras_callback
+from keras_rl_parallel.callbacks.hooks import refuse_unknown_hooks
 from keras_rl_parallel.training.interrupts import Interrupts
 from keras_rl_parallel.training.options import FitOptions
 
@@ -22,6 +23,7 @@ def checked_callbacks(given: Iterable[Callback] | Callback | None) -> list[Callb
                 "Expected each of `callbacks` to be an instance of "
                 f"`krp.callbacks.Callback` or `keras.callbacks.Callback`. Received: {callback!r}"
             )
+        refuse_unknown_hooks(callback)
     return callbacks
 
 
@@ -41,6 +43,12 @@ class Observers:
             for each in callbacks
         ]
         self.restores_weights = any(getattr(c, "restore_best_weights", False) for c in callbacks)
+        self.has_users = not all(isinstance(each, BuiltIn) for each in users)
+        self.changes_before_training = any(
+            type(each).on_train_begin is not Callback.on_train_begin
+            for each in callbacks
+            if not isinstance(each, BuiltIn)
+        )
         self.is_trial = any(isinstance(each, BuiltIn) and each._is_of_a_sweep for each in users)
         self.wants_clips = any(isinstance(each, TensorBoard) and each.clips for each in users)
         best = [callback for callback in users if isinstance(callback, BestModels)]
@@ -76,6 +84,11 @@ class Observers:
             with guard:
                 callback.on_train_begin(dict(logs))
             self._begun.append(callback)
+
+    def repair(self, agent: Any, run: RunView) -> None:
+        for callback in self._built_in:
+            callback.agent, callback._run = agent, run
+            callback._repair()
 
     def episode(self, episode: int, logs: Logs) -> None:
         for callback, guard in self._guarded:

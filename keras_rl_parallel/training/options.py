@@ -3,9 +3,20 @@
 import dataclasses
 
 from keras_rl_parallel.cluster.address import ADDRESS
-from keras_rl_parallel.common.settings import FLAG, PATH, POSITIVE, Settings, one_of, setting, whole
+from keras_rl_parallel.common import limits
+from keras_rl_parallel.common.settings import (
+    FLAG,
+    PATH,
+    PATHS,
+    POSITIVE,
+    Settings,
+    one_of,
+    setting,
+    whole,
+)
 
-_ACTORS = whole(0).or_("auto")
+_ACTORS = whole(0, limits.MOST_ACTORS).or_("auto")
+_EPISODES = whole(1, limits.MOST_EPISODES_TO_EVALUATE)
 _LIMIT = whole(1).or_(None)
 _TIMEOUT = POSITIVE.or_("auto")
 _TIMEOUT_HELP = "Seconds before a silent `step` or `reset` counts as hung. Auto learns the pace."
@@ -21,7 +32,9 @@ class FitOptions(Settings):
         "auto", _ACTORS, "Actor processes; 0 steps the env in this process."
     )
     envs_per_actor: int | str = setting(
-        "auto", whole(1).or_("auto"), "Envs that one actor steps with one forward pass."
+        "auto",
+        whole(1, limits.MOST_ENVS_PER_ACTOR).or_("auto"),
+        "Envs that one actor steps with one forward pass.",
     )
     mode: str = setting(
         "async", one_of("async", "sync"), "With sync, the same seed gives the same weights."
@@ -42,15 +55,20 @@ class FitOptions(Settings):
     eval_every: int | str | None = setting(
         "auto", whole(1).or_("auto", None), "Steps between evaluations, or None for never."
     )
-    eval_episodes: int | str = setting("auto", whole(1).or_("auto"), "Episodes in an evaluation.")
+    eval_episodes: int | str = setting("auto", _EPISODES.or_("auto"), "Episodes in an evaluation.")
     max_episode_steps: int | None = setting(
         None, _LIMIT, "Cut episodes after this many steps, in place of the env's own limit."
     )
     cluster: str | None = setting(
         None, ADDRESS.or_(None), "Run the actors on the Ray cluster at this address, or auto."
     )
+    cluster_files: tuple[str, ...] = setting(
+        (), PATHS, "Data files, folders or patterns to send to the cluster's nodes with the code."
+    )
     tensorboard: bool = setting(True, FLAG, "Write TensorBoard logs to the run folder.")
-    keep_best: int = setting(3, whole(0), "How many of the best models to keep.")
+    keep_best: int = setting(
+        3, whole(0, limits.MOST_BEST_MODELS), "How many of the best models to keep."
+    )
     verbose: int = setting(1, _VERBOSE, _VERBOSE_HELP)
 
     def __post_init__(self) -> None:
@@ -72,7 +90,7 @@ class FitOptions(Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EpisodeOptions(Settings):
-    episodes: int = setting(10, whole(1), "Episodes to play.")
+    episodes: int = setting(10, _EPISODES, "Episodes to play.")
     seed: int | None = setting(
         None, whole(0).or_(None), "Episode i is reset with seed + i. By default seeds are fresh."
     )

@@ -61,7 +61,7 @@ class Plan:
         return max(32, (2 * self.actors + 1) * self.send_every)
 
 
-def make_plan(options: FitOptions, facts: Facts, *, has_eval_env: bool) -> Plan:
+def make_plan(options: FitOptions, facts: Facts) -> Plan:
     room = _envs_that_budget_allows(facts)
     envs = given_or(options.envs_per_actor, _useful_envs(facts)) if facts.can_copy else 1
     actors = 1
@@ -77,11 +77,10 @@ def make_plan(options: FitOptions, facts: Facts, *, has_eval_env: bool) -> Plan:
     batch = max(envs, _batchable_envs(facts)) if is_free else envs
     automatic_episodes, training_per_evaluation_step = _affordable_evaluation(facts, batch)
     episodes = given_or(options.eval_episodes, automatic_episodes)
-    shares_env = batch == 1 and (actors == 1 or not has_eval_env)
     return Plan(
         actors=actors,
         envs_per_actor=envs,
-        evaluation_envs=0 if shares_env else min(batch, math.ceil(episodes / actors)),
+        evaluation_envs=0 if batch == 1 else min(batch, math.ceil(episodes / actors)),
         send_every=_send_every(options, facts, actors, envs),
         eval_episodes=episodes,
         training_per_evaluation_step=training_per_evaluation_step,

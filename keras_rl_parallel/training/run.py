@@ -3,13 +3,14 @@
 One thread, the caller's, owns the replay and every decision, so nothing here needs a lock.
 """
 
+import contextlib
 import dataclasses
 import math
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
-from keras_rl_parallel.actors.exploration import at_random
+from keras_rl_parallel.actors.exploration import Exploration, at_random
 from keras_rl_parallel.actors.messages import Fault, Order, Report
 from keras_rl_parallel.actors.policy import Program
 from keras_rl_parallel.actors.pool import ActorPool
@@ -19,12 +20,14 @@ from keras_rl_parallel.learner.loop import Learner
 from keras_rl_parallel.learner.thread import BlockDone, LearnerThread
 from keras_rl_parallel.learner.weights import Snapshot
 from keras_rl_parallel.training.budget import AUTO_WARMUP_SHARE, Budget
-from keras_rl_parallel.training.evaluations import Evaluations, cap_for
+from keras_rl_parallel.training.env_watch import EnvWatch
+from keras_rl_parallel.training.evaluations import Evaluations, Finished, cap_beyond, cap_for
 from keras_rl_parallel.training.inbox import Inbox
 from keras_rl_parallel.training.interrupts import Interrupts
 from keras_rl_parallel.training.options import FitOptions
 from keras_rl_parallel.training.orders import Orders
 from keras_rl_parallel.training.recorder import Recorder
+from keras_rl_parallel.training.scoring import Scoring
 from keras_rl_parallel.training.staffing import Staffer
 from keras_rl_parallel.training.state import Trainee
 from keras_rl_parallel.training.updates import Updates
@@ -55,6 +58,8 @@ class Run:
         program: Program,
         recorder: Recorder,
         controls: Controls,
+        scoring: Scoring,
+        env_watch: EnvWatch | None,
         *,
         plays_baseline: bool,
     ) -> None:
@@ -66,19 +71,17 @@ class Run:
         self._pool = pool
         self._recorder = recorder
         self._controls = controls
+        self._scoring = scoring
+        self._env_watch = env_watch  # None if the user has no callbacks.
         self._inbox = Inbox(pool, ordered=options.is_sync)
         self._orders = Orders(pool, self._inbox, program, trainee.exploration(0).greedy())
         thread, self._split = LearnerThread(learner, pool.post), recorder.start_split()
         self._updates = Updates(trainee, learner, thread, self._inbox, self._split)
-        self._staffer = Staffer(
-            trainee, options, budget, pool, learner, has_eval_env=eval_env is not None
-        )
+        self._staffer = Staffer(trainee, options, budget, pool, learner)
         recorder.situation = self._staffer.situation
         self._evaluations: Evaluations | None = None
-        # An agent that is set to take no random action may be driving a machine that cannot.
-        first = trainee.exploration(0)
-        self._may_play_baseline = plays_baseline and bool(
-            first.is_uniform or first.scalars().get("epsilon")
+        self._may_play_baseline = self._is_baseline_due = (
+            plays_baseline and trainee.may_act_at_random()
         )
         # A budget of episodes that was cut short left only a guess, which resuming revises.
         is_guess = state.horizon_is_open and options.resume
@@ -86,9 +89,10 @@ class Run:
         state.horizon_is_open = self._earlier_horizon is None and budget.episodes is not None
         self._first_step = state.history.steps
         self._steps_before_budget = state.history.steps - budget.steps_spent
-        # A loaded model may be better than anything that follows, so it is evaluated too.
+        # Weights from elsewhere may be better than anything that follows, so they compete too.
         is_loaded = self._first_step and not state.ranking.candidates
-        self._unscored_start = self._weights if is_loaded else None
+        self._unscored_start = self._weights if is_loaded or state.has_unscored_weights else None
+        self._longest_episode = max(state.history.history["episode_length"], default=0)
         self._published = -math.inf, self._weights
         self._collecting = True
         self._checkpointed_at = time.monotonic()
@@ -175,6 +179,8 @@ class Run:
             raise StopRequested
         self._checkpoint_if_due()
         self._orders.pass_on_evaluations()
+        if self._env_watch:
+            self._env_watch.look()
         # How many steps arrive after a stop depends on timing, so none of them counts.
         wants_steps = self._collecting and not self._should_stop
         with self._controls.interrupts:
@@ -208,20 +214,46 @@ class Run:
         self._split.add("env", report.collecting_seconds / (self._pool.running or 1))
         self._split.add("evaluation", report.evaluating_seconds / (self._pool.running or 1))
         if weights and wants_steps:
-            if report.chunk:
+            if chunk := report.chunk:
                 with self._split.timing("transport"):
-                    self._trainee.replay.add(report.chunk)
-                self._trainee.limiter.steps += len(report.chunk)
+                    self._trainee.replay.add(chunk)
+                self._trainee.limiter.steps += len(chunk)
+                self._state.uses_masks |= chunk.blocked is not None and bool(chunk.blocked.any())
                 if not is_stale:
-                    self._staffer.time_steps(len(report.chunk), report.step_seconds)
+                    self._staffer.time_steps(len(chunk), report.step_seconds)
             if self._trainee.host:
                 self._budget.make_room_for(len(report.episodes))
                 self._trainee.host.take(report, self._updates)
-            if report.chunk or report.episodes:
+            if report.episodes:
+                lengths = (episode.length for episode in report.episodes)
+                self._longest_episode = max(self._longest_episode, *lengths)
+                with self._following_callbacks():
+                    self._recorder.chunk(report, weights, is_random=is_random)
+            elif report.chunk:
                 self._recorder.chunk(report, weights, is_random=is_random)
         if self._evaluations and report.evaluated:
-            for finished in self._evaluations.absorb(report.evaluated):
+            self._record(self._evaluations.absorb(report.evaluated))
+
+    def _record(self, evaluations: Iterable[Finished]) -> None:
+        for finished in evaluations:
+            if not finished.is_random:
+                self._scoring.admit(finished.version)
+                self._state.has_unscored_weights = False
+            elif finished.version != self._scoring.version:
+                continue
+            with self._following_callbacks():
                 self._recorder.evaluation(finished)
+
+    @contextlib.contextmanager
+    def _following_callbacks(self) -> Iterator[None]:
+        """Pass on what the user's callbacks change: their env, and the learning rate."""
+        if not self._env_watch:
+            yield
+            return
+        with self._env_watch.around_callbacks():
+            yield
+        if change_rate := self._trainee.learning_rate_change():
+            self._updates.then(change_rate)
 
     def _absorb_fault(self, fault: Fault, wants_steps: bool) -> None:
         # A script plays a broken episode again.
@@ -232,59 +264,74 @@ class Run:
             raise EnvError(f"{what}. {fault.message}")
         if self._evaluations:
             self._evaluations.retry(fault.unfinished, is_free=fault.is_lost)
-            for finished in self._evaluations.absorb(()):
-                self._recorder.evaluation(finished)
+            self._record(self._evaluations.absorb(()))
 
     def _settle_plan(self) -> None:
-        plan, every, state = self._staffer.settle(), self._options.eval_every, self._state
+        plan, every = self._staffer.settle(), self._options.eval_every
         if every is None:
             return
-        cap = self._evaluation_cap()
         since = self._first_step - self._steps_before_budget
-        self._evaluations = Evaluations(every, plan, cap, self._budget, self._orders, since)
-        evaluated_on = ((self._eval_env or self._trainee.env).source.name, cap)
-        if state.ranking.candidates and state.evaluated_on not in (None, evaluated_on):
-            state.ranking.is_outdated = True
-        is_first_on_other_env = self._eval_env and state.evaluated_on is None
-        if is_first_on_other_env or state.evaluated_on not in (None, evaluated_on):
-            state.baseline.forget()
-            state.history.baseline = None
-        state.evaluated_on = evaluated_on
-        # The best so far must compete on the new terms.
-        unscored = state.ranking.candidates[0].snapshot if state.ranking.is_outdated else None
-        if unscored := unscored or self._unscored_start:
-            self._evaluations.start(unscored, self._first_step)
+        self._evaluations = Evaluations(every, plan, self._budget, self._orders, since)
+        self._rescore_if_changed(self._first_step, most=None)
+        if self._unscored_start:
+            self._evaluate(self._unscored_start, self._first_step)
 
     def _evaluation_cap(self) -> int:
-        if limit := self._options.max_episode_steps or (self._eval_env or self._trainee.env).limit:
+        state, limit = self._state, (self._eval_env or self._trainee.env).limit
+        if limit := self._options.max_episode_steps or limit:
+            self._scoring.set_cap(limit, has_grown=False)
             return limit
-        # Kept for the whole run, or later scores would not compare with earlier ones.
-        self._state.evaluation_cap = self._state.evaluation_cap or cap_for(self._budget)
-        return self._state.evaluation_cap
+        earlier = state.evaluation_cap
+        state.evaluation_cap = earlier or cap_for(self._budget)
+        if not state.horizon_is_fixed:
+            state.evaluation_cap = cap_beyond(state.evaluation_cap, self._longest_episode)
+        self._scoring.set_cap(
+            state.evaluation_cap, has_grown=earlier != state.evaluation_cap and bool(earlier)
+        )
+        return state.evaluation_cap
+
+    def _evaluate(self, weights: Snapshot, step: int, random: Exploration | None = None) -> None:
+        assert self._evaluations is not None
+        cap = self._evaluation_cap()
+        self._evaluations.start(weights, step, cap, self._scoring.version, random)
+
+    def _rescore_if_changed(self, step: int, most: int | None) -> bool:
+        """The best models so far must compete on the new terms."""
+        self._evaluation_cap()
+        if self._env_watch:
+            self._env_watch.look(now=True)
+        if has_changed := self._scoring.has_changed:
+            self._is_baseline_due = self._may_play_baseline
+            for weights in self._scoring.take_models_to_rescore(most):
+                self._evaluate(weights, step)
+        return has_changed
 
     def _complete_baseline(self) -> None:
         """Evaluate a random policy, once, unless the warm-up has done as much."""
         plan, state = self._staffer.plan, self._state
-        if self._evaluations and plan and self._may_play_baseline:
-            self._may_play_baseline = False
+        if self._evaluations and plan and self._is_baseline_due:
+            self._is_baseline_due = False
             if not state.baseline.suffices(plan.eval_episodes, self._evaluation_cap()):
                 random = at_random(self._trainee.env.spaces.action)
-                self._evaluations.start(self._weights, state.history.steps, random)
+                self._evaluate(self._weights, state.history.steps, random)
 
     def _start_due_evaluation(self) -> None:
         history = self._state.history
         lengths = history.history["episode_length"]
         if self._evaluations and self._evaluations.is_due(self._weights, lengths):
-            self._evaluations.start(self._weights, history.steps)
+            self._rescore_if_changed(history.steps, most=1)
+            self._evaluate(self._weights, history.steps)
 
     def _evaluate_at_end(self) -> None:
         if self._staffer.plan is None and self._budget.steps_spent:
             self._settle_plan()
         if self._evaluations is None:
             return
+        step = self._state.history.steps
+        has_changed = self._rescore_if_changed(step, most=1)
         self._complete_baseline()
-        if not self._evaluations.has_seen(self._weights):
-            self._evaluations.start(self._weights, self._state.history.steps)
+        if has_changed or not self._evaluations.has_seen(self._weights):
+            self._evaluate(self._weights, step)
         self._orders.finish_evaluations()
         while self._evaluations.are_running:
             self._take_replies()

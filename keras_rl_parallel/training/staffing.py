@@ -21,7 +21,7 @@ _MOST_SECONDS_BETWEEN_WEIGHTS = 0.25
 
 
 class Staffer:
-    """The steps that it times count as training like any others."""
+    """Chooses the number of actors and envs by timing the first steps, which are trained on too."""
 
     def __init__(
         self,
@@ -30,8 +30,6 @@ class Staffer:
         budget: Budget,
         pool: ActorPool,
         learner: Learner,
-        *,
-        has_eval_env: bool,
     ) -> None:
         self.plan: Plan | None = None
         self._trainee = trainee
@@ -39,7 +37,6 @@ class Staffer:
         self._budget = budget
         self._pool = pool
         self._learner = learner
-        self._has_eval_env = has_eval_env
         self._samples: list[float] = []
         self._measured_busy_share = 1.0
         self._steps = 0
@@ -104,9 +101,8 @@ class Staffer:
             < max(self._trainee.state.history.history["episode_length"], default=0)
             <= 2,
         )
-        self.plan = make_plan(options, facts, has_eval_env=self._has_eval_env)
-        # With a separate evaluation env, one actor and several differ in where it lives.
-        if not options.is_sync and (self.plan.actors > 1 or not self._has_eval_env):
+        self.plan = make_plan(options, facts)
+        if not options.is_sync:
             self._facts_to_revise = facts
         pool.staff(self.plan.actors, self.plan.envs_per_actor, self.plan.evaluation_envs)
         return self.plan
@@ -118,7 +114,7 @@ class Staffer:
             return
         facts = dataclasses.replace(self._facts_to_revise, episode_limit=max(lengths[-100:]))
         self._facts_to_revise = None
-        actors = make_plan(self._options, facts, has_eval_env=self._has_eval_env).actors
+        actors = make_plan(self._options, facts).actors
         if actors > self.plan.actors:
             self.plan = dataclasses.replace(self.plan, actors=actors)
             self._pool.staff(actors, self.plan.envs_per_actor, self.plan.evaluation_envs)
@@ -138,7 +134,7 @@ class Staffer:
     def describe(self) -> str:
         if self.plan is None:
             return ""
-        envs = counted(self.plan.envs_per_actor, "env")
+        envs = counted(1 if self._pool.runs_single_copies else self.plan.envs_per_actor, "env")
         processes = counted(self.plan.actors, "process", "processes")
         where = f"{envs} in this process" if self._pool.is_local else f"{processes} x {envs}"
         where += " on the cluster" if self._options.cluster else ""

@@ -8,6 +8,7 @@ from typing import Any
 
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.processes.family import kill_family
+from keras_rl_parallel.storage.atomic import set_aside
 from keras_rl_parallel.storage.checkpoints import CheckpointFiles
 from keras_rl_parallel.storage.ownership import Ownership
 from keras_rl_parallel.storage.run_folder import RunFolder
@@ -38,7 +39,12 @@ def tenancy(
     earlier = state.folder, state.saved
     with interrupts:
         folder, is_new = _find(trainee, options.run_dir, resume=options.resume)
-    ownership = Ownership(folder, marker, progress)
+    try:
+        ownership = Ownership(folder, marker, progress)
+    except RunError:
+        if is_new:
+            folder.give_up()
+        raise
     outcome, error_text, first_step = "finished", None, state.history.steps
     try:
         leftovers = str(ownership.predecessor.get("marker"))
@@ -48,6 +54,8 @@ def tenancy(
             state.folder, state.saved = folder, SavedSoFar()
         elif options.resume:
             checkpoint.restore(trainee, folder)
+            if not state.history.steps and folder.episodes.exists() and folder.has_results:
+                set_aside(folder.episodes, "is of a start that ended before its first checkpoint")
         yield Tenancy(folder, ownership)
         outcome = "stopped" if state.history.stop_reason == "stopped" else "finished"
     except BaseException as error:
@@ -70,10 +78,12 @@ def _find(trainee: Trainee, run_dir: str, *, resume: bool) -> tuple[RunFolder, b
     folder = own if own and run_dir == "auto" else RunFolder.at(run_dir)
     if resume and folder.holds_run:
         checkpoint.check_fits(trainee, folder)
+        if not (own and own.path.resolve() == folder.path.resolve()):
+            checkpoint.check_has_one(folder)
         return folder, False
     if own is None or folder.path.resolve() != own.path.resolve():
         return RunFolder.claim(Path(run_dir)), True
-    if CheckpointFiles(own.checkpoints).newest() != state.saved.newest_seen:
+    if CheckpointFiles(own.checkpoints).newest() > state.saved.newest_seen:
         raise RunError(
             f"Another run has trained on in {own.path} since this agent did. Pass `resume=True` "
             "to go on from there, or choose another `run_dir`."

@@ -12,7 +12,7 @@ from keras_rl_parallel.storage.ranking import Candidate
 from keras_rl_parallel.training.baseline import Baseline
 from keras_rl_parallel.training.results import History, student_t
 
-_RECENT_SHARE, _MOST_RECENT_EPISODES = 0.25, 200
+_RECENT_SHARE, _MOST_RECENT_EPISODES = 0.25, 2000
 _FEW_EPISODES, _EPISODES_FOR_A_SPREAD = 30, 10
 _ROUNDING = 1e-9
 

@@ -39,6 +39,9 @@ class Hosted(Agent[Any]):
     def _keep_settings(self, stored: Mapping[str, Any]) -> None:
         """The drop-in class's attributes are its settings."""
 
+    def _learning_rate_change(self) -> None:
+        """The drop-in class follows its own optimizers."""
+
     def _trainee(self, budget: Budget) -> Trainee:
         assert self._experience is not None
         return dataclasses.replace(self._trainee_with(*self._experience), host=self.host)

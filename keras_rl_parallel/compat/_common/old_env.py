@@ -19,8 +19,9 @@ from keras_rl_parallel.envs.checked import (
     time_limits,
 )
 from keras_rl_parallel.envs.indices import IndexLease
+from keras_rl_parallel.envs.object_graph import is_env
 from keras_rl_parallel.envs.py_environment import adapted
-from keras_rl_parallel.envs.source import EnvSource, build_env, is_env
+from keras_rl_parallel.envs.source import EnvSource, build_env
 
 # How an env was made, or the instance; what was assigned to it; and what else was changed.
 Recipe = tuple[Any, dict[str, Any], dict[tuple[int, str], Any]]

@@ -18,7 +18,7 @@ from keras_rl_parallel.compat._common.shipping import Shippable
 from keras_rl_parallel.compat.rl import callbacks as builtin
 from keras_rl_parallel.compat.rl._processor import Processor
 from keras_rl_parallel.compat.rl.callbacks import CallbackList, Logs
-from keras_rl_parallel.envs.source import is_env
+from keras_rl_parallel.envs.object_graph import is_env
 from keras_rl_parallel.learner.runtime import keras
 
 __all__ = ["Agent", "Env", "Processor", "Space"]

@@ -95,7 +95,7 @@ def _draw_ranking(axes: Any, record: SweepRecord, env: str, shown: list[Standing
     for place, each in enumerate(shown):
         colour, scores = _colour(place), [score.mean for score in each.candidate.scores]
         width = each.ci95 if each.ci95 is not None and math.isfinite(each.ci95) else None
-        face = "white" if each.candidate.status in ("dropped", "failed") else colour
+        face = "white" if each.candidate.status in ("dropped", "undecided", "failed") else colour
         axes.errorbar(each.score, place, xerr=width, fmt="o", color=colour, mfc=face, capsize=2)
         axes.plot(scores, [place] * len(scores), "|", color="0.2", markersize=6)
     if random is not None:

@@ -13,7 +13,12 @@ from keras_rl_parallel.sweeps.ranking import score_of
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
 from keras_rl_parallel.sweeps.space import Space, as_param, quiet_optuna
 
-_STATES = {"training": "RUNNING", "finished": "COMPLETE", "dropped": "PRUNED"}
+_STATES = {
+    "training": "RUNNING",
+    "finished": "COMPLETE",
+    "dropped": "PRUNED",
+    "undecided": "PRUNED",
+}
 
 
 def write_studies(record: SweepRecord, space: Space, file: Path) -> None:
