@@ -165,7 +165,8 @@ def test_timed_rounds_follow_the_measured_speed():
     last = planner.next_round(800)
     assert last.is_final and planner.slice_of(last, ["Match"] * 3, 800) == 800
     # Half the planned speed, with a margin so that all three end in time.
-    assert last.steps["Match"] == pytest.approx(1900 + 0.85 * 4000, rel=0.01)
+    seconds = 0.85 * 800 - planner.overhead(last, "Match")
+    assert last.steps["Match"] == pytest.approx(1900 + 5 * seconds, rel=0.01)
 
 
 def test_each_agent_gets_the_settings_that_it_has():
