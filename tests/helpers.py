@@ -39,6 +39,12 @@ def replicas(count):
     return tf.distribute.MirroredStrategy([device.name for device in devices[:count]])
 
 
+def graph_text(learner):
+    with contextlib.closing(learner.new_feed()) as feed, learner.tracing():
+        block = tf.function(lambda: learner.block(feed.iterator.get_next()), autograph=False)
+        return str(block.get_concrete_function().graph.as_graph_def())
+
+
 def curves(folder):
     events = EventAccumulator(str(folder))
     events.Reload()

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import toy_envs
-from helpers import QUIET, replicas, small_agent, spaces_of, weights_of
+from helpers import QUIET, graph_text, replicas, small_agent, spaces_of, weights_of
 from tensorflow.python.distribute import mirrored_strategy
 
 import keras_rl_parallel as krp
 from keras_rl_parallel.agents import d3qn
 from keras_rl_parallel.agents.adoption import bind
 from keras_rl_parallel.agents.d3qn import D3QNUpdate, dueling_head, huber_loss, td_target
-from keras_rl_parallel.learner import descent
+from keras_rl_parallel.learner import descent, function_cache
 from keras_rl_parallel.learner.devices import describe, resolve_strategy
 from keras_rl_parallel.learner.loop import Learner
 from keras_rl_parallel.replay.buffers import Sample
@@ -121,7 +121,7 @@ def test_the_path_that_one_gpu_takes_gives_the_same_update(monkeypatch):
     learner = table_learner([[1, 2], [5, 3]], np.zeros((2, 2)), max_grad_norm=0.25)
     _, online, _ = run(learner, [0, 1], [0, 1], [9, 3], [0, 0], [0, 0])
     np.testing.assert_allclose(online, [[1.25, 2], [5, 3]])
-    assert "Collective" not in str(learner._next_block.graph.as_graph_def())
+    assert "Collective" not in graph_text(learner)
 
 
 @pytest.mark.parametrize("double", [True, False])
@@ -252,6 +252,26 @@ def test_default_is_the_fused_loop_under_a_mirrored_strategy():
         )
     if learner.strategy.num_replicas_in_sync == 1:
         assert "while(" in learner._compiled_block.experimental_get_compiler_ir(block)("hlo")
+
+
+def test_agents_share_compiled_code_only_if_their_updates_are_equal():
+    def train(**settings):
+        agent = small_agent(**{"model": with_dropout, "tau": 0.5} | settings)
+        agent.fit(60, actors=0, mode="sync", **QUIET)
+        return weights_of(agent), len(function_cache._functions)
+
+    def with_dropout():
+        layers = keras.layers
+        return keras.Sequential([layers.Dense(7), layers.Dropout(0.3), layers.Dense(2)])
+
+    function_cache._functions.clear()
+    alone, compiled = train(seed=1, learning_rate=0.02)
+    function_cache._functions.clear()
+    assert train(seed=0)[1] == compiled
+    shared, count = train(seed=1, learning_rate=0.02)
+    assert count == compiled and (shared == alone).all()
+    other, count = train(seed=1, learning_rate=0.02, tau=0.25)
+    assert count == compiled + 1 and (other != alone).any()
 
 
 def test_default_strategy_takes_every_gpu(monkeypatch):

@@ -309,3 +309,16 @@ def test_an_env_that_counts_its_episodes_is_not_made_anew_for_each_evaluation():
     options = {"eval_env": toy_envs.Toy, "eval_every": 100, "run_dir": None, "verbose": 0}
     history = small_agent(toy_envs.Fading).fit(1500, actors=2, **options)
     assert len(history.evaluations) > 5 and min(history.history["episode_return"]) < -5 * 80
+
+
+def test_the_check_of_copies_takes_no_random_action_if_the_agent_may_take_none():
+    actions = []
+
+    class Delicate(toy_envs.Match):
+        def step(self, action):
+            actions.append(action)
+            return super().step(action)
+
+    agent = small_agent(Delicate, epsilon_start=0, epsilon_end=0, warmup_steps=0)
+    agent.fit(20, actors=0, envs_per_actor=2, **QUIET)
+    assert len(actions) == 20

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import toy_envs
-from helpers import QUIET, Spy, replicas, small_agent, weights_of
+from helpers import QUIET, Spy, graph_text, replicas, small_agent, weights_of
 from keras import layers
 
 import keras_rl_parallel as krp
@@ -199,7 +199,7 @@ def test_mixed_precision_learns_in_half_and_keeps_a_float32_model(dtype, count):
     agent = small_agent(mixed_precision=dtype, hidden=(16, 16), strategy=replicas(count))
     agent.fit(400, actors=0, **QUIET)
     assert agent.predict(CUES).tolist() == [0, 1]
-    graph = str(agent._learner._next_block.graph.as_graph_def())
+    graph = graph_text(agent._learner)
     assert "DT_HALF" in graph or (dtype is True and "DT_BFLOAT16" in graph)
     assert {layer.compute_dtype for layer in agent.model.layers} == {"float32"}
 

@@ -30,10 +30,14 @@ class Independence(enum.Enum):
     DISPROVED = enum.auto()
 
 
-def check_independence(envs: Sequence[CheckedEnv], *, may_use_clock: bool) -> Independence:
+def check_independence(
+    envs: Sequence[CheckedEnv], *, may_use_clock: bool, may_play: bool
+) -> Independence:
     """It leaves each env in the middle of an episode."""
     if all(map(_is_stock, envs)):
         return Independence.SHOWN
+    if not may_play:
+        return Independence.UNKNOWN
     with GlobalRandomStream(0):
         alone = [_first_play(envs[0], may_use_clock)]
         steps, before = len(alone[0]), Picture(envs[0].given)

@@ -50,6 +50,7 @@ class Setup:
     filmed_seed: int | None = None  # Of the evaluation episode that gets a clip.
     changes: EnvChanges = EnvChanges()  # All so far.
     copies_are_asked_for: bool = False  # The user has set `envs_per_actor`.
+    may_act_at_random: bool = True  # As a check of the env's copies does.
 
     @property
     def pulse_seconds(self) -> float:

@@ -132,7 +132,11 @@ class Worker:
         self._own_envs()
         found = Independence.DISPROVED
         if len(self._folders_of_copies) == 1:
-            found = check_independence(self._envs, may_use_clock=not self._setup.reproducible)
+            found = check_independence(
+                self._envs,
+                may_use_clock=not self._setup.reproducible,
+                may_play=self._setup.may_act_at_random,
+            )
         for slot in self._collector.slots:
             slot.observation, slot.seeded = None, False
         for env in self._envs:

@@ -73,7 +73,8 @@ class Descent:
         self._variables = [variable for weights in trained for variable in weights.trainable]
         self._max_grad_norm = max_grad_norm
         self._weight_decay = weight_decay
-        self._seed = seed % 2**20
+        # Not a constant, so that agents with other seeds can share the compiled update.
+        self._seed = keras.Variable(seed % 2**20, dtype="int64", trainable=False, name="seed")
         self._loss_scale = keras.Variable(_LARGEST_LOSS_SCALE, trainable=False, name="loss_scale")
         self._schedule_offset = _shift_schedule(optimizer, updates_apart)
         self._updates_apart = updates_apart
@@ -111,7 +112,7 @@ class Descent:
 
         def with_own_seed(batch: Batch) -> Any:
             replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-            stream = self._seed * 1024 + 16 * tf.cast(replica, tf.int64)
+            stream = self._seed.value * 1024 + 16 * tf.cast(replica, tf.int64)
             return gradients(batch, tf.stack([stream, number * 16 % 2**30]))
 
         gradient, values, new_values = self._on_replicas(with_own_seed, batch)

@@ -10,6 +10,7 @@ import numpy as np
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.learner.descent import Batch
 from keras_rl_parallel.learner.feed import Block
+from keras_rl_parallel.learner.function_cache import shared_function
 from keras_rl_parallel.learner.loop import Learner
 from keras_rl_parallel.learner.runtime import tf
 from keras_rl_parallel.replay.buffers import Sample
@@ -68,4 +69,4 @@ class DirectUpdates:
 
         function = tf.function(run, jit_compile=self._learner.is_fused, autograph=False)
         with self._learner.tracing():
-            return function.get_concrete_function(*tensors)
+            return shared_function(function.get_concrete_function(*tensors))

@@ -16,6 +16,7 @@ from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.descent import Batch, Descent
 from keras_rl_parallel.learner.engine import choose_engine
 from keras_rl_parallel.learner.feed import Block, Feed
+from keras_rl_parallel.learner.function_cache import shared_function
 from keras_rl_parallel.learner.network import Network, Weights
 from keras_rl_parallel.learner.rescaling import Rescaling
 from keras_rl_parallel.learner.runtime import keras, tf
@@ -244,7 +245,7 @@ class Learner:
         # Reading inside the graph means that a block takes Python's lock only once.
         function = tf.function(self._read_and_run, autograph=False)
         with self.tracing():
-            return function.get_concrete_function(feed.iterator)
+            return shared_function(function.get_concrete_function(feed.iterator))
 
     def _read_and_run(self, iterator: Any) -> BlockOutput:
         block = iterator.get_next()

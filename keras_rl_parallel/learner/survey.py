@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from keras_rl_parallel.actors.runtimes import nodes_of
 from keras_rl_parallel.learner.bound import BoundModel
+from keras_rl_parallel.learner.function_cache import shared_function
 from keras_rl_parallel.learner.runtime import hushed, tf
 
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput")
@@ -59,7 +60,7 @@ def survey(bound: BoundModel) -> Survey:
             try:
                 compiled = tf.function(in_a_loop, jit_compile=True, autograph=False)
                 arguments = weights, inputs, tf.constant(1.0)
-                compiled.get_concrete_function(*arguments)(*arguments)
+                shared_function(compiled.get_concrete_function(*arguments))(*arguments)
             except tf.errors.OpError:
                 can_compile = False
     multiplications = convolved + bound.model.count_params()

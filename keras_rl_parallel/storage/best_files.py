@@ -29,7 +29,7 @@ Save = Callable[[Candidate, Path, dict[str, Any]], None]
 class BestFiles:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._has_kept_earlier = False  # Once, as a callback may change the env in every episode.
+        self._has_kept_earlier = False
         self._written: dict[Path, Candidate] = {}
 
     def add_to(self, ranking: Ranking, read: Callable[[Path], Snapshot]) -> None:
@@ -103,7 +103,10 @@ class BestFiles:
             return
         if not (rank := self._rank_in(best_path)):
             set_aside(best_path, "is not as this run wrote it")
-        elif rank.get("env") not in (None, env) and not self._has_kept_earlier:
+        # Only once if it was never evaluated, as a callback may change the env in every episode.
+        elif rank.get("env") not in (None, env) and (
+            rank["monitor"] == "evaluation" or not self._has_kept_earlier
+        ):
             kept = self._folder.ranked / f"earlier-env-step-{rank['step']}{best_path.suffix}"
             with replacing(kept) as temporary:
                 shutil.copyfile(best_path, temporary)

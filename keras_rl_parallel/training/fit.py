@@ -82,6 +82,7 @@ class Fit:
             reproducible=options.is_sync,
             is_remote=bool(options.cluster),
             copies_are_asked_for=self._envs > 1,
+            may_act_at_random=trainee.may_act_at_random(),
             filmed_seed=FIRST_SEED if self._observers.wants_clips else None,
         )
         self._pool = ActorPool(
