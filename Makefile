@@ -36,10 +36,10 @@ lint: $(VENV)/installed-dev
 	$(BIN)/lint-imports
 
 speed: $(VENV)/installed-benchmarks
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python -m benchmarks.speed
 
 learning: $(VENV)/installed-benchmarks
-	$(BIN)/python benchmarks/learning.py
+	$(BIN)/python -m benchmarks.learning
 
 $(VENV)/installed: setup.cfg
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one, as in: make PYTHON=python3.12")'

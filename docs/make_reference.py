@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import keras_rl_parallel as krp
-from keras_rl_parallel.agents.base import Agent
-from keras_rl_parallel.agents.config import AgentConfig
+from keras_rl_parallel.agents.agent import Agent
 from keras_rl_parallel.agents.play import PlayOptions
+from keras_rl_parallel.algorithms.config import AgentConfig
 from keras_rl_parallel.cli import main as cli
 from keras_rl_parallel.sweeps.options import SweepOptions
 from keras_rl_parallel.training.options import EvaluateOptions, FitOptions
@@ -77,7 +77,7 @@ def settings() -> Iterator[str]:
     yield from prose(AgentConfig)
     fields: dict[str, dict[str, Any]] = {}
     for agent in AGENTS:
-        for field in dataclasses.fields(agent._config_type):
+        for field in dataclasses.fields(agent.algorithm_type.config_type):
             fields.setdefault(field.name, {})[agent.__name__] = field
     rows = []
     for name, owners in fields.items():
@@ -91,7 +91,11 @@ def settings() -> Iterator[str]:
 def commands() -> Iterator[str]:
     yield from list(prose(cli))[1:]
     tables = [FitOptions, EvaluateOptions, PlayOptions, SweepOptions]
-    known = {name for kind in [*tables, *(a._config_type for a in AGENTS)] for name in kind.names()}
+    known = {
+        name
+        for kind in [*tables, *(a.algorithm_type.config_type for a in AGENTS)]
+        for name in kind.names()
+    }
     for name, parser in subparsers().items():
         yield from (f"### `krp {name}`", parser.description)
         own = [a for a in parser._actions if a.dest not in {"help", *known} or not a.option_strings]

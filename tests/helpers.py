@@ -15,10 +15,11 @@ import toy_envs
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.agents.agent import run_of
+from keras_rl_parallel.common.backend import tf
 from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.observations import ArraySpec
 from keras_rl_parallel.envs.spaces import Spaces
-from keras_rl_parallel.learner.runtime import tf
 
 QUIET = {"run_dir": None, "eval_every": None, "verbose": 0}
 # In the toy envs an action pays at once, so later rewards are only noise.
@@ -37,6 +38,21 @@ def replicas(count):
     """On GPUs wherever there are any, as conftest then splits them into at least four."""
     devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
     return tf.distribute.MirroredStrategy([device.name for device in devices[:count]])
+
+
+def policy_at(agent, step):
+    run = run_of(agent)
+    return run.algorithm.policy(run.progress(step))
+
+
+def learner_of(agent):
+    return run_of(agent).prepare_learner()
+
+
+def run_block(learner, sample):
+    with contextlib.closing(learner.new_feed()) as feed:
+        feed.put(sample)
+        return learner.run_block(feed, sample)()
 
 
 def graph_text(learner):

@@ -14,6 +14,7 @@ from keras_rl_parallel.cli.main import new_parser
 FILE = Path(__file__).parent / "released/api.txt"
 # Inherited from internal classes, and in no page of the manual.
 INTERNAL = {"names", "as_dict", "at_row", "expect", "state_for_actor"}
+INTERNAL |= {"algorithm_type", "suits_sweeps"}
 
 
 def facts():
@@ -26,6 +27,7 @@ def facts():
         for name in getattr(module, "__all__", [name for name in own if name[0] != "_"]):
             path = f"{module.__name__.replace(krp.__name__, 'krp')}.{name}"
             yield from _described(path, getattr(module, name))
+    yield from (f"krp.extend.{name}" for name in krp.extend.__all__)
     (commands,) = (a for a in new_parser()._actions if isinstance(a, argparse._SubParsersAction))
     for name, parser in commands.choices.items():
         places = [action.dest for action in parser._actions if not action.option_strings]

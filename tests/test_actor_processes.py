@@ -6,13 +6,7 @@ from pathlib import Path
 import gymnasium
 import pytest
 import toy_envs
-from helpers import (
-    QUIET,
-    Spy,
-    run_python,
-    small_agent,
-    write,
-)
+from helpers import QUIET, Spy, run_python, small_agent, write
 
 import keras_rl_parallel as krp
 

@@ -8,7 +8,8 @@ import pytest
 import toy_envs
 
 import keras_rl_parallel as krp
-from keras_rl_parallel.agents.d3qn import D3QNSettings
+from keras_rl_parallel.agents.agent import run_of
+from keras_rl_parallel.algorithms.d3qn import D3QNSettings
 from keras_rl_parallel.callbacks import BestModels, StopOn, TensorBoard
 from keras_rl_parallel.training.options import EvaluateOptions, FitOptions
 
@@ -104,8 +105,8 @@ def test_preset_changes_defaults_only_and_survives_a_file(algorithm, env, update
     assert (
         algorithm(env, preset="sample_efficient", updates_per_step=1).config.updates_per_step == 1
     )
-    assert "LayerNormalization" in agent._live_model.network.describe()
-    assert not agent._live_model.program.notice  # Actors still run it in NumPy.
+    assert "LayerNormalization" in run_of(agent).models.live.network.describe()
+    assert not run_of(agent).models.live.program.notice  # Actors still run it in NumPy.
     agent.save("preset.keras")
     assert krp.load("preset.keras").config == agent.config
     algorithm(env, hidden=(8,)).save("plain.keras")

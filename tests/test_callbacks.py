@@ -173,7 +173,7 @@ def test_off_a_terminal_progress_is_plain_lines(capsys):
 def test_progress_starts_no_process_where_fork_is_not_the_default():
     code = (
         "import multiprocessing, psutil; multiprocessing.set_start_method('spawn');"
-        "from keras_rl_parallel.common.screen import ProgressLine;"
+        "from keras_rl_parallel.common.console import ProgressLine;"
         "ProgressLine(bar=False).say('said'); print(psutil.Process().children())"
     )
     printed = subprocess.check_output([sys.executable, "-c", code], env=user_environment())
@@ -196,4 +196,9 @@ def test_on_a_terminal_progress_is_a_bar():
             while more := os.read(screen, 4096):
                 shown += more
     os.close(screen)
-    assert process.returncode == 0 and b"\r100%|" in shown and b"00:00 left" in shown
+    assert (
+        process.returncode == 0
+        and b"100%" in shown
+        and "━".encode() in shown
+        and b"00:00 left" in shown
+    )

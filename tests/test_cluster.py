@@ -56,7 +56,7 @@ def test_remote_actors_alone_learn_cartpole_and_each_version_of_the_weights_goes
             keras=list(nodes.keras),
             best=max(each["mean"] for each in history.evaluations),
             restarts=history.restarts,
-            owed=agent._experience[1].owed,
+            owed=agent._run.schedule.updates_due,
             puts=[len(puts), len(set(puts))],
             uses=sum(len(getattr(step, "keys", ())) for step in steps),
             drops=sum(isinstance(it, messages.Drop) for it in sent),
@@ -165,7 +165,7 @@ def test_crashes_and_hangs_on_nodes_are_survived_and_a_run_resumes_here_and_ther
     assert seen["steps"] == [200, 400] and seen["score"] == 5
 
 
-def test_too_many_actors_are_told_of_unless_they_only_wait_and_a_missing_package_is_named(lab):
+def test_too_many_actors_are_told_of_unless_they_only_wait_and_a_missing_dependency_is_named(lab):
     script = """
         class Spinning(toy_envs.Match):
             def reward(self, action):

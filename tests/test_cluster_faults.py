@@ -41,7 +41,7 @@ def test_run_outlasts_a_killed_node_and_a_cut_link_and_is_checkpointed_when_the_
         options = {"actors": 2, "cluster": "auto", "run_dir": "run", "verbose": 0}
         history = agent.fit(10**6, callbacks=[Watch()], eval_every=200, **options)
         tell(restarts=history.restarts, warned=warned, last=history.evaluations[-1]["returns"],
-             steps=history.steps, owed=agent._experience[1].owed)
+             steps=history.steps, owed=agent._run.schedule.updates_due)
 
         class Ready(krp.callbacks.Callback):
             def on_episode_end(self, episode, logs):
@@ -78,7 +78,7 @@ def test_run_outlasts_a_killed_node_and_a_cut_link_and_is_checkpointed_when_the_
 def test_trials_go_where_their_gpu_is_and_go_on_from_home_when_their_node_is_killed(lab):
     """The GPUs exist only in Ray's books."""
     script = """
-        from keras_rl_parallel.learner.runtime import keras
+        from keras_rl_parallel.common.backend import keras
 
         def model():
             return keras.Sequential([keras.Input((6,)), keras.layers.Dense(6)])

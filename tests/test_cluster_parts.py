@@ -18,15 +18,14 @@ from test_sweep_parts import defined, surveyed
 
 import keras_rl_parallel as krp
 from keras_rl_parallel.cli.main import main
-from keras_rl_parallel.cluster import luggage
-from keras_rl_parallel.cluster.lacking import lacking_file, lacking_package
 from keras_rl_parallel.common import limits
 from keras_rl_parallel.envs import lookup
-from keras_rl_parallel.processes.child import Need, Node
-from keras_rl_parallel.sweeps.machine import Machine
+from keras_rl_parallel.runtime.cluster import code_bundle
+from keras_rl_parallel.runtime.missing_dependencies import missing_dependency
+from keras_rl_parallel.runtime.process import Node, Resources
+from keras_rl_parallel.sweeps.folder_sync import FolderSync, Piece
 from keras_rl_parallel.sweeps.messages import Ready
-from keras_rl_parallel.sweeps.mirror import Mirror, Piece
-from keras_rl_parallel.sweeps.planning import Planner
+from keras_rl_parallel.sweeps.planning import Capacity, Planner
 from keras_rl_parallel.training.options import FitOptions
 
 GB = 1 << 30
@@ -95,25 +94,27 @@ def test_env_that_cannot_leave_this_process_is_refused():
         ("gymnasium.error.DependencyNotInstalled: Box2D is not installed", "Box2D"),
     ],
 )
-def test_missing_package_is_told_from_the_failure_on_nodes_only(failure, package):
-    assert lacking_package("desk", failure).startswith(
+def test_missing_dependency_is_told_from_the_failure_on_nodes_only(failure, package):
+    assert missing_dependency("desk", failure).startswith(
         f"The node desk lacks the package '{package}'"
     )
-    assert lacking_package(None, failure) is lacking_package("desk", "KeyError: 'sim'") is None
+    assert (
+        missing_dependency(None, failure) is missing_dependency("desk", "KeyError: 'sim'") is None
+    )
 
 
-def test_missing_package_that_an_env_only_logged_is_not_taken_for_the_cause():
+def test_missing_dependency_that_an_env_only_logged_is_not_taken_for_the_cause():
     logged = "ModuleNotFoundError: No module named 'optional'"
-    assert lacking_package("desk", f"Actor 0 exited with code 1 while running.\n\n{logged}")
-    assert not lacking_package("desk", f"Actor 0 hung for 30 s and was killed.\n\n{logged}")
-    assert not lacking_package("desk", f"Actor 0 failed:\n\n{logged}\n\nKeyError: 'sim'")
+    assert missing_dependency("desk", f"Actor 0 exited with code 1 while running.\n\n{logged}")
+    assert not missing_dependency("desk", f"Actor 0 hung for 30 s and was killed.\n\n{logged}")
+    assert not missing_dependency("desk", f"Actor 0 failed:\n\n{logged}\n\nKeyError: 'sim'")
 
 
 def packed(*code, listed=()):
-    luggage.pack(code, listed, archive := Path("../code.zip"))
+    code_bundle.pack(code, listed, archive := Path("../code.zip"))
     here = f"krp-files{Path.cwd()}/"
     with zipfile.ZipFile(archive) as zipped:
-        assert "keras_rl_parallel/cluster/relay.py" in zipped.namelist()
+        assert "keras_rl_parallel/runtime/cluster/relay.py" in zipped.namelist()
         assert not [name for name in zipped.namelist() if "site-packages" in name]
         return sorted(
             name.removeprefix(here) for name in zipped.namelist() if name.startswith(here)
@@ -168,9 +169,11 @@ def test_file_that_a_node_lacks_is_an_error_that_says_to_list_it(project):
     file = write("maps/a.txt", "")
     for name in (file, f"/tmp/ray/krp-files{file.absolute()}"):
         failure = f"Actor 0 failed:\n\nFileNotFoundError: [Errno 2] No such file: '{name}'"
-        assert "cluster_files=['maps/a.txt']" in lacking_file("spare", failure)
+        assert "cluster_files=['maps/a.txt']" in missing_dependency("spare", failure)
     assert (
-        lacking_file(None, failure) is lacking_file("spare", failure.replace("a.txt", "b")) is None
+        missing_dependency(None, failure)
+        is missing_dependency("spare", failure.replace("a.txt", "b"))
+        is None
     )
 
 
@@ -179,8 +182,8 @@ def contents(folder):
     return {str(f.relative_to(folder)): f.read_bytes() for f in files if ".arriving" not in f.parts}
 
 
-def test_mirrors_agree_after_random_changes_on_either_side_and_send_only_those():
-    rng, sides = np.random.default_rng(0), [Mirror("k", Path(name)) for name in "ab"]
+def test_synced_folders_agree_after_random_changes_on_either_side_and_send_only_those():
+    rng, sides = np.random.default_rng(0), [FolderSync("k", Path(name)) for name in "ab"]
     for _ in range(40):
         source, target = rng.permutation(sides)
         before, sent = contents(source.folder), []
@@ -199,7 +202,7 @@ def test_mirrors_agree_after_random_changes_on_either_side_and_send_only_those()
         assert {message.name for message in sent if isinstance(message, Piece)} == changed
 
 
-def test_mirror_holds_a_whole_checkpoint_whenever_the_link_breaks_or_the_run_writes_on():
+def test_synced_folder_holds_a_whole_checkpoint_whenever_the_link_breaks_or_the_run_writes_on():
     def checkpoint(number):
         write(f"node/checkpoints/{number}.npz", "arrays")
         write(f"node/checkpoints/{number}.json", json.dumps([f"{number}.npz"]))
@@ -213,7 +216,7 @@ def test_mirror_holds_a_whole_checkpoint_whenever_the_link_breaks_or_the_run_wri
         if written := next(later, None):
             checkpoint(written)
 
-    node, home, later = Mirror("k", Path("node")), Mirror("k", Path("home")), iter([3, 4])
+    node, home, later = FolderSync("k", Path("node")), FolderSync("k", Path("home")), iter([3, 4])
     checkpoint(1)
     write("node/logs/owner-1.json", "{}")
     write("node/best/.half-written.keras", "")
@@ -227,28 +230,28 @@ def test_mirror_holds_a_whole_checkpoint_whenever_the_link_breaks_or_the_run_wri
 
 def cluster_of(*nodes, gpus=0, others=0):
     nodes = [Node("n", cpus, its_gpus, 16 * GB) for cpus, its_gpus in nodes]
-    return Machine.of_cluster(nodes, others, Need(gpus=gpus), Ready(0, 4.0, GB))
+    return Capacity.of_cluster(nodes, others, Resources(gpus=gpus), Ready(0, 4.0, GB))
 
 
 def test_trial_needs_follow_its_load_and_never_exceed_a_node():
     cluster = cluster_of((0, 0), (8, 0), (3, 2))
     assert (cluster.cores, cluster.gpus, len(cluster.nodes)) == (11, 0, 2)
-    needs = [cluster.need(cores, GB, 4).cpus for cores in (0.02, 0.4, 1.05, 3.9, 50)]
+    needs = [cluster.resources(cores, GB, 4).cpus for cores in (0.02, 0.4, 1.05, 3.9, 50)]
     assert needs == [0.25, 0.5, 1, 4, 8]
-    assert cluster.need(1, 100 * GB, 4) == Need(1, 0, 16 * GB)
+    assert cluster.resources(1, 100 * GB, 4) == Resources(1, 0, 16 * GB)
     assert [cluster.cores_for_each(trials) for trials in (1, 2, 3, 11, 12)] == [8, 4, 3, 1, 0.5]
 
 
 def test_trials_that_want_gpus_count_only_nodes_with_some_and_share_them_if_they_must():
     cluster = cluster_of((8, 0), (3, 2), gpus=1)
     assert (cluster.cores, cluster.gpus) == (3, 2)
-    assert [cluster.need(0.5, 0, trials).gpus for trials in (1, 2, 3, 6)] == [1, 1, 0.5, 0.33]
-    assert cluster.room_for(cluster.need(0.5, 0, 6)) == 6
+    assert [cluster.resources(0.5, 0, trials).gpus for trials in (1, 2, 3, 6)] == [1, 1, 0.5, 0.33]
+    assert cluster.room_for(cluster.resources(0.5, 0, 6)) == 6
 
 
 def test_sweep_plans_with_the_room_that_there_is_and_again_when_a_node_goes():
     definition = defined({"gamma": [0.1, 0.2, 0.3]}, parallel=8, fit_options={"actors": 2})
     planner = Planner(definition, surveyed(definition), cluster_of((8, 0), (4, 0), others=2))
-    assert planner.workers == 5 and planner.need({"Match": 8}, 1).cpus == 8
+    assert planner.workers == 5 and planner.resources({"Match": 8}, 1).cpus == 8
     planner.refit(cluster_of((4, 0)))
-    assert planner.workers == 2 and planner.need({"Match": 8}, 1).cpus == 4
+    assert planner.workers == 2 and planner.resources({"Match": 8}, 1).cpus == 4

@@ -9,15 +9,16 @@ import numpy as np
 import pytest
 import toy_envs
 from gymnasium import spaces
-from helpers import QUIET, run_python, write
+from helpers import QUIET, learner_of, policy_at, run_python, write
 from keras import layers
 from test_resume import Interrupt
 
 import keras_rl_parallel as krp
-from keras_rl_parallel.actors.exploration import ActionNoise
-from keras_rl_parallel.actors.messages import Order, Setup, Staffing
-from keras_rl_parallel.actors.policy import NumpyProgram, Policy
+from keras_rl_parallel.actors.messages import ActorSetup, EnvAssignment, Request
+from keras_rl_parallel.actors.policies import ActionNoise
+from keras_rl_parallel.actors.programs import ActorModel, NumpyProgram
 from keras_rl_parallel.actors.worker import Worker
+from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.envs.source import EnvSource
 
 CUES = np.eye(2, dtype=np.float32)
@@ -52,7 +53,7 @@ def test_learns_within_bounds_that_differ_by_element(agent):
     assert toy_envs.Aim.action_space.contains(agent.predict(CUES[0]))
     spread = agent.predict([CUES[0]] * 200, deterministic=False).std(axis=0)
     assert 100 < spread[1] / spread[0] < 1600  # The ranges are 400 to 1.
-    warm_up = agent._experience[0].storage.gather(np.arange(300)).action
+    warm_up = run_of(agent).buffer.storage.gather(np.arange(300)).action
     assert (warm_up.min(axis=0) < -0.9).all() and (warm_up.max(axis=0) > 0.9).all()
 
 
@@ -60,15 +61,15 @@ def test_resumes_with_critics_targets_and_optimizers(agent):
     shutil.copytree(agent.history.run_dir, "run")
     loaded = krp.load("run", toy_envs.Aim)
     assert type(loaded) is type(agent) and loaded.config == agent.config
-    np.testing.assert_equal(loaded._learner.get_state(), agent._learner.get_state())
+    np.testing.assert_equal(run_of(loaded).learner.get_state(), run_of(agent).learner.get_state())
     history = loaded.fit(4000, run_dir="run", resume=True, actors=0, verbose=0)
     assert (history.steps, history.updates) == (4000, 3600)
     assert_hits_the_marks(loaded.predict(CUES))
 
 
 def test_best_model_trains_on_with_its_critics(agent):
-    best = agent._state.ranking.candidates[0].snapshot.weights
-    learner, _ = krp.load(agent.history.run_dir / "best.keras", toy_envs.Aim)._prepare()
+    best = run_of(agent).state.ranking.candidates[0].snapshot.weights
+    learner = learner_of(krp.load(agent.history.run_dir / "best.keras", toy_envs.Aim))
     np.testing.assert_equal(learner.weights()[: learner.trained_size], best[: learner.trained_size])
     for target, online in learner.update.targets:
         np.testing.assert_equal(target.variables[0].numpy(), online.variables[0].numpy())
@@ -111,15 +112,17 @@ def test_users_actor_and_critic_are_trained_in_place_and_come_back_from_a_file()
     agent.save("model.h5")
     loaded = krp.load("model.h5")
     np.testing.assert_allclose(loaded.predict(CUES), agent.predict(CUES), rtol=1e-5)
-    np.testing.assert_equal(loaded._value_network.model.get_weights(), critic.get_weights())
+    np.testing.assert_equal(
+        run_of(loaded).models.network("critic").model.get_weights(), critic.get_weights()
+    )
 
 
 def test_restore_best_brings_back_the_critics_too(runs):
     shutil.copytree(runs["TD3"].history.run_dir, "run")
     agent = krp.load("run", toy_envs.Aim)
-    best = agent._state.ranking.candidates[0].snapshot.weights
-    agent._learner.load_weights(best + 1)
-    np.testing.assert_equal(agent.restore_best()._learner.weights(), best)
+    best = run_of(agent).state.ranking.candidates[0].snapshot.weights
+    run_of(agent).learner.load_weights(best + 1)
+    np.testing.assert_equal(run_of(agent.restore_best()).learner.weights(), best)
 
 
 @pytest.mark.parametrize(
@@ -129,10 +132,12 @@ def test_each_env_has_its_own_noise_which_restarts_with_its_episode(kind, correl
     env = toy_envs.Sampled(spaces.Box(0, 0, (1,)), spaces.Box(-1, 1, (1,)))
     env.length = 50
     inspected = EnvSource.of(env).inspect()
-    worker = Worker(Setup(inspected.source.portable(), inspected.spaces, reproducible=True), "here")
-    list(worker.handle(Staffing((0, 1))))
-    still, noise = Policy(NumpyProgram((), 0, 0), np.zeros(0)), ActionNoise(0.1, kind)
-    chunks = [next(worker.handle(Order(0, 20, still, noise))).chunk for _ in range(500)]
+    worker = Worker(
+        ActorSetup(inspected.source.portable(), inspected.spaces, reproducible=True), "here"
+    )
+    list(worker.handle(EnvAssignment((0, 1))))
+    still, noise = ActorModel(NumpyProgram((), 0, 0), np.zeros(0)), ActionNoise(0.1, kind)
+    chunks = [next(worker.handle(Request(20, still, noise))).chunk for _ in range(500)]
     actions = np.hstack([chunk.actions.reshape(2, 10) for chunk in chunks]).reshape(2, 100, 50)
 
     def correlation_of(a, b):
@@ -146,10 +151,10 @@ def test_each_env_has_its_own_noise_which_restarts_with_its_episode(kind, correl
 
 def test_noise_decays_to_a_tenth():
     agent = krp.TD3(toy_envs.Aim, noise="ou", noise_std=0.5, noise_decay_steps=100)
-    assert [agent._exploration(step).std for step in (0, 50, 999)] == pytest.approx(
+    assert [policy_at(agent, step).std for step in (0, 50, 999)] == pytest.approx(
         [0.5, 0.275, 0.05]
     )
-    assert agent._exploration(0).kind == "ou"
+    assert policy_at(agent, 0).kind == "ou"
 
 
 @pytest.mark.parametrize("n_step", [1, 3])

@@ -13,7 +13,8 @@ from helpers import QUIET, replicas
 from keras import layers
 
 import keras_rl_parallel as krp
-from keras_rl_parallel.agents.sac import draw_action
+from keras_rl_parallel.agents.agent import run_of
+from keras_rl_parallel.algorithms.sac import draw_action
 from keras_rl_parallel.replay.buffers import Sample
 from keras_rl_parallel.replay.storage import Transitions
 
@@ -30,7 +31,7 @@ def tiny(algorithm, weights, **settings):
     env = toy_envs.Sampled(spaces.Box(-9, 9, (1,)), spaces.Box(-1, 1, (1,)))
     plain = {"optimizer": "sgd", "learning_rate": 1.0, "critic_learning_rate": 0.1, "tau": 0.5}
     agent = algorithm(env, actor=actor, critic=critic, batch_size=2, **plain | settings)
-    learner, _ = agent._prepare()
+    learner = run_of(agent).prepare_learner()
     learner.load_weights(np.hstack(weights, dtype=np.float32))
     return learner
 
@@ -40,10 +41,10 @@ def run(learner, *, reward, discount, noise=((), ()), weights=(1, 1)):
     ones = np.ones((1, 2, 1), np.float32)
     steps = Transitions(ones, 0.5 * ones, np.float32([reward]), np.float32([discount]), ones)
     with contextlib.closing(learner.new_feed()) as feed:
-        feed.put(Sample(steps, np.float32([weights]), np.zeros((1, 2)), 0, np.float32([noise])))
-        output = learner.run_block(feed)
-    metrics = dict(zip(learner.update.metrics, output.metric_sums.numpy(), strict=True))
-    return output.td_errors.numpy()[0], metrics, output.weights.numpy()
+        sample = Sample(steps, np.float32([weights]), np.zeros((1, 2)), 0, np.float32([noise]))
+        feed.put(sample)
+        result = learner.run_block(feed, sample)()
+    return result.outputs["td_error"][0], result.metric_sums, result.weights
 
 
 def test_ddpg_update_worked_by_hand():
@@ -131,10 +132,10 @@ def trained_on(count, algorithm, models):
     settings = {"hidden": (8,), "batch_size": 16, "warmup_steps": 20, "max_grad_norm": 0.5}
     settings |= {"optimizer": "sgd", "learning_rate": 0.05, "prioritized": True, "tau": 0.1}
     agent = algorithm(env, strategy=replicas(count), seed=0, **models, **settings)
-    start = agent._prepare()[0].weights()
+    start = run_of(agent).prepare_learner().weights()
     agent.fit(40, actors=0, mode="sync", **QUIET)
-    assert np.abs(agent._learner.weights() - start).max() > 0.01
-    return agent._learner.weights()
+    assert np.abs(run_of(agent).learner.weights() - start).max() > 0.01
+    return run_of(agent).learner.weights()
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

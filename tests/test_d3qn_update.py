@@ -5,16 +5,18 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import toy_envs
-from helpers import QUIET, graph_text, replicas, small_agent, spaces_of, weights_of
+from helpers import QUIET, graph_text, replicas, run_block, small_agent, spaces_of, weights_of
 from tensorflow.python.distribute import mirrored_strategy
 
 import keras_rl_parallel as krp
-from keras_rl_parallel.agents import d3qn
-from keras_rl_parallel.agents.adoption import bind
-from keras_rl_parallel.agents.d3qn import D3QNUpdate, dueling_head, huber_loss, td_target
-from keras_rl_parallel.learner import descent, function_cache
-from keras_rl_parallel.learner.devices import describe, resolve_strategy
-from keras_rl_parallel.learner.loop import Learner
+from keras_rl_parallel.agents.agent import run_of
+from keras_rl_parallel.algorithms import d3qn
+from keras_rl_parallel.algorithms.d3qn import D3QNUpdate, dueling_head, huber_loss, td_target
+from keras_rl_parallel.learner import function_cache, gradient_step
+from keras_rl_parallel.learner.devices import describe_devices, resolve_strategy
+from keras_rl_parallel.learner.gradient_step import Update
+from keras_rl_parallel.learner.tensorflow_learner import TensorFlowLearner
+from keras_rl_parallel.networks.validation import bind
 from keras_rl_parallel.replay.buffers import Sample
 from keras_rl_parallel.replay.storage import Transitions
 
@@ -55,14 +57,12 @@ def table_learner(online, target, count=1, batch_size=2, **settings):
         update = D3QNUpdate(
             bind(model, PAIR.observation), krp.D3QNConfig(**{**plain, **settings}), seed=0
         )
-    learner = Learner(update, strategy, PAIR, batch_size)
+    learner = TensorFlowLearner(update, strategy, PAIR, batch_size)
     learner.load_weights(np.array([online, target], np.float32).ravel())
     return learner
 
 
-def run(
-    learner, state, action, reward, discount, next_state, weights=None, repeats=1, blocked=None
-):
+def run(learner, state, action, reward, discount, next_state, weights=None, repeats=1, masked=None):
     def block(values, dtype=np.float32):
         return np.array([values] * repeats, dtype)
 
@@ -73,12 +73,10 @@ def run(
         block(reward),
         block(discount),
         block(one_hot[next_state]),
-        blocked and block(blocked, bool),
+        masked and block(masked, bool),
     )
-    with contextlib.closing(learner.new_feed()) as feed:
-        feed.put(Sample(steps, block(weights or [1] * len(state)), block(state), 0))
-        output = learner.run_block(feed)
-    online, target = output.weights.numpy().reshape(-1, 2, 2)[:2]
+    output = run_block(learner, Sample(steps, block(weights or [1] * len(state)), block(state), 0))
+    online, target = output.weights.reshape(-1, 2, 2)[:2]
     return output, online, target
 
 
@@ -87,8 +85,8 @@ def test_one_update_worked_by_hand(count):
     learner = table_learner([[1, 2], [5, 3]], [[0, 0], [4, 8]], count, reward_scale=2.0)
     output, online, target = run(learner, [0, 1], [0, 1], [1, 1.25], [0.5, 0], [1, 0], [1, 0.5])
     # Targets: 2 + 0.5 * 4, as the online network prefers action 0; and 2.5.
-    np.testing.assert_allclose(output.td_errors[0], [4 - 1, 2.5 - 3])
-    np.testing.assert_allclose(output.metric_sums, [(2.5 + 0.5 * 0.125) / 2, (1 + 3) / 2])
+    np.testing.assert_allclose(output.outputs["td_error"][0], [4 - 1, 2.5 - 3])
+    assert output.metric_sums == pytest.approx({"loss": (2.5 + 0.5 * 0.125) / 2, "q": (1 + 3) / 2})
     # Each value moves by its clipped error, times its weight, over the batch size.
     np.testing.assert_allclose(online, [[1 + 1 / 2, 2], [5, 3 - 0.5 * 0.5 / 2]])
     np.testing.assert_allclose(target, [[0, 0], [4, 8]])
@@ -96,13 +94,13 @@ def test_one_update_worked_by_hand(count):
 
 @pytest.mark.parametrize("most_joined", [0, 100])
 def test_squared_loss_and_weight_decay_worked_by_hand(most_joined, monkeypatch):
-    monkeypatch.setattr(descent, "_MOST_WEIGHTS_TO_JOIN", most_joined)
+    monkeypatch.setattr(gradient_step, "_MOST_WEIGHTS_TO_JOIN", most_joined)
     settings = {"loss": "squared", "learning_rate": 0.5, "weight_decay": 0.2}
     learner = table_learner([[10, 20], [50, 30]], np.zeros((2, 2)), **settings)
     output, online, _ = run(learner, [0, 1], [0, 0], [18, 50], [0, 0], [0, 0])
     # Every weight loses a tenth. The first also gains the rate times its error over the batch size.
     np.testing.assert_allclose(online, [[9 + 0.5 * 8 / 2, 18], [45, 27]])
-    np.testing.assert_allclose(output.gaps[0], [20 - 10, 0])
+    np.testing.assert_allclose(output.outputs["gap"][0], [20 - 10, 0])
 
 
 @pytest.mark.parametrize(("most_weights", "lag"), [(100, 199), (0, 192)])
@@ -127,16 +125,14 @@ def test_the_path_that_one_gpu_takes_gives_the_same_update(monkeypatch):
 @pytest.mark.parametrize("double", [True, False])
 def test_target_never_values_a_masked_action(double):
     learner = table_learner([[0, 0], [3, 5]], [[0, 0], [4, 8]], double=double)
-    output, _, _ = run(
-        learner, [0, 0], [0, 0], [0, 0], [0.5, 0.5], [1, 1], blocked=[[0, 1], [0, 0]]
-    )
-    np.testing.assert_allclose(output.td_errors[0], [2, 4])
+    output, _, _ = run(learner, [0, 0], [0, 0], [0, 0], [0.5, 0.5], [1, 1], masked=[[0, 1], [0, 0]])
+    np.testing.assert_allclose(output.outputs["td_error"][0], [2, 4])
 
 
 def test_without_double_the_target_network_chooses():
     learner = table_learner([[1, 2], [5, 3]], [[0, 0], [4, 8]], double=False)
     output, _, _ = run(learner, [0, 0], [0, 1], [0, 0], [0.5, 0.5], [1, 1])
-    np.testing.assert_allclose(output.td_errors[0], [4 - 1, 4 - 2])
+    np.testing.assert_allclose(output.outputs["td_error"][0], [4 - 1, 4 - 2])
 
 
 @pytest.mark.parametrize(
@@ -178,20 +174,24 @@ def test_learning_rate_schedule_goes_on_from_an_earlier_run():
 def test_each_replica_gets_its_own_part_of_the_batch():
     learner = table_learner(np.zeros((2, 2)), np.zeros((2, 2)), count=4, batch_size=8)
 
-    def tell_replica(batch, number):
-        def on_replica(batch):
-            replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-            return batch.transitions.reward + 100 * tf.cast(replica, tf.float32)
+    class TellsReplica(Update):
+        metrics = ("q",)
 
-        parts = learner.strategy.experimental_local_results(
-            learner.strategy.run(on_replica, (batch,))
-        )
-        return {"td_error": tf.concat(parts, 0), "q": tf.concat(parts, 0)}
+        def __call__(self, batch, number):
+            def on_replica(batch):
+                replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+                return batch.transitions.reward + 100 * tf.cast(replica, tf.float32)
 
-    tell_replica.metrics, tell_replica.noise_size = ["q"], 0
-    learner.update = tell_replica
+            parts = learner.strategy.experimental_local_results(
+                learner.strategy.run(on_replica, (batch,))
+            )
+            return {"td_error": tf.concat(parts, 0), "q": tf.concat(parts, 0)}
+
+    learner.update = TellsReplica()
     output, _, _ = run(learner, [0] * 8, [0] * 8, list(range(8)), [0] * 8, [0] * 8)
-    np.testing.assert_array_equal(output.td_errors[0], [0, 1, 102, 103, 204, 205, 306, 307])
+    np.testing.assert_array_equal(
+        output.outputs["td_error"][0], [0, 1, 102, 103, 204, 205, 306, 307]
+    )
 
 
 def trained(**settings):
@@ -215,7 +215,7 @@ def test_one_two_and_four_replicas_give_the_same_weights(optimizer):
 
 def test_optimizing_one_flat_vector_changes_nothing(monkeypatch):
     flat = trained(learning_rate=1e-3)
-    monkeypatch.setattr(descent, "_MOST_WEIGHTS_TO_JOIN", 0)
+    monkeypatch.setattr(gradient_step, "_MOST_WEIGHTS_TO_JOIN", 0)
     np.testing.assert_allclose(trained(learning_rate=1e-3), flat, atol=1e-6)
     np.testing.assert_allclose(trained(learning_rate=1e-3, strategy=replicas(2)), flat, atol=1e-5)
 
@@ -227,11 +227,11 @@ def test_compiling_only_the_optimizer_changes_nothing(monkeypatch):
         return keras.Sequential([keras.Input((2,)), *steps, keras.layers.Dense(2)])
 
     in_the_graph = trained(model=convolutional(), learning_rate=1e-3)
-    monkeypatch.setattr(descent, "_MOST_WEIGHTS_TO_JOIN", 0)
+    monkeypatch.setattr(gradient_step, "_MOST_WEIGHTS_TO_JOIN", 0)
     compiled = trained(model=convolutional(), learning_rate=1e-3)
     np.testing.assert_allclose(compiled, in_the_graph, atol=1e-5)
-    learner = small_agent(model=convolutional())._prepare()[0]
-    assert learner.update.descents[0].compiles_optimizer and not learner.engine.uses_xla
+    learner = run_of(small_agent(model=convolutional())).prepare_learner()
+    assert learner.update.gradient_steps[0].compiles_optimizer and not learner.execution.uses_xla
 
 
 def test_agents_with_different_networks_and_replicas_share_a_process():
@@ -243,7 +243,7 @@ def test_agents_with_different_networks_and_replicas_share_a_process():
 
 def test_default_is_the_fused_loop_under_a_mirrored_strategy():
     agent = small_agent()
-    learner, _ = agent._prepare()
+    learner = run_of(agent).prepare_learner()
     assert isinstance(learner.strategy, tf.distribute.MirroredStrategy)
     with contextlib.closing(learner.new_feed()) as feed:
         assert isinstance(feed.iterator, tf.data.Iterator)
@@ -277,7 +277,10 @@ def test_agents_share_compiled_code_only_if_their_updates_are_equal():
 def test_default_strategy_takes_every_gpu(monkeypatch):
     stand_ins = tf.config.list_logical_devices("CPU")[1:]
     monkeypatch.setattr(tf.config, "list_logical_devices", {"GPU": stand_ins}.get)
-    assert describe(resolve_strategy(None)) == "CPU:1, CPU:2, CPU:3 (MirroredStrategy, 3 replicas)"
+    assert (
+        describe_devices(resolve_strategy(None))
+        == "CPU:1, CPU:2, CPU:3 (MirroredStrategy, 3 replicas)"
+    )
 
 
 def test_uneven_batch_is_refused_with_a_size_that_fits():

@@ -17,7 +17,9 @@ from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from helpers import QUIET, small_agent, write
 
 import keras_rl_parallel as krp
-from keras_rl_parallel.actors.independence import Independence, check_independence
+from keras_rl_parallel.actors.independence import check_independence
+from keras_rl_parallel.actors.messages import Independence
+from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.envs import probe
 from keras_rl_parallel.envs.copies import CannotCopy
 from keras_rl_parallel.envs.source import EnvSource
@@ -81,7 +83,7 @@ def test_a_change_in_a_callback_reaches_every_copy_and_the_best_model(way, monke
     history = agent.fit(500, mode="sync", callbacks=[Harder()], run_dir=None, verbose=0, **options)
     returns = history.history["episode_return"]
     assert set(returns[:100]) == {0} and set(returns[200:]) == {-5}
-    assert {candidate.score for candidate in agent._state.ranking.candidates} == {-5}
+    assert {candidate.score for candidate in run_of(agent).state.ranking.candidates} == {-5}
 
 
 def test_a_callback_that_plays_the_users_instance_spoils_no_episode():
@@ -118,7 +120,10 @@ def test_copies_draw_differently_from_generators_of_their_own(kind):
 )
 def test_copies_are_checked_for_shared_state(env, found, monkeypatch):
     monkeypatch.setenv("SIMULATOR", "0")
-    assert check_independence([copy_of(env), copy_of(env)], may_use_clock=False) is found
+    assert (
+        check_independence([copy_of(env), copy_of(env)], may_use_clock=False, may_play=True)
+        is found
+    )
 
 
 @pytest.mark.parametrize("envs", ["auto", 4])
@@ -302,7 +307,7 @@ def test_a_callbacks_bookkeeping_and_play_are_no_change_of_the_task():
 
     agent = small_agent((experiment := Experiment()).make_env)
     agent.fit(100, actors=0, callbacks=[experiment], **QUIET)
-    assert agent._state.ranking.first_episode == 0 and len(experiment.returns) == 20
+    assert run_of(agent).state.ranking.first_episode == 0 and len(experiment.returns) == 20
 
 
 def test_an_env_that_counts_its_episodes_is_not_made_anew_for_each_evaluation():

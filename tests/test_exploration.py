@@ -7,18 +7,13 @@ import keras
 import numpy as np
 import pytest
 import toy_envs
-from helpers import QUIET, small_agent
+from helpers import QUIET, policy_at, small_agent
 
 import keras_rl_parallel as krp
-from keras_rl_parallel.actors.exploration import (
-    ActionNoise,
-    EpsilonGreedy,
-    RepeatedRandomActions,
-    new_memory,
-)
-from keras_rl_parallel.agents.schedules import gamma_at
+from keras_rl_parallel.actors.policies import ActionNoise, EpsilonGreedy, RepeatedRandomActions
+from keras_rl_parallel.agents.agent import run_of
+from keras_rl_parallel.algorithms.schedules import EpisodeVariation, RunProgress, gamma_at
 from keras_rl_parallel.envs.actions import BoxActions, DiscreteActions
-from keras_rl_parallel.training.state import RunState
 
 HERE = QUIET | {"actors": 0}
 MANY = DiscreteActions((1000,), (0,))
@@ -26,7 +21,7 @@ MANY = DiscreteActions((1000,), (0,))
 
 def actions_of(exploration, spec, outputs, rewards=lambda step: 0, masks=lambda step: None):
     """[steps, envs] of 100 steps."""
-    rng, memory, taken = np.random.default_rng(0), new_memory(spec, len(outputs)), []
+    rng, memory, taken = np.random.default_rng(0), exploration.initial_state(spec, len(outputs)), []
     for step in range(100):
         taken.append(exploration.choose(outputs, rng, masks(step), memory))
         memory["reward"] = rewards(step)
@@ -72,7 +67,7 @@ def test_correlated_noise_has_its_deviation_from_the_first_step():
 
 
 def epsilon_of(agent):
-    return agent._exploration(agent.history.steps).epsilon
+    return policy_at(agent, agent.history.steps).epsilon
 
 
 class StopAt(krp.callbacks.Callback):
@@ -102,10 +97,11 @@ def test_exploration_goes_on_while_every_episode_is_alike():
 
 def test_the_discount_starts_short_only_where_episodes_differ_in_return_alone():
     def gammas(*episodes, **settings):
-        state, config = RunState(0, horizon=1000), krp.D3QN(toy_envs.Match, **settings).config
+        config, variation = krp.D3QN(toy_envs.Match, **settings).config, EpisodeVariation()
         for episode in episodes:
-            state.variety.add(*episode, step=10)
-        return [round(gamma_at(config, state, step), 6) for step in (100, 600, 800)]
+            variation.add(*episode, step=10)
+        points = (RunProgress(step, 1000, variation, False) for step in (100, 600, 800))
+        return [round(gamma_at(config, progress), 6) for progress in points]
 
     assert gammas((1, 5), (2, 5)) == [0.95, 0.97, 0.99]
     assert gammas((1, 5), (2, 6)) == gammas((0, 5), (0, 5)) == [0.99] * 3
@@ -115,7 +111,7 @@ def test_the_discount_starts_short_only_where_episodes_differ_in_return_alone():
 def test_batches_are_discounted_as_the_schedule_says():
     agent = krp.D3QN(toy_envs.Match, seed=0, hidden=(4,), n_step=1, warmup_steps=20)
     agent.fit(10_000, callbacks=[StopAt()], **HERE)
-    assert agent._experience[0].sample(1, 64).transitions.discount.max() == np.float32(0.95)
+    assert run_of(agent).buffer.sample(1, 64).transitions.discount.max() == np.float32(0.95)
 
 
 @pytest.mark.parametrize(("n_step", "expected"), [("auto", 1.75), (3, 1.375)])
@@ -152,8 +148,8 @@ def test_given_noise_or_a_trained_actor_means_no_random_actions_after_the_warm_u
 )
 def test_a_policy_that_has_learned_to_stand_still_explores_again(episodes, epsilons):
     agent = krp.SAC(toy_envs.Aim)
-    agent._state.horizon = 10_000
+    run_of(agent).state.schedule_steps = 10_000
     for episode_return, length in episodes:
-        agent._state.variety.add(episode_return, length, 3000)
-    found = [agent._exploration(step).epsilon for step in (3000, 3500, 4000)]
+        run_of(agent).state.variation.add(episode_return, length, 3000)
+    found = [policy_at(agent, step).epsilon for step in (3000, 3500, 4000)]
     assert found == pytest.approx(epsilons)

@@ -16,7 +16,9 @@ from helpers import QUIET, Spy, eventually, is_gone, small_agent
 
 import keras_rl_parallel as krp
 from keras_rl_parallel.actors import watchdog
-from keras_rl_parallel.actors.watchdog import Silence, Watchdog
+from keras_rl_parallel.actors.messages import Heartbeat
+from keras_rl_parallel.actors.watchdog import Liveness, Watchdog
+from keras_rl_parallel.agents.agent import run_of
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses fork and signals")
 IN_FOLDER = QUIET | {"run_dir": "run"}
@@ -141,7 +143,7 @@ def test_faults_more_often_than_episodes_end(options):
     assert (history.broken_episodes, history.history["step"], history.evaluations) == (6, [], [])
     assert history.updates > 0 and history.restarts == len(faults())
 
-    storage = agent._experience[0].storage
+    storage = run_of(agent).buffer.storage
     stored = storage.gather(np.flatnonzero(storage.has_step))
     assert len(stored.discount) == history.steps >= 18 and stored.discount.min() > 0
 
@@ -240,16 +242,17 @@ def test_auto_timeout_catches_a_hang(monkeypatch, tmp_path):
 
 
 def test_watchdog_learns_the_pace_and_ignores_the_machines_sleep():
-    def seconds_until_hung(dog, silence):
-        dog.is_hung(silence, silence.signs + 1, False, 1.0)
-        return next(s for s in range(1, 9999) if dog.is_hung(silence, silence.signs, False, 1.0))
+    def seconds_until_hung(dog, actor):
+        actor.intercept(Heartbeat("busy", actor.signs))
+        dog.is_hung(actor, 1.0)
+        return next(seconds for seconds in range(1, 9999) if dog.is_hung(actor, 1.0))
 
-    dog, silence = Watchdog(None), Silence()
-    assert seconds_until_hung(Watchdog(None), Silence()) == 1801  # No step has been seen yet.
+    dog, actor = Watchdog(None), Liveness()
+    assert seconds_until_hung(Watchdog(None), Liveness()) == 1801  # No step has been seen yet.
     dog.knows_pace = True
-    dog.is_hung(silence, 1, False, 1.0)
-    assert not any(dog.is_hung(silence, 1, False, 8 * 3600) for _ in range(10))
-    assert seconds_until_hung(dog, silence) == 101  # Ten times the 10 s that were healthy.
+    actor.intercept(Heartbeat("busy", -1))
+    assert not any(dog.is_hung(actor, 8 * 3600) for _ in range(11))
+    assert seconds_until_hung(dog, actor) == 101  # Ten times the 10 s that were healthy.
 
 
 def test_step_timeout_needs_actors():

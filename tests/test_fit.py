@@ -6,9 +6,10 @@ import keras
 import numpy as np
 import pytest
 import toy_envs
-from helpers import QUIET, Spy, small_agent, weights_of
+from helpers import QUIET, Spy, policy_at, small_agent, weights_of
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.agents.agent import run_of
 
 
 def test_learns_with_default_settings():
@@ -65,7 +66,7 @@ def test_updates_per_step_holds_throughout(actors, ratio):
     history = agent.fit(6000, actors=actors, envs_per_actor=1, callbacks=[Lead()], **QUIET)
     assert (history.steps, history.updates) == (6000, round(5900 * ratio))
     assert min(leads) >= 0 and max(leads) <= 0.02 * 6000
-    assert agent._learner.update.descents[0].optimizer.iterations == history.updates
+    assert run_of(agent).learner.update.gradient_steps[0].optimizer.iterations == history.updates
 
 
 def sync_run(seed=3, **options):
@@ -91,9 +92,9 @@ def test_sync_runs_repeat_with_every_auto_value_and_differ_by_seed():
 def test_second_fit_trains_on_with_its_schedule_folder_and_history():
     agent = small_agent(epsilon_start=1.0, epsilon_end=0.0, epsilon_decay_steps=400)
     first = agent.fit(100, actors=0, verbose=0)
-    assert agent._exploration(first.steps).epsilon == 0.75
+    assert policy_at(agent, first.steps).epsilon == 0.75
     second = agent.fit(100, actors=1, verbose=0)
-    assert agent._exploration(second.steps).epsilon == 0.5
+    assert policy_at(agent, second.steps).epsilon == 0.5
     assert (first.steps, first.updates, second.steps, second.updates) == (100, 40, 200, 90)
     assert second is agent.history and second.run_dir == first.run_dir
     assert second.history["step"][:20] == first.history["step"] == list(range(5, 101, 5))
@@ -228,7 +229,7 @@ def test_fit_that_fails_at_once_leaves_the_schedule_open():
     with pytest.raises(krp.EnvError), pytest.warns(UserWarning, match="restarted"):
         agent.fit(10**6, actors=0, **QUIET)
     del env.step
-    assert agent._exploration(agent.fit(100, actors=0, **QUIET).steps).epsilon == 0.25
+    assert policy_at(agent, agent.fit(100, actors=0, **QUIET).steps).epsilon == 0.25
 
 
 def test_evaluation_does_not_move_where_a_sync_episode_budget_ends():

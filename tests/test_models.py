@@ -11,16 +11,16 @@ import keras
 import numpy as np
 import pytest
 import toy_envs
-from helpers import QUIET, run_python, small_agent, weights_of, write
+from helpers import QUIET, policy_at, run_python, small_agent, weights_of, write
 from keras import layers
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.callbacks import BestModels
-from keras_rl_parallel.learner.weights import Snapshot
-from keras_rl_parallel.storage import model_file
-from keras_rl_parallel.storage.best_files import BestFiles
-from keras_rl_parallel.storage.ranking import Candidate, Ranking
-from keras_rl_parallel.storage.run_folder import RunFolder
+from keras_rl_parallel.io import model_file
+from keras_rl_parallel.io.best_models import BestFiles, RankedModel, Ranking
+from keras_rl_parallel.io.run_folder import RunFolder
+from keras_rl_parallel.networks.weights import Snapshot
 
 CUES = np.eye(2, dtype=np.float32)
 
@@ -166,7 +166,9 @@ def test_keras_optimizer_is_used_and_stored():
     schedule = keras.optimizers.schedules.ExponentialDecay(0.5, 10, 0.5)
     agent = krp.D3QN(toy_envs.Match, hidden=[4], optimizer=keras.optimizers.AdamW(schedule))
     agent.fit(40, actors=0, run_dir="run", verbose=0)
-    assert isinstance(agent._learner.update.descents[0].optimizer, keras.optimizers.AdamW)
+    assert isinstance(
+        run_of(agent).learner.update.gradient_steps[0].optimizer, keras.optimizers.AdamW
+    )
     loaded = krp.load("run").config.optimizer
     assert type(loaded) is keras.optimizers.AdamW and loaded.learning_rate == 0.5
 
@@ -205,15 +207,15 @@ def test_top_k_are_kept_with_the_weights_that_earned_their_scores(faded):
 
     saved, last = weights_of(krp.load(best)), weights_of(agent)
     assert saved.tolist() != last.tolist()
-    snapshot = agent._state.ranking.candidates[0].snapshot
+    snapshot = run_of(agent).state.ranking.candidates[0].snapshot
     assert weights_of(agent.restore_best()).tolist() == saved.tolist()
-    assert agent._learner.weights().tolist() == snapshot.weights.tolist()  # The target too.
+    assert run_of(agent).learner.weights().tolist() == snapshot.weights.tolist()  # The target too.
 
 
 def test_best_model_trains_on_from_its_place(faded):
     loaded = krp.load(faded[2], env=toy_envs.Match, n_step=2)
     assert (loaded.config.gamma, loaded.config.batch_size, loaded.config.n_step) == (0.9, 16, 2)
-    assert loaded._exploration(loaded.history.steps).epsilon == pytest.approx(0.9, abs=0.01)
+    assert policy_at(loaded, loaded.history.steps).epsilon == pytest.approx(0.9, abs=0.01)
     history = loaded.fit(50, actors=0, run_dir=None, verbose=0)
     assert [logs["step"] for logs in history.evaluations] == [100, 150]
 
@@ -258,10 +260,10 @@ def test_ranking_prefers_later_ties_and_evaluation_and_prunes_its_files(tmp_path
 
     offers = [("average_return", 99), ("evaluation", 1), ("evaluation", 2), ("evaluation", 2)]
     for step, (monitor, score) in enumerate([*offers, ("average_return", 99), ("last", None)]):
-        ranking.offer(Candidate(Snapshot(np.zeros(1), step), step, monitor, score), k=2)
+        ranking.offer(RankedModel(Snapshot(np.zeros(1), step), step, monitor, score), k=2)
         files.write(ranking, "h5", None, save)
     assert [candidate.step for candidate in ranking.candidates] == [3, 2]
-    steps = [model_file.read_note(path)["rank"]["step"] for path in tmp_path.rglob("*.h5")]
+    steps = [model_file.read_metadata(path)["rank"]["step"] for path in tmp_path.rglob("*.h5")]
     assert sorted(steps) == [2, 3, 3]
 
 
@@ -291,7 +293,7 @@ def test_one_lucky_episode_of_a_later_fit_is_not_an_average():
     agent = small_agent(Lucky(), warmup_steps=0)
     agent.fit(10, actors=0, **QUIET)
     agent.fit(12, actors=0, **QUIET)
-    assert agent._state.ranking.candidates[0].score == (2 + 2 + 2 + 2 + 12) / 5
+    assert run_of(agent).state.ranking.candidates[0].score == (2 + 2 + 2 + 2 + 12) / 5
 
 
 def test_load_refuses_to_reshape_the_network(shifted):

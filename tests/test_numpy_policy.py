@@ -8,11 +8,10 @@ import pytest
 from keras import layers, ops
 
 from keras_rl_parallel.actors.operations import ACTIVATIONS, FUNCTIONS
-from keras_rl_parallel.agents.adoption import bind
 from keras_rl_parallel.envs.observations import ArraySpec, NestedSpec, split_leaves
-from keras_rl_parallel.learner.programs import trial_observations
-from keras_rl_parallel.learner.translate import translate
-from keras_rl_parallel.learner.weights import read_weights
+from keras_rl_parallel.networks.translation import translate, trial_observations
+from keras_rl_parallel.networks.validation import bind
+from keras_rl_parallel.networks.weights import read_weights
 
 MODELS = 60
 

@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 import toy_envs
 from gymnasium import spaces
-from helpers import QUIET, replicas, small_agent, spaces_of
+from helpers import QUIET, learner_of, replicas, small_agent, spaces_of
 from keras import layers
 from test_units import STATES, SYNC
 
 import keras_rl_parallel as krp
-from keras_rl_parallel.agents.adoption import bind
+from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.compat.keon import DQNAgent
-from keras_rl_parallel.learner.freshness import trained_layers
-from keras_rl_parallel.learner.weights import read_weights
+from keras_rl_parallel.networks.freshness import trained_layers
+from keras_rl_parallel.networks.validation import bind
+from keras_rl_parallel.networks.weights import read_weights
 from keras_rl_parallel.replay.scaling import Units
 
 SCALE, SHIFT = np.array([1e-4, 1e4, 50]), np.array([0.02, -3e6, 7])
@@ -69,7 +70,7 @@ def test_batch_normalization_or_dropout_may_come_first(first):
 
 def test_the_twin_of_a_trained_critic_gives_about_its_values():
     (given := critic()).set_weights([weights + 0.01 for weights in given.get_weights()])
-    learner, _ = krp.TD3(toy_envs.Slope(is_continuous=True), critic=given)._prepare()
+    learner = learner_of(krp.TD3(toy_envs.Slope(is_continuous=True), critic=given))
     first, twin = (
         q(np.float32(STATES), np.float32(STATES[:, :1])) for q in learner.update.trained[1:]
     )
@@ -110,9 +111,9 @@ def test_own_networks_resume_exactly_and_agree_over_replicas():
     one, two = run(1), run(2)
     np.testing.assert_allclose(two.q_values(RAW), one.q_values(RAW), atol=50)
     loaded = krp.load("run1", ODD)
-    np.testing.assert_equal(loaded._learner.get_state(), one._learner.get_state())
+    np.testing.assert_equal(run_of(loaded).learner.get_state(), run_of(one).learner.get_state())
     for number, agent in enumerate((one, loaded)):
-        agent._experience[0].storage._heads.clear()
+        run_of(agent).buffer.storage._heads.clear()
         agent.fit(60, **SYNC | {"run_dir": None if number else "other"})
     np.testing.assert_array_equal(loaded.q_values(RAW), one.q_values(RAW))
 
@@ -161,12 +162,12 @@ def test_a_change_of_units_keeps_what_a_trained_network_computes(name):
     model.set_weights(
         [rng.normal(0, 0.5, w.shape) + 3 * ("variance" in w.name) for w in model.weights]
     )
-    learner, _ = agent._prepare()
+    learner = run_of(agent).prepare_learner()
     network, x = learner.update.trained[0], np.float32(rng.normal(size=(7, 4, 3)))
     assert len(network.bound.first_layers) == 1 + (name in ("lstm", "dueling"))
     weights, is_centred = (
         read_weights(model.weights),
-        np.concatenate(agent._network_units.first_layers.is_centred),
+        np.concatenate(run_of(agent).models.units.first_layers.is_centred),
     )
     assert is_centred.all() == (name not in ("no biases", "padded"))
     for _ in range(2):

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import toy_envs
-from helpers import QUIET, Spy, graph_text, replicas, small_agent, weights_of
+from helpers import QUIET, Spy, graph_text, learner_of, replicas, run_block, small_agent, weights_of
 from keras import layers
 
 import keras_rl_parallel as krp
-from keras_rl_parallel.actors import runtimes
+from keras_rl_parallel.actors import programs as runtimes
+from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.replay.buffers import Sample
 from keras_rl_parallel.replay.storage import Transitions
 
@@ -136,13 +137,11 @@ def one_update(model, repeats=1, **settings):
     """On observations of all 3, with no reward and the discount 1. Returns errors and weights."""
     plain = {"optimizer": "sgd", "learning_rate": 1e-30, "batch_size": 16}
     plain |= {"normalize_observations": False, "average_weights": False}
-    learner, _ = krp.D3QN(toy_envs.Match, model=model, seed=0, **plain | settings)._prepare()
+    learner = learner_of(krp.D3QN(toy_envs.Match, model=model, seed=0, **plain | settings))
     zeros, threes = np.zeros((repeats, 16), np.float32), np.full((repeats, 16, 2), 3, np.float32)
     steps = Transitions(threes, zeros.astype(np.int32), zeros, zeros + 1, threes)
-    with contextlib.closing(learner.new_feed()) as feed:
-        feed.put(Sample(steps, zeros + 1, zeros, 0))
-        output = learner.run_block(feed)
-    return output.td_errors.numpy()[:repeats], output.weights.numpy(), learner
+    result = run_block(learner, Sample(steps, zeros + 1, zeros, 0))
+    return result.outputs["td_error"], result.weights, learner
 
 
 def summing(*before, **options):
@@ -182,7 +181,7 @@ def test_any_optimizer_and_a_schedule_of_ones_own():
     optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(Halving()))
     agent = krp.D3QN(toy_envs.Match, model=summing(**shrinking), optimizer=optimizer, gamma=0)
     agent.fit(4, actors=0, **QUIET | {"run_dir": "run"})
-    rate = agent._learner.update.descents[0].optimizer.learning_rate
+    rate = run_of(agent).learner.update.gradient_steps[0].optimizer.learning_rate
     assert agent.history.updates == 2 and rate == 0.125
     for optimizer in (
         keras.optimizers.Ftrl(),
@@ -199,7 +198,7 @@ def test_mixed_precision_learns_in_half_and_keeps_a_float32_model(dtype, count):
     agent = small_agent(mixed_precision=dtype, hidden=(16, 16), strategy=replicas(count))
     agent.fit(400, actors=0, **QUIET)
     assert agent.predict(CUES).tolist() == [0, 1]
-    graph = graph_text(agent._learner)
+    graph = graph_text(run_of(agent).learner)
     assert "DT_HALF" in graph or (dtype is True and "DT_BFLOAT16" in graph)
     assert {layer.compute_dtype for layer in agent.model.layers} == {"float32"}
 
@@ -208,14 +207,14 @@ def test_float16_overflow_drops_the_update_and_lowers_the_loss_scale():
     wide = layers.Dense(16, use_bias=False, kernel_initializer="ones")
     model = summing(wide, activity_regularizer=keras.regularizers.L2(100))
     _, weights, learner = one_update(model, mixed_precision="float16", learning_rate=1.0)
-    assert (weights == 1).all() and learner.update.descents[0]._loss_scale.numpy() == 2**14
+    assert (weights == 1).all() and learner.update.gradient_steps[0]._loss_scale.numpy() == 2**14
 
 
 def test_op_that_xla_lacks_only_inside_a_loop_falls_back_too():
     model = keras.Sequential([layers.CategoryEncoding(2, "multi_hot"), layers.Dense(2)])
     agent = small_agent(model=model)
     assert agent.fit(30, actors=0, **QUIET).updates == 5
-    assert not agent._learner.engine.uses_xla
+    assert not run_of(agent).learner.execution.uses_xla
 
 
 @pytest.mark.parametrize("fits_inside", [False, True])
@@ -228,7 +227,10 @@ def test_model_optimizer_and_agent_may_be_made_in_the_users_scope(fits_inside):
     with strategy.scope() if fits_inside else contextlib.nullcontext():
         agent.fit(20, actors=0, **QUIET | {"run_dir": "run"})
         assert agent.predict(CUES).shape == (2,)
-    assert agent._strategy.num_replicas_in_sync == 2 and (model.get_weights()[0] != before).any()
+    assert (
+        run_of(agent).learner.strategy.num_replicas_in_sync == 2
+        and (model.get_weights()[0] != before).any()
+    )
 
 
 def test_h5_of_a_model_with_ops_warns_and_still_loads():
@@ -251,7 +253,9 @@ def test_adapted_normalization_follows_loaded_weights():
     loaded = krp.load("model.keras", model=build(CUES))
     expected = agent.model(CUES)
     np.testing.assert_allclose(loaded.model(CUES), expected)
-    np.testing.assert_allclose(loaded._live_model.policy().compile()(CUES), expected, 1e-5)
+    np.testing.assert_allclose(
+        run_of(loaded).models.live.for_actors().compile()(CUES), expected, 1e-5
+    )
 
 
 def test_model_that_cannot_run_in_mixed_precision_trains_in_float32():
@@ -264,8 +268,8 @@ def test_model_that_cannot_run_in_mixed_precision_trains_in_float32():
             return self.head(tf.concat([self.wide(x), x], 1))
 
     agent = small_agent(model=Skip(), mixed_precision=True, normalize_observations=False)
-    assert "trains in float32" in agent._prepare()[0].engine.notices[0]
-    assert agent._learner.engine.dtype_policy is None
+    assert "trains in float32" in run_of(agent).prepare_learner().execution.notices[0]
+    assert run_of(agent).learner.execution.dtype_policy is None
 
 
 def test_actors_and_critics_that_would_mislead_are_refused_and_a_critics_edits_count():
@@ -284,6 +288,6 @@ def test_actors_and_critics_that_would_mislead_are_refused_and_a_critics_edits_c
     agent.model.save("whole.keras")
     with pytest.raises(ValueError, match=r"agent\.save"):
         krp.load("whole.keras")
-    agent._prepare()
+    run_of(agent).prepare_learner()
     critic.set_weights([np.full_like(array, 7) for array in critic.get_weights()])
-    assert (agent._prepare()[0].weights() == 7).sum() == 2 * critic.count_params()
+    assert (run_of(agent).prepare_learner().weights() == 7).sum() == 2 * critic.count_params()

@@ -4,8 +4,7 @@ import pytest
 from helpers import write
 
 from keras_rl_parallel.common import machine
-from keras_rl_parallel.training.budget import Budget
-from keras_rl_parallel.training.options import FitOptions
+from keras_rl_parallel.training.options import Budget, FitOptions
 from keras_rl_parallel.training.plan import Facts, make_plan
 
 

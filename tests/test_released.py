@@ -16,6 +16,7 @@ from released_files import CUES
 from released_files import sweep as resume_sweep
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.compat.keon import DQNAgent
 
 RELEASED = Path(__file__).parent / "released"
@@ -59,7 +60,7 @@ def test_a_run_opens_whole_and_goes_on(expected):
     assert agent.restore_best().evaluate(5, actors=0, verbose=0).mean == 5
     agent, history = resume_run(400)
     assert (history.steps, history.updates) == (400, expected["run"]["updates"] + 50)
-    assert agent._experience[0].storage.steps == 400
+    assert run_of(agent).buffer.storage.steps == 400
     assert history.history["episode_return"][:60] == expected["run"]["returns"]
 
 

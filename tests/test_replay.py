@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from helpers import spaces_of
 
-from keras_rl_parallel.replay.buffers import PrioritizedReplay, UniformReplay
+from keras_rl_parallel.replay.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from keras_rl_parallel.replay.chunk import CUT, OPEN, TERMINATED, Chunk
-from keras_rl_parallel.replay.limiter import Limiter
+from keras_rl_parallel.replay.schedules import UpdateSchedule
 from keras_rl_parallel.replay.storage import Storage
 from keras_rl_parallel.replay.sum_tree import SumTree
 
@@ -172,19 +172,19 @@ def shares(replay):
 
 def prioritized(capacity=32):
     storage = Storage(NUMBER, capacity, n_step=1, gamma=1)
-    return PrioritizedReplay(storage, np.random.default_rng(0), alpha=0.5, beta=0.5)
+    return PrioritizedReplayBuffer(storage, np.random.default_rng(0), alpha=0.5, beta=0.5)
 
 
 def test_uniform_sampling_is_even_and_skips_final_observations():
     storage = Storage(NUMBER, 32, n_step=1, gamma=1)
-    replay = four_steps(UniformReplay(storage, np.random.default_rng(0)))
+    replay = four_steps(ReplayBuffer(storage, np.random.default_rng(0)))
     np.testing.assert_allclose(shares(replay), [0.25] * 4 + [0], atol=0.015)
 
 
 def test_priorities_set_shares_and_importance_weights():
     replay = four_steps(prioritized())
     sample = replay.sample(1, 4)
-    replay.record_errors(sample, np.array([1, -1, 4, 16.0])[sample.rows])
+    replay.update_priorities(sample, np.array([1, -1, 4, 16.0])[sample.rows])
     # Priorities are the errors' square roots: 1, 1, 2 and 4, out of 8.
     np.testing.assert_allclose(shares(replay), [1 / 8, 1 / 8, 2 / 8, 4 / 8, 0], atol=0.005)
     sample = replay.sample(3, 8)
@@ -194,9 +194,9 @@ def test_priorities_set_shares_and_importance_weights():
 def test_new_steps_get_the_top_priority_and_late_errors_leave_them_alone():
     replay = four_steps(prioritized(capacity=6))
     sample = replay.sample(1, 4)
-    replay.record_errors(sample, np.full((1, 4), 9.0))
+    replay.update_priorities(sample, np.full((1, 4), 9.0))
     replay.add(chunk_of((0, False, [10, 11, 12], [0, 0], TERMINATED)))  # 11 overwrites 0.
-    replay.record_errors(sample, np.ones((1, 4)))
+    replay.update_priorities(sample, np.ones((1, 4)))
     drawn = replay.sample(100, 90).transitions.observation
     counts = dict(zip(*np.unique(drawn, return_counts=True), strict=True))
     assert counts == pytest.approx({1: 1000, 2: 1000, 3: 1000, 10: 3000, 11: 3000}, rel=0.02)
@@ -205,13 +205,13 @@ def test_new_steps_get_the_top_priority_and_late_errors_leave_them_alone():
 @pytest.mark.parametrize("ratio", [0.01, 0.3, 1, 7])
 def test_limiter_holds_both_sides_and_never_stops_both(ratio):
     rng = np.random.default_rng(0)
-    limiter = Limiter(ratio, warmup_steps=50)
+    limiter = UpdateSchedule(ratio, warmup_steps=50)
     for _ in range(5000):
         may_step = limiter.allows_steps(in_flight=0, slack=1)
-        assert may_step or limiter.owed > 0
-        if may_step and (not limiter.owed or rng.random() < 0.9):
+        assert may_step or limiter.updates_due > 0
+        if may_step and (not limiter.updates_due or rng.random() < 0.9):
             limiter.steps += 1
         else:
             limiter.updates += 1
-        assert 0 <= limiter.owed <= 2 * ratio + 2
-    assert limiter.updates + limiter.owed == int((limiter.steps - 50) * ratio + 1e-9) > 0
+        assert 0 <= limiter.updates_due <= 2 * ratio + 2
+    assert limiter.updates + limiter.updates_due == int((limiter.steps - 50) * ratio + 1e-9) > 0

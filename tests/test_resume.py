@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import toy_envs
-from helpers import QUIET, curves, small_agent, user_environment, weights_of, write
+from helpers import QUIET, curves, policy_at, small_agent, user_environment, weights_of, write
 
 import keras_rl_parallel as krp
-from keras_rl_parallel.storage.checkpoints import CheckpointFiles
+from keras_rl_parallel.agents.agent import run_of
+from keras_rl_parallel.io.checkpoints import CheckpointFiles
 from keras_rl_parallel.training import checkpoint
 
 RESUME = {"run_dir": "run", "resume": True, "verbose": 0, "actors": 0, "eval_every": None}
@@ -29,18 +30,20 @@ class Interrupt(krp.callbacks.Callback):
 
 def everything(agent):
     """All that training depends on. The replay shows through its next sample."""
-    replay, limiter = agent._experience
+    replay, schedule = run_of(agent).buffer, run_of(agent).schedule
     history = agent.history
     sample = replay.sample(8, 64)
     return {
-        "learner": agent._learner.get_state(),
-        "target schedule": int(agent._learner._updates),
+        "learner": run_of(agent).learner.get_state(),
+        "target schedule": int(run_of(agent).learner._updates),
         "model": weights_of(agent),
-        "counters": (history.steps, history.updates, history.restarts, vars(limiter)),
+        "counters": (history.steps, history.updates, history.restarts, vars(schedule)),
         "episodes": history.history,
         "evaluations": history.evaluations,
-        "epsilon": agent._exploration(history.steps).epsilon,
-        "best": [(c.score, c.step, c.snapshot.weights) for c in agent._state.ranking.candidates],
+        "epsilon": policy_at(agent, history.steps).epsilon,
+        "best": [
+            (c.score, c.step, c.snapshot.weights) for c in run_of(agent).state.ranking.candidates
+        ],
         "sample": (*sample.transitions[:4], sample.weights),
         "next": sample.transitions.next_observation[sample.transitions.discount > 0],
     }
@@ -136,7 +139,9 @@ def test_cut_off_checkpoint_falls_back_and_later_records_are_dropped(stored, nam
     with pytest.warns(UserWarning, match="damaged.*from step 500"):
         loaded = krp.load("run", env=toy_envs.Match)
     assert loaded.history.steps == 500
-    assert loaded._state.ranking.candidates[0].step == 1000  # A later best model is not lost.
+    assert (
+        run_of(loaded).state.ranking.candidates[0].step == 1000
+    )  # A later best model is not lost.
     assert_records_are_whole(loaded.fit(600, actors=0, verbose=0))
     assert krp.load("run").history.steps == 1100
 
@@ -239,8 +244,10 @@ def test_resume_with_other_actors_replicas_and_settings(stored, buffer_size):
     )
     history = agent.fit(1050, **RESUME | {"actors": 2})
     assert history.updates == 490 + 100
-    assert agent._learner.update.descents[0].optimizer.learning_rate.numpy() == np.float32(1e-4)
-    assert not agent._experience[0].sample(4, 64).transitions.discount.any()
+    assert run_of(agent).learner.update.gradient_steps[
+        0
+    ].optimizer.learning_rate.numpy() == np.float32(1e-4)
+    assert not run_of(agent).buffer.sample(4, 64).transitions.discount.any()
     assert agent.predict(np.eye(2)).tolist() == [0, 1]
 
 

@@ -15,8 +15,9 @@ import toy_envs
 from helpers import names_in, run_python, small_agent, user_environment, weights_of, write
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.common import limits
-from keras_rl_parallel.storage.checkpoints import CheckpointFiles
+from keras_rl_parallel.io.checkpoints import CheckpointFiles
 from keras_rl_parallel.training import checkpoint
 
 RESUME = {"run_dir": "run", "resume": True, "verbose": 0, "actors": 0, "eval_episodes": 2}
@@ -115,7 +116,7 @@ def test_an_agent_whose_checkpoints_were_deleted_writes_them_whole_again(stored)
     agent = krp.load("run", toy_envs.Match)
     shutil.rmtree("run/checkpoints")
     agent.fit(50, actors=0, verbose=0)
-    assert krp.load("run")._experience[0].storage.steps == 350
+    assert run_of(krp.load("run")).buffer.storage.steps == 350
 
 
 def damage(file, how, rng):
@@ -131,7 +132,7 @@ def damage(file, how, rng):
 @pytest.mark.parametrize("how", ["delete", "cut", "flip"])
 def test_any_one_damaged_file_costs_no_more_than_it_held(three_segments, how):
     def ranked(agent):
-        return [(c.step, c.score) for c in agent._state.ranking.candidates]
+        return [(c.step, c.score) for c in run_of(agent).state.ranking.candidates]
 
     whole, rng = krp.load(three_segments, toy_envs.Match), np.random.default_rng(0)
     episodes = (three_segments / "episodes.csv").read_bytes()
@@ -147,7 +148,7 @@ def test_any_one_damaged_file_costs_no_more_than_it_held(three_segments, how):
             assert "newer" in str(error) and files_of("run") == before, name
             continue
         assert agent.history.steps == 300, name
-        lost = 300 - agent._experience[0].storage.steps
+        lost = 300 - run_of(agent).buffer.storage.steps
         assert lost == (100 if name.name.startswith("replay") else 0), name
         if name.stem != "000003":  # Otherwise it has trained again from step 200.
             assert weights_of(agent).tolist() == weights_of(whole).tolist(), name

@@ -51,13 +51,13 @@ def detached_run(*more_flags, freeze):
             if freeze:
                 Path("freeze").touch()
                 eventually(lambda: len(list(Path().glob("frozen-*"))) == 2)
-            family = [child.pid for child in psutil.Process(run.pid).children(recursive=True)]
+            process_tree = [child.pid for child in psutil.Process(run.pid).children(recursive=True)]
             yield run
             run.wait(timeout=20)
         finally:
             run.kill()
-    assert len(family) >= 3
-    eventually(lambda: all(map(is_gone, family)), seconds=15)
+    assert len(process_tree) >= 3
+    eventually(lambda: all(map(is_gone, process_tree)), seconds=15)
     Path("freeze").unlink(missing_ok=True)
 
 

@@ -12,13 +12,14 @@ from helpers import QUIET, small_agent, spaces_of
 from keras import layers
 
 import keras_rl_parallel as krp
-from keras_rl_parallel.actors.policy import NumpyProgram
+from keras_rl_parallel.actors.programs import NumpyProgram
+from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.observations import split_leaves
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.devices import uses_gpu
 from keras_rl_parallel.replay.chunk import Chunk
-from keras_rl_parallel.replay.moments import Moments
+from keras_rl_parallel.replay.statistics import Moments
 from keras_rl_parallel.replay.storage import Storage
 
 EVERYTHING = spaces.Dict(
@@ -49,13 +50,13 @@ def test_nested_observations_train_resume_predict_and_load_in_stock_keras():
     agent = small_agent(hidden_cue(), normalize_observations=True, hidden=(32,), n_step=1)
     history = agent.fit(1200, actors=1, run_dir="run", verbose=0)
     assert history.evaluations[-1]["mean"] > 4.5
-    assert isinstance(agent._live_model.program, NumpyProgram)
+    assert isinstance(run_of(agent).models.live.program, NumpyProgram)
     EVERYTHING.seed(0)
     shown = [EVERYTHING.sample() for _ in range(6)]
     actions = [agent.predict(observation) for observation in shown]
     assert krp.load("run").predict(shown).tolist() == actions
 
-    spec = agent._spaces.observation
+    spec = run_of(agent).algorithm.spaces.observation
     batch = spec.nest(iter(split_leaves(np.array([spec.convert(o) for o in shown]))))
     for file in ("model.keras", "model.h5"):
         agent.save(file)
@@ -85,8 +86,10 @@ def test_each_part_reaches_its_own_input(form):
     agent = small_agent(toy_envs.Sampled(PAIR), model=model)
     batch = {"goal": [[0, 1], [0, 0]], "speed": [[0, 0], [0, 1]]}
     assert agent.predict(batch).tolist() == [0, 1]
-    stored = agent._spaces.observation.convert({"speed": [1, 0.5], "goal": [0, 1]})
-    np.testing.assert_allclose(agent._live_model.policy().compile()(stored[None]), [[1, -0.5]])
+    stored = run_of(agent).algorithm.spaces.observation.convert({"speed": [1, 0.5], "goal": [0, 1]})
+    np.testing.assert_allclose(
+        run_of(agent).models.live.for_actors().compile()(stored[None]), [[1, -0.5]]
+    )
 
 
 def test_continuous_agent_takes_nested_observations():
@@ -97,7 +100,10 @@ def test_continuous_agent_takes_nested_observations():
     observation = env.observe()
     loaded = krp.load("model.h5", env)
     assert loaded.predict(observation) == agent.predict(observation)
-    assert loaded._value_network.describe() == agent._value_network.describe()
+    assert (
+        run_of(loaded).models.network("critic").describe()
+        == run_of(agent).models.network("critic").describe()
+    )
 
 
 @pytest.mark.parametrize(
@@ -143,7 +149,7 @@ def test_multi_discrete_actions_are_learned_up_to_the_limit():
 def test_masks_of_multi_discrete_actions_in_each_form():
     actions, joint = DiscreteActions((2, 3), (0, 0), (2,)), [[0, 0, 0], [1, 0, 1]]
     for mask in (([0, 1], [1, 0, 1]), np.int8([0, 1, 1, 0, 1]), joint, np.array(joint, bool)):
-        assert np.flatnonzero(~actions.blocked_by(mask)).tolist() == [3, 5]
+        assert np.flatnonzero(~actions.masked_by(mask)).tolist() == [3, 5]
 
 
 def test_masks_hold_in_exploration_evaluation_targets_and_checkpoints():
@@ -155,8 +161,8 @@ def test_masks_hold_in_exploration_evaluation_targets_and_checkpoints():
     options = {"actors": 0, "envs_per_actor": 3, "max_episode_steps": 7, "run_dir": "run"}
     assert agent.fit(1500, verbose=0, **options).restarts == 0
     np.testing.assert_allclose(model(np.eye(2)), [[2, 50, 50], [50, 2, 50]], atol=0.05)
-    steps = krp.load("run")._experience[0].sample(1, 500).transitions
-    np.testing.assert_equal(~steps.next_blocked[..., :2], steps.next_observation == 1)
+    steps = run_of(krp.load("run")).buffer.sample(1, 500).transitions
+    np.testing.assert_equal(~steps.next_masked[..., :2], steps.next_observation == 1)
     assert small_agent(toy_envs.Masked).evaluate(2, actors=0, verbose=0).mean == 5
 
 
@@ -183,7 +189,7 @@ def test_unusable_mask_is_an_env_fault(mask, message):
 def test_images_of_any_layout_get_convolutions_that_run_in_numpy(shape, kernel):
     agent = krp.D3QN(toy_envs.Sampled(spaces.Box(0, 255, shape, np.uint8)))
     assert agent.model.weights[0].shape[:3] == kernel and agent.config.updates_per_step == 0.25
-    assert isinstance(agent._live_model.program, NumpyProgram)
+    assert isinstance(run_of(agent).models.live.program, NumpyProgram)
 
 
 @pytest.mark.parametrize("axis", [0, -1])
@@ -224,7 +230,7 @@ def test_atari_game_runs_end_to_end():
     agent = krp.D3QN(pong, buffer_size=2_000_000, hidden=[16], updates_per_step=0.05)
     history = agent.fit(300, max_episode_steps=50, eval_episodes=1, run_dir="run", verbose=0)
     assert (history.updates, history.restarts) == (13, 0)
-    assert agent._learner.engine.uses_xla == uses_gpu(agent._learner.strategy)
+    assert run_of(agent).learner.execution.uses_xla == uses_gpu(run_of(agent).learner.strategy)
     assert krp.load("run/best.keras").predict(pong().reset()[0]) in range(6)
 
 
@@ -248,7 +254,7 @@ def test_normalization_follows_all_actors_into_files_resume_and_restore_best():
 
     agent, options = make(), {"actors": 2, "run_dir": "run", "resume": True, "verbose": 0}
     assert agent.fit(1000, **options).evaluations[-1]["mean"] == 5
-    storage = agent._experience[0].storage
+    storage = run_of(agent).buffer.storage
     seen = storage.gather(np.flatnonzero(storage.has_step)).observation.astype(float)
     np.testing.assert_allclose(statistics_of(agent), [*seen.mean(0), *seen.var(0)], rtol=0.02)
     cues = np.float32([[0.03, 5000], [0.03, 5000.1]])
@@ -258,7 +264,7 @@ def test_normalization_follows_all_actors_into_files_resume_and_restore_best():
     resumed = make()
     with pytest.warns(UserWarning, match="ranked by evaluation"):
         resumed.fit(3000, **options | {"actors": 0, "eval_every": None})
-    assert resumed._experience[0].scaling.observations.get_state()[0] == 3000
+    assert run_of(resumed).buffer.scaling.observations.get_state()[0] == 3000
     best = statistics_of(krp.load("run/best.keras"))
     assert statistics_of(resumed)[0] > 1.5 * best[0]
     np.testing.assert_equal(statistics_of(resumed.restore_best()), best)

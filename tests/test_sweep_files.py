@@ -39,19 +39,15 @@ eval_every = "none"
     [
         CLEAN.encode(),
         CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.replace("\n", "\r\n").encode("cp1252"),
-        CLEAN.replace("\n", "\r").strip().encode(),
-        textwrap.indent(CLEAN, "\t").replace(" = ", "\u00a0=\u00a0").encode(),
-        CLEAN.replace('"full"', "\u201cFull\u201d").encode(),
-        CLEAN.replace("false", "False").replace("true", "TRUE").replace('"none"', "None").encode(),
+        CLEAN.replace("\n", "\r\n").strip().encode(),
+        textwrap.indent(CLEAN, "\t").encode(),
         CLEAN.replace("20_000", "2e4").replace("0.99", '"0.99"').replace("1e-4", '"1e-4"').encode(),
         CLEAN.replace("learning_rate", "Learning-Rate")
         .replace("fit_options", "fit-options")
         .encode(),
         CLEAN.replace('["CartPole-v1"]', '" CartPole-v1 "').replace("d3qn", "D3QN").encode(),
     ],
-    ids=range(11),
+    ids=range(7),
 )
 def test_file_as_people_save_it_reads_like_the_clean_one(saved):
     (path := Path("s.toml")).write_bytes(saved)
@@ -84,7 +80,7 @@ def test_file_as_people_save_it_reads_like_the_clean_one(saved):
         ("CartPole", "CartPol", 2, "Unknown env"),
         ('["CartPole-v1"]', '["C:\\envs\\my.py:Env"]', 2, "single quotes"),
         ('method = "full"', 'run_dir = "runs\\test"', 4, "single quotes"),
-        ('"d3qn"', '"ppo"', 7, "d3qn, ddpg, td3, sac"),
+        ('"d3qn"', '"ppo"', 7, "d3qn, ddpg, sac, td3"),
         ("double = false", "double = 3", 8, "True or False"),
         ("double = false", "dubble = false", 8, "Did you mean `double`"),
         ("0.99]", "1.99]", 11, "gamma=1.99"),
@@ -103,6 +99,30 @@ def test_mistake_is_named_with_its_line(old, new, line, words, capsys):
     assert main(["sweep", "s.toml"]) == 2
     error = capsys.readouterr().err
     assert f"s.toml, line {line}: " in error and words in error and names_in() == ["s.toml"]
+
+
+@pytest.mark.parametrize(
+    ("saved", "line", "words"),
+    [
+        (CLEAN.encode("utf-16"), 1, 'encoding "UTF-8"'),
+        (CLEAN.encode("cp1252"), 6, 'encoding "UTF-8"'),
+        (CLEAN.replace("\n", "\r").encode(), 1, "line endings"),
+        (CLEAN.replace(" = ", "\u00a0= ").encode(), 2, "only looks plain"),
+        (CLEAN.replace('"full"', "\u201cfull\u201d").encode(), 4, "curly quotes"),
+        (CLEAN.replace("false", "False").encode(), 8, "Write true, false"),
+    ],
+    ids=range(6),
+)
+def test_file_that_is_not_toml_in_utf8_is_refused_with_the_line_and_the_fix(saved, line, words):
+    (path := Path("s.toml")).write_bytes(saved)
+    with pytest.raises(ValueError, match=f"s.toml, line {line}: .*{words}"):
+        TomlFile(path)
+
+
+def test_text_inside_quotes_is_kept_as_written():
+    text = 'agents = "sac"\nenvs = "Pendulum-v1"\nrun_dir = "Bob\u2019s\u00a0\u201cTrue\u201d runs"'
+    name = sweep_arguments(TomlFile(write("s.toml", text)))["run_dir"].name
+    assert name == "Bob\u2019s\u00a0\u201cTrue\u201d runs"
 
 
 def test_drop_in_keys_keep_their_capitals_and_a_range_follows_its_setting():

@@ -5,7 +5,6 @@ import json
 import math
 import re
 import threading
-import types
 import urllib.request
 from pathlib import Path
 
@@ -16,17 +15,17 @@ from helpers import names_in, tensorboard_on
 from optuna.distributions import FloatDistribution, IntDistribution
 
 import keras_rl_parallel as krp
-from keras_rl_parallel.sweeps import methods, ranking, rounds, selection
+from keras_rl_parallel.sweeps import rounds, selection
+from keras_rl_parallel.sweeps import selection as methods
+from keras_rl_parallel.sweeps import standings as ranking
 from keras_rl_parallel.sweeps.definition import Definition
 from keras_rl_parallel.sweeps.folder import SweepFolder
-from keras_rl_parallel.sweeps.machine import Machine
-from keras_rl_parallel.sweeps.measure import Measure
 from keras_rl_parallel.sweeps.messages import Outcome
-from keras_rl_parallel.sweeps.options import SweepOptions
-from keras_rl_parallel.sweeps.planning import Planner
-from keras_rl_parallel.sweeps.records import Arena, Round, Score
+from keras_rl_parallel.sweeps.options import Scorer, SweepOptions
+from keras_rl_parallel.sweeps.planning import Capacity, Planner
+from keras_rl_parallel.sweeps.records import EnvProfile, Round, Score
 from keras_rl_parallel.sweeps.space import Space
-from keras_rl_parallel.sweeps.views.files import Publisher
+from keras_rl_parallel.sweeps.views.publisher import Publisher
 
 GB = 1 << 30
 
@@ -39,13 +38,15 @@ def defined(space=None, agents=None, envs=(toy_envs.Match,), fit_options=None, *
 def surveyed(definition, step_seconds=1e-5, busy_share=1.0):
     record = definition.new_record()
     for env in definition.envs:
-        record.arenas[env] = Arena(step_seconds, busy_share, 0.3, 20, GB // 20, [1, 3], 2, 200)
+        record.profiles[env] = EnvProfile(
+            step_seconds, busy_share, 0.3, 20, GB // 20, [1, 3], 2, 200
+        )
     return record
 
 
 def planner_for(definition, cores=8, memory=64 * GB, gpus=0, **pace):
     record = surveyed(definition, **pace)
-    return Planner(definition, record, Machine(cores, memory, gpus, GB // 2, 4.0)), record
+    return Planner(definition, record, Capacity(cores, memory, gpus, GB // 2, 4.0)), record
 
 
 def scored(*candidates):
@@ -249,12 +250,12 @@ def test_bad_argument_is_refused_before_anything_starts(arguments, words):
 
 
 def test_score_that_cannot_be_taken_names_what_there_is():
-    assert Measure(lambda logs: logs["info"]["x"] / logs["episode_length"])(0, 4, {"x": 2}) == 0.5
+    assert Scorer(lambda logs: logs["info"]["x"] / logs["episode_length"])(0, 4, {"x": 2}) == 0.5
     with pytest.raises(ValueError, match=r"had the keys \['x'\]"):
-        Measure("y")(0, 4, {"x": 2})
+        Scorer("y")(0, 4, {"x": 2})
     for value in (None, math.nan, "3"):
         with pytest.raises(ValueError, match="finite number"):
-            Measure("x")(0, 4, {"x": value})
+            Scorer("x")(0, 4, {"x": value})
 
 
 def test_folder_of_a_newer_version_or_of_a_run_is_refused_untouched():
@@ -324,34 +325,35 @@ class OneWorker:
         return job, Outcome(steps=steps, score=score, was_cut=steps < job.steps)
 
 
-def played_round(speeds, monkeypatch):
+def played_round(speeds):
     """The first of two rounds, in 1,000 seconds. The candidates score in their order."""
     space = {"gamma": np.linspace(0.1, 0.9, len(speeds))}
     definition = defined(space, steps=None, seconds=1000, seeds=1, parallel=1)
     planner, record = planner_for(definition)
     planner.settle_terms(1000)
     record.rounds.append(round := planner.next_round(1000))
-    monkeypatch.setattr(rounds, "time", types.SimpleNamespace(monotonic=lambda: crew.now))
-    crew = OneWorker(speeds)
-    play = rounds.RoundPlay(definition, record, SweepFolder.at("sweep"), planner, crew, round)
-    play.set_deadlines(1000)
-    while not play.is_over:
-        play.dispatch()
-        play.book(*crew.finish())
+    pool = OneWorker(speeds)
+    scheduler = rounds.RoundScheduler(
+        definition, record, SweepFolder.at("sweep"), planner, pool, round, clock=lambda: pool.now
+    )
+    scheduler.set_deadlines(1000)
+    while not scheduler.is_over:
+        scheduler.dispatch(save_record=lambda: True)
+        scheduler.complete(*pool.finish())
     selection.close_round(definition, record, round)
     return record
 
 
 @pytest.mark.parametrize("speeds", [[100, 50, 200, 100], [0.2, 50, 200, 100]])
-def test_rivals_get_the_same_steps_on_a_machine_far_slower_than_planned(speeds, monkeypatch):
-    record = played_round(speeds, monkeypatch)
+def test_rivals_get_the_same_steps_on_a_machine_far_slower_than_planned(speeds):
+    record = played_round(speeds)
     (steps,) = {candidate.steps for candidate in record.candidates}
     assert steps >= 50
     assert [c.status for c in record.candidates] == ["dropped"] * 2 + ["training"] * 2
 
 
-def test_when_time_runs_out_nobody_is_dropped_and_the_ranking_is_undecided(monkeypatch):
-    selection.finish(record := played_round([100, 100, 0.5, 100], monkeypatch))
+def test_when_time_runs_out_nobody_is_dropped_and_the_ranking_is_undecided():
+    selection.finish(record := played_round([100, 100, 0.5, 100]))
     assert [c.status for c in record.candidates] == ["finished"] * 2 + ["undecided"] * 2
     assert "undecided" in ranking.verdict(record, "Match")
     assert ranking.winners(record, ["Match"], 1) == [record.candidates[1]]

@@ -15,11 +15,11 @@ import numpy as np
 import optuna
 import pytest
 import toy_envs
-from helpers import SMALL, Spy, eventually, names_in, run_python, user_environment, write
+from helpers import SMALL, Spy, eventually, names_in, policy_at, run_python, user_environment, write
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.compat.pylessons import DQNAgent
-from keras_rl_parallel.learner.runtime import keras
 
 LEARNER = functools.partial(krp.D3QN, **SMALL | {"n_step": 1, "updates_per_step": 1})
 # Only one of these moves the weights at all.
@@ -57,7 +57,7 @@ def test_halving_finds_the_planted_best_and_refines_it(tmp_path):
     assert (np.diff(episode_steps(runs[0])) > 0).all() and replay_rows(runs[0]) >= 1200
     assert replay_rows(runs[-1]) == 0
     # Exploration was over well before the first scores were taken.
-    assert krp.load(runs[-1])._exploration(400).epsilon == 0.02
+    assert policy_at(krp.load(runs[-1]), 400).epsilon == 0.02
     # Six jobs ran in two workers, and no two live envs had one index, or a trial would have failed.
     workers = {line.split()[0] for line in (tmp_path / "log").read_text().splitlines()}
     assert len(workers - {str(os.getpid()), str(os.getppid())}) == 2

@@ -10,6 +10,7 @@ import toy_envs
 from helpers import QUIET, SMALL, Spy, small_agent
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.common import pickling
 from keras_rl_parallel.compat.pylessons import DQNAgent
 
@@ -108,7 +109,7 @@ def test_actors_learn_it_and_the_policy_runs_under_tf_agents_own_driver():
 def test_discounts_and_time_limits_reach_the_targets(make, discounts):
     agent = krp.DDPG(make, seed=0, **SMALL | {"gamma": 0.5, "n_step": 2})
     agent.fit(12, actors=0, **QUIET)
-    storage = agent._experience[0].storage
+    storage = run_of(agent).buffer.storage
     assert set(storage.gather(np.flatnonzero(storage.has_step)).discount) == discounts
 
 

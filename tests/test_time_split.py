@@ -10,9 +10,10 @@ from helpers import QUIET, run_python, small_agent, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.common import machine
-from keras_rl_parallel.learner import engine
-from keras_rl_parallel.learner.runtime import tf
+from keras_rl_parallel.common.backend import tf
+from keras_rl_parallel.learner import execution
 from keras_rl_parallel.training.time_split import PARTS, Situation, account
 
 
@@ -69,9 +70,11 @@ def test_bfloat16_is_advised_for_a_wide_network_on_a_processor_that_has_it(
     flag, settings, is_advised, monkeypatch
 ):
     cpuinfo = write("cpuinfo", f"flags : fpu {flag} sse")
-    monkeypatch.setattr(engine, "has_bfloat16", lambda: machine.has_bfloat16(cpuinfo))
+    monkeypatch.setattr(execution, "has_bfloat16", lambda: machine.has_bfloat16(cpuinfo))
     agent = krp.D3QN("CartPole-v1", strategy=tf.distribute.MirroredStrategy(["CPU:0"]), **settings)
-    situation = Situation(1, 4, 1, 1e-5, False, True, agent._prepare()[0].engine.may_gain_by_half)
+    situation = Situation(
+        1, 4, 1, 1e-5, False, True, run_of(agent).prepare_learner().execution.may_gain_by_half
+    )
     assert ("mixed_precision" in account({"env": 0.1, "update": 0.9}, situation)[-1]) == is_advised
 
 
@@ -81,13 +84,13 @@ def test_warm_up_begins_while_tensorflow_loads_and_its_steps_count_once():
         import json, sys, time
         import toy_envs
         import keras_rl_parallel as krp
-        from keras_rl_parallel.callbacks.base import BuiltIn
+        from keras_rl_parallel.callbacks.base import BuiltInCallback
 
         class Stamping(toy_envs.Match):
             def info(self):
                 return {"at": time.time()}
 
-        class Watch(BuiltIn):  # A user's own `on_train_begin` would put the warm-up off.
+        class Watch(BuiltInCallback):  # A user's own `on_train_begin` would put the warm-up off.
             stamps = []
 
             def on_train_begin(self, logs):

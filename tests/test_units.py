@@ -11,10 +11,11 @@ from gymnasium import spaces
 from helpers import QUIET, curves, small_agent
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.envs.observations import split_leaves
-from keras_rl_parallel.replay.features import FeatureStatistics
+from keras_rl_parallel.replay.scaling import ValueScale
 from keras_rl_parallel.replay.standardization import ObservationStatistics
-from keras_rl_parallel.replay.value_scale import ValueScale
+from keras_rl_parallel.replay.statistics import FeatureStatistics
 
 SYNC = QUIET | {"actors": 0, "mode": "sync"}
 CUES = np.eye(2, dtype=np.float32)
@@ -179,9 +180,9 @@ def test_the_models_layers_and_the_actors_numpy_standardize_alike():
     space = spaces.Dict(parts, seed=0)
     agent = small_agent(toy_envs.Sampled(space))
     agent.fit(60, **SYNC)
-    live, spec = agent._live_model, agent._spaces.observation
+    live, spec = run_of(agent).models.live, run_of(agent).algorithm.spaces.observation
     batch = np.array([spec.convert(space.sample()) for _ in range(200)])
-    np.testing.assert_allclose(live.policy().compile()(batch), live.forward(batch), atol=1e-3)
+    np.testing.assert_allclose(live.for_actors().compile()(batch), live.forward(batch), atol=1e-3)
     for key, given, raw in zip(space, live.network_inputs(batch), split_leaves(batch), strict=True):
         if key in ("choice", "camera"):
             np.testing.assert_array_equal(given, raw)
@@ -231,7 +232,10 @@ def test_summary_of_a_drifting_a_rare_and_a_constant_feature():
 
 
 def test_statistics_go_on_alike_after_a_round_trip():
-    rng, standardization = np.random.default_rng(0), small_agent(toy_envs.Slope)._normalizer
+    rng, standardization = (
+        np.random.default_rng(0),
+        run_of(small_agent(toy_envs.Slope)).models.live.standardization,
+    )
     first, second = ObservationStatistics(standardization), ObservationStatistics(standardization)
     first.add(rng.exponential(SCALE, (5000, 3)))
     first.statistics()

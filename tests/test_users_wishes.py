@@ -9,6 +9,7 @@ import toy_envs
 from helpers import QUIET, SMALL, replicas, small_agent, weights_of
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.compat import keon
 from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.source import EnvSource
@@ -22,7 +23,7 @@ def test_a_mask_is_obeyed_wherever_the_env_gives_it(way):
     env = EnvSource.of(toy_envs.MaskedElsewhere(way)).make(0, limit=None, place="here")
     env.reset(0)
     for _ in range(4):
-        assert np.flatnonzero(~env.blocked).tolist() == [env.raw.cue]
+        assert np.flatnonzero(~env.masked).tolist() == [env.raw.cue]
         env.step(env.raw.cue)
 
 
@@ -45,9 +46,9 @@ def test_an_ambiguous_mask_is_refused_with_both_spellings():
     actions = DiscreteActions((2, 2), (0, 0), (2,))
     for mask in ([1, 0, 0, 1], np.array([[1, 0], [0, 1]])):
         with pytest.raises(ValueError, match=r"\(\[1, 1\], \[1, 1\]\).*\[\[1, 1, 1, 1\]\]"):
-            actions.blocked_by(mask)
-    assert np.flatnonzero(~actions.blocked_by(([1, 0], [0, 1]))).tolist() == [1]
-    assert np.flatnonzero(~actions.blocked_by([[1, 0, 0, 1]])).tolist() == [0, 3]
+            actions.masked_by(mask)
+    assert np.flatnonzero(~actions.masked_by(([1, 0], [0, 1]))).tolist() == [1]
+    assert np.flatnonzero(~actions.masked_by([[1, 0, 0, 1]])).tolist() == [0, 3]
 
 
 def test_starting_weights_compete_for_best():
@@ -56,7 +57,7 @@ def test_starting_weights_compete_for_best():
     agent = small_agent(model=model, learning_rate=5.0)
     history = agent.fit(60, actors=0, run_dir=None, verbose=0)
     assert (history.evaluations[0]["step"], history.evaluations[0]["mean"]) == (0, 5)
-    assert agent._state.ranking.candidates[0].score == 5
+    assert run_of(agent).state.ranking.candidates[0].score == 5
 
 
 @pytest.mark.parametrize("algorithm", [krp.DDPG, krp.TD3, krp.SAC])

@@ -10,8 +10,7 @@ from helpers import QUIET, small_agent
 import keras_rl_parallel as krp
 from keras_rl_parallel.cli.main import main
 from keras_rl_parallel.common.text import number
-from keras_rl_parallel.training.baseline import Baseline
-from keras_rl_parallel.training.verdict import judge
+from keras_rl_parallel.training.verdict import Baseline, judge
 
 HERE = {"actors": 0, "mode": "sync", "run_dir": None, "verbose": 2}
 
@@ -88,13 +87,13 @@ def test_shortening_episodes_are_progress():
 
 
 def test_a_run_that_is_set_to_take_no_random_action_plays_no_random_policy():
-    class Machine(toy_envs.Slope):
+    class Capacity(toy_envs.Slope):
         def reward(self, action):
             assert abs(action[0]) < 0.2
             return 0.0
 
     still = {"noise_std": 0.01, "warmup_steps": 0, "learning_rate": 1e-9, "hidden": (4,)}
-    history = krp.TD3(Machine(is_continuous=True), **still).fit(50, **HERE)
+    history = krp.TD3(Capacity(is_continuous=True), **still).fit(50, **HERE)
     assert history.evaluations and (history.baseline, history.restarts) == (None, 0)
 
 

@@ -7,44 +7,44 @@ import pytest
 import toy_envs
 from gymnasium import spaces
 
-from keras_rl_parallel.actors.exploration import EpsilonGreedy
-from keras_rl_parallel.actors.messages import EvaluationJob, Order, Setup, Staffing
-from keras_rl_parallel.actors.policy import NumpyProgram, Policy
+from keras_rl_parallel.actors.messages import ActorSetup, EnvAssignment, EvaluationJob, Request
+from keras_rl_parallel.actors.policies import EpsilonGreedy
+from keras_rl_parallel.actors.programs import ActorModel, NumpyProgram
 from keras_rl_parallel.actors.worker import Worker
 from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.envs.source import EnvSource
 from keras_rl_parallel.replay.chunk import CUT, OPEN, TERMINATED
 
 # Q-values equal to the observation: the best policy for Match.
-IDENTITY = Policy(NumpyProgram((), 0, 0), np.zeros(0))
+IDENTITY = ActorModel(NumpyProgram((), 0, 0), np.zeros(0))
 
 
 def start(env, training=(0,), evaluation=(), **setup):
     source = EnvSource.of(env)
-    worker = Worker(Setup(source, source.inspect().spaces, **setup), "actor 0")
-    list(worker.handle(Staffing(training, evaluation, is_checked=True)))
+    worker = Worker(ActorSetup(source, source.inspect().spaces, **setup), "actor 0")
+    list(worker.handle(EnvAssignment(training, evaluation, is_checked=True)))
     return worker
 
 
-def order(worker, steps, epsilon=0.0, **more):
-    return list(worker.handle(Order(0, steps, IDENTITY, EpsilonGreedy(epsilon), **more)))
+def request(worker, steps, epsilon=0.0, **more):
+    return list(worker.handle(Request(steps, IDENTITY, EpsilonGreedy(epsilon), **more)))
 
 
 def job(*seeds, cap=100):
     return (EvaluationJob(0, IDENTITY, EpsilonGreedy(), seeds, cap),)
 
 
-def returns(reports):
-    return [episode.episode_return for report in reports for episode in report.episodes]
+def returns(results):
+    return [episode.episode_return for result in results for episode in result.episodes]
 
 
-def evaluated(reports):
-    return [episode for report in reports for episode in report.evaluated]
+def evaluated(results):
+    return [episode for result in results for episode in result.evaluated]
 
 
 def test_chunk_lists_each_envs_segments_in_turn():
     worker = start(lambda index: toy_envs.Toy(length=index + 2), training=(0, 7), reproducible=True)
-    first, second = order(worker, 6)[0], order(worker, 2)[0].chunk
+    first, second = request(worker, 6)[0], request(worker, 2)[0].chunk
     chunk = first.chunk
     np.testing.assert_allclose(chunk.observations[:, 0] * 10, [0, 1, 0, 0, 1, 2])
     np.testing.assert_allclose(chunk.final_observations[:, 0] * 10, [2, 1, 3])
@@ -56,13 +56,13 @@ def test_chunk_lists_each_envs_segments_in_turn():
 
 
 def test_order_is_filled_exactly_when_it_does_not_divide_by_the_envs():
-    reports = order(start(toy_envs.Toy, training=(0, 1, 2), reproducible=True), 8)
-    assert [(len(report.chunk), report.done) for report in reports] == [(6, False), (2, True)]
+    results = request(start(toy_envs.Toy, training=(0, 1, 2), reproducible=True), 8)
+    assert [(len(result.chunk), result.done) for result in results] == [(6, False), (2, True)]
 
 
 def test_slow_steps_are_sent_before_the_order_is_filled():
-    reports = order(start(lambda: toy_envs.Sleepy(0.11)), 3)
-    assert [len(report.chunk) for report in reports] == [1, 1, 1]
+    results = request(start(lambda: toy_envs.Sleepy(0.11)), 3)
+    assert [len(result.chunk) for result in results] == [1, 1, 1]
 
 
 def test_observations_are_copies_and_a_cut_keeps_the_true_last_one():
@@ -73,7 +73,7 @@ def test_observations_are_copies_and_a_cut_keeps_the_true_last_one():
             self.array[:] = self.t
             return self.array
 
-    chunk = order(start(Reusing, max_episode_steps=3, reproducible=True), 4)[0].chunk
+    chunk = request(start(Reusing, max_episode_steps=3, reproducible=True), 4)[0].chunk
     assert chunk.observations[:, 0].tolist() == [0, 1, 2, 0]
     assert (chunk.endings[0], chunk.final_observations[0, 0]) == (CUT, 3)
 
@@ -92,7 +92,7 @@ def test_discrete_start_shifts_what_the_env_gets():
             got.add(action)
             return 0
 
-    order(start(Shifted), 100, epsilon=1)
+    request(start(Shifted), 100, epsilon=1)
     assert got == {-1, 0, 1}
 
 
@@ -105,7 +105,7 @@ def test_epsilon_is_the_chance_of_a_uniform_action():
 def test_global_generators_differ_by_actor_and_start_but_repeat_and_spare_the_caller():
     before = random.getstate(), np.random.get_state()[1].tolist()
     played = [
-        returns(order(start(toy_envs.GlobalDice, actor=actor, entropy=(0, step)), 5))[0]
+        returns(request(start(toy_envs.GlobalDice, actor=actor, entropy=(0, step)), 5))[0]
         for actor, step in [(0, 0), (1, 0), (0, 500), (0, 0)]
     ]
     assert len(set(played[:3])) == 3 and played[3] == played[0]
@@ -116,7 +116,7 @@ def test_global_generators_differ_by_actor_and_start_but_repeat_and_spare_the_ca
 def test_evaluation_is_greedy_and_repeats_on_its_seeds(evaluation):
     worker = start(toy_envs.Jittery, evaluation=evaluation)
     first, second = (
-        evaluated(order(worker, 12, 1.0, evaluations=job(1, 2), finish_evaluations=True))
+        evaluated(request(worker, 12, 1.0, evaluations=job(1, 2), finish_evaluations=True))
         for _ in range(2)
     )
     assert first == second and first[0].episode_return != first[1].episode_return
@@ -125,31 +125,31 @@ def test_evaluation_is_greedy_and_repeats_on_its_seeds(evaluation):
 
 def test_evaluation_with_its_own_env_lets_training_go_on():
     worker = start(toy_envs.Endless, evaluation=(1,))
-    reports = order(worker, 10, evaluations=job(1, cap=25)) + order(worker, 10)
-    assert sum(len(report.chunk) for report in reports) == 20 and not evaluated(reports)
-    assert [(e.length, e.capped) for e in evaluated(order(worker, 10))] == [(25, True)]
+    results = request(worker, 10, evaluations=job(1, cap=25)) + request(worker, 10)
+    assert sum(len(result.chunk) for result in results) == 20 and not evaluated(results)
+    assert [(e.length, e.capped) for e in evaluated(request(worker, 10))] == [(25, True)]
 
 
 def test_shared_env_is_evaluated_between_training_episodes():
     worker = start(toy_envs.Match, reproducible=True)
-    order(worker, 2)
-    reports = order(worker, 8, evaluations=job(1))
-    assert [len(r.chunk or ()) for r in reports if r.chunk or r.evaluated] == [3, 0, 5]
-    assert returns(reports) == [5, 5] and len(evaluated(reports)) == 1
+    request(worker, 2)
+    results = request(worker, 8, evaluations=job(1))
+    assert [len(r.chunk or ()) for r in results if r.chunk or r.evaluated] == [3, 0, 5]
+    assert returns(results) == [5, 5] and len(evaluated(results)) == 1
 
 
 def test_endless_training_episode_is_cut_for_a_waiting_evaluation():
     worker = start(toy_envs.Endless, reproducible=True)
-    reports = order(worker, 1) + order(worker, 10_000, evaluations=job(1)) + order(worker, 1)
-    assert len(evaluated(reports)) == 1 and not returns(reports)
-    assert not reports[-1].chunk.continues.any()
+    results = request(worker, 1) + request(worker, 10_000, evaluations=job(1)) + request(worker, 1)
+    assert len(evaluated(results)) == 1 and not returns(results)
+    assert not results[-1].chunk.continues.any()
 
 
 @pytest.mark.parametrize(("limit", "finished"), [(15_000, 2), (None, 1)])
 def test_long_training_episodes_get_to_end_though_evaluations_wait(limit, finished):
     worker = start(lambda: toy_envs.Toy(15_000), max_episode_steps=limit, reproducible=True)
-    reports = [report for _ in range(30) for report in order(worker, 1000, evaluations=job(1))]
-    assert returns(reports) == [15_000] * finished
+    results = [result for _ in range(30) for result in request(worker, 1000, evaluations=job(1))]
+    assert returns(results) == [15_000] * finished
 
 
 def test_training_does_not_repeat_itself_after_each_evaluation():
@@ -158,18 +158,18 @@ def test_training_does_not_repeat_itself_after_each_evaluation():
             return self.np_random.random()
 
     worker = start(OwnDice)
-    played = [returns(order(worker, 5, evaluations=job(1)))[0] for _ in range(3)]
+    played = [returns(request(worker, 5, evaluations=job(1)))[0] for _ in range(3)]
     assert len(set(played)) == 3
 
 
 def test_steps_before_an_exception_are_sent_and_left_open():
     worker = start(lambda: toy_envs.Faulty(lambda env: 1 / 0, at=8), (0, 1), reproducible=True)
-    reports = worker.handle(Order(0, 100, IDENTITY))
-    report = next(reports)
-    assert report.chunk.lengths.tolist() == [5, 2, 5, 2] and len(report.episodes) == 2
-    assert report.chunk.endings.tolist() == [TERMINATED, OPEN] * 2
+    results = worker.handle(Request(100, IDENTITY))
+    result = next(results)
+    assert result.chunk.lengths.tolist() == [5, 2, 5, 2] and len(result.episodes) == 2
+    assert result.chunk.endings.tolist() == [TERMINATED, OPEN] * 2
     with pytest.raises(EnvError, match="ZeroDivisionError"):
-        next(reports)
+        next(results)
 
 
 def test_factory_that_returns_one_env_twice_is_refused():

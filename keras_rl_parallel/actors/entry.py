@@ -10,23 +10,14 @@ import threading
 import time
 from typing import IO
 
-from keras_rl_parallel.actors.messages import (
-    EnvChanges,
-    Failure,
-    Halt,
-    Order,
-    Pulse,
-    Setup,
-    Staffing,
-)
-from keras_rl_parallel.actors.script import ScriptWorker, new_worker
+from keras_rl_parallel.actors.messages import ActorSetup, Command, Failure, Halt, Heartbeat, Request
 from keras_rl_parallel.actors.worker import Worker
 from keras_rl_parallel.common.errors import EnvError, users_traceback
 from keras_rl_parallel.common.machine import CLOSE_SECONDS
 from keras_rl_parallel.envs.registry import import_registrations
-from keras_rl_parallel.processes import channel, family
+from keras_rl_parallel.runtime import channel, process_tree
 
-_Commands = queue.SimpleQueue[Staffing | Order | EnvChanges | None]
+_Commands = queue.SimpleQueue[Command | None]
 
 
 class _Sender:
@@ -36,21 +27,21 @@ class _Sender:
         self.phase = "starting"
         self._pipe = pipe
         self._lock = threading.Lock()
-        self.reported_at = 0.0
+        self.sent_at = 0.0
 
     def send(self, message: object) -> None:
-        self.reported_at = time.monotonic()
+        self.sent_at = time.monotonic()
         with self._lock:
             channel.send(self._pipe, message)
 
     def announce(self, phase: str) -> None:
         """At once, because C code that keeps Python's lock silences the pulse."""
         self.phase = phase
-        self.pulse(-1)
+        self.heartbeat(-1)
 
-    def pulse(self, calls: int) -> None:
+    def heartbeat(self, calls: int) -> None:
         with self._lock:
-            channel.send(self._pipe, Pulse(self.phase, calls))
+            channel.send(self._pipe, Heartbeat(self.phase, calls))
 
 
 def main() -> None:
@@ -58,13 +49,15 @@ def main() -> None:
     faulthandler.enable()
     if hasattr(signal, "SIGUSR2"):
         faulthandler.register(signal.SIGUSR2)  # The run asks where a hung actor is stuck.
-    setup: Setup = channel.receive(incoming)
+    setup: ActorSetup = channel.receive(incoming)
     import_registrations(setup.registrations)
     sender = _Sender(outgoing)
-    worker = new_worker(setup, f"actor {setup.actor}", sender.announce)
+    worker = (setup.worker or Worker)(setup, f"actor {setup.actor}", sender.announce)
     commands: _Commands = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(incoming, commands, worker), daemon=True).start()
-    threading.Thread(target=_beat, args=(sender, worker, setup.pulse_seconds), daemon=True).start()
+    threading.Thread(
+        target=_send_heartbeats, args=(sender, worker, setup.heartbeat_seconds), daemon=True
+    ).start()
     try:
         _serve(worker, commands, sender)
     except BrokenPipeError:
@@ -81,22 +74,22 @@ def main() -> None:
         _kill_children()
 
 
-def _beat(sender: _Sender, worker: Worker | ScriptWorker, seconds: float) -> None:
+def _send_heartbeats(sender: _Sender, worker: Worker, seconds: float) -> None:
     with contextlib.suppress(OSError, ValueError):
         while not worker.dismissed:
             time.sleep(seconds)
-            if time.monotonic() - sender.reported_at > seconds:  # A report shows life too.
-                sender.pulse(worker.calls)
+            if time.monotonic() - sender.sent_at > seconds:  # A report shows life too.
+                sender.heartbeat(worker.calls)
 
 
-def _listen(incoming: IO[bytes], commands: _Commands, worker: Worker | ScriptWorker) -> None:
+def _listen(incoming: IO[bytes], commands: _Commands, worker: Worker) -> None:
     try:
         while True:
             command = channel.receive(incoming)
             if isinstance(command, Halt):
                 worker.halted = True
             else:
-                worker.has_begun |= isinstance(command, Order) and not command.is_head_start
+                worker.has_begun |= isinstance(command, Request) and not command.is_head_start
                 commands.put(command)
     except (EOFError, OSError):
         worker.halted = worker.dismissed = True
@@ -106,22 +99,22 @@ def _listen(incoming: IO[bytes], commands: _Commands, worker: Worker | ScriptWor
         os._exit(1)
 
 
-def _serve(worker: Worker | ScriptWorker, commands: _Commands, sender: _Sender) -> None:
+def _serve(worker: Worker, commands: _Commands, sender: _Sender) -> None:
     while not worker.dismissed:
         if worker.has_idle_work and commands.empty():
-            reports = worker.use_idle_time()
+            results = worker.use_idle_time()
         else:
             sender.phase = "idle"
             command = commands.get()
             sender.phase = "busy"
             if command is None:
                 return
-            reports = worker.handle(command)
-        for report in reports:
+            results = worker.handle(command)
+        for result in results:
             if worker.dismissed:
                 return
-            sender.send(report)
+            sender.send(result)
 
 
 def _kill_children() -> None:
-    family.kill_family(os.environ[family.MARKER], [os.getpid()])
+    process_tree.kill_process_tree(os.environ[process_tree.MARKER], [os.getpid()])

@@ -6,21 +6,25 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from keras_rl_parallel.actors.exploration import new_memory
-from keras_rl_parallel.actors.film import Film
-from keras_rl_parallel.actors.info import pack_info
-from keras_rl_parallel.actors.messages import SAME_ACTION, EvaluatedEpisode, EvaluationJob
+from keras_rl_parallel.actors.messages import (
+    SAME_ACTION,
+    EvaluatedEpisode,
+    EvaluationJob,
+    pack_info,
+)
+from keras_rl_parallel.actors.rollout import Rollout
 from keras_rl_parallel.common.randomness import GlobalRandomStream, seed_globals
-from keras_rl_parallel.envs.checked import CheckedEnv, blocked_of
+from keras_rl_parallel.envs.checked import CheckedEnv
+from keras_rl_parallel.envs.rendering import VideoRecorder
 
 _Turn = tuple[int, tuple[EvaluatedEpisode, ...]]  # Steps taken, and the episodes that they ended.
 
 
 class Evaluator:
-    """A queue of jobs. Its randomness is its own, so it never changes what training draws."""
+    """Plays a queue of jobs. Its randomness is its own, so it never changes what training draws."""
 
-    def __init__(self, filmed_seed: int | None) -> None:
-        self._filmed_seed = filmed_seed
+    def __init__(self, recorded_seed: int | None) -> None:
+        self._recorded_seed = recorded_seed
         self.jobs: collections.deque[EvaluationJob] = collections.deque()
         self.seconds = 0.0  # Spent playing.
         self._playing: Iterator[_Turn] | None = None
@@ -45,7 +49,7 @@ class Evaluator:
 
     def _advance(self, envs: Sequence[CheckedEnv], steps: float, deadline: float) -> _Turn:
         if self._playing is None:
-            self._playing = _play(self.jobs[0], envs, self._filmed_seed)
+            self._playing = _play(self.jobs[0], envs, self._recorded_seed)
         total = 0
         with self._globals:
             for taken, ended in self._playing:
@@ -58,42 +62,36 @@ class Evaluator:
 
 
 def _play(
-    job: EvaluationJob, envs: Sequence[CheckedEnv], filmed_seed: int | None
+    job: EvaluationJob, envs: Sequence[CheckedEnv], recorded_seed: int | None
 ) -> Iterator[_Turn]:
-    forward = job.policy.compile()
-    rng = np.random.default_rng(job.seeds)
-    spec = envs[0].spaces.observation
-    observations = np.zeros((len(envs), *spec.shape), spec.dtype)
-    memory = new_memory(envs[0].spaces.action, len(envs))
-    rewards, first_action, has_varied = memory["reward"], None, False
+    forward = job.model.compile()
+    rollout = Rollout(envs[0].spaces, np.random.default_rng(job.seeds), envs)
+    first_action, has_varied = None, False
     waiting = collections.deque(job.seeds)
     playing: dict[int, int] = {}  # From an env's column to its episode's seed.
-    films: dict[int, Film] = {}
+    recorders: dict[int, VideoRecorder] = {}
     while waiting or playing:
         for column, env in enumerate(envs):
             if waiting and column not in playing:
                 playing[column] = seed = waiting.popleft()
                 seed_globals(seed)
-                observations[column], memory[column] = env.reset(seed), 0
-                films |= {column: Film(env.raw)} if seed == filmed_seed else {}
-        for column, film in films.items():
-            film.shoot(envs[column].episode_length)
-        actions = job.exploration.choose(forward(observations), rng, blocked_of(envs), memory)
+                rollout.reset(column, seed)
+                recorders |= {column: VideoRecorder(env.raw)} if seed == recorded_seed else {}
+        for column, recorder in recorders.items():
+            recorder.record(envs[column].episode_length)
+        turn = rollout.step(forward, job.policy)
         if not has_varied:
-            played = np.array([actions[column] for column in playing])
+            played = np.array([turn.actions[column] for column in playing])
             first_action = played[0] if first_action is None else first_action
             has_varied = np.abs(played - first_action).max() > SAME_ACTION
         taken, ended = len(playing), []
         for column in list(playing):
-            env = envs[column]
-            observations[column], rewards[column], terminated, truncated, info = env.step(
-                actions[column]
-            )
-            over = terminated or truncated
-            if over or env.episode_length >= job.cap:
-                seed = playing.pop(column)
-                outcome = env.episode_return, env.episode_length, not over, pack_info(info)
-                clip = films.pop(column).finish() if column in films else None
+            env, is_capped = envs[column], rollout.is_playing[column]
+            if not is_capped or env.episode_length >= job.cap:
+                rollout.is_playing[column] = False
+                outcome = env.episode_return, env.episode_length, is_capped, pack_info(env.info)
+                clip = recorders.pop(column).finish() if column in recorders else None
                 only = None if has_varied else np.asarray(first_action).tolist()
+                seed = playing.pop(column)
                 ended.append(EvaluatedEpisode(job.evaluation, seed, *outcome, clip, only))
         yield taken, tuple(ended)

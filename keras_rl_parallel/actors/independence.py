@@ -1,69 +1,88 @@
-"""Finds out whether copies of an env disturb each other when they share a process.
+"""Finds out whether copies of an env disturb each other, in one process or in two.
 
-Each copy plays a few seeded steps alone, and then all play the same steps in turns. Any state that
-they share, in Python or in a simulator's C library, makes the two plays differ.
+A copy plays a few seeded steps alone, and then the same steps in turns with another. Any state that
+they share, in Python, in a C library or in an outside simulator, makes the two plays differ.
 """
 
-import enum
 import itertools
 import time
-from collections.abc import Iterator, Sequence
-from types import FunctionType
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
 
-from keras_rl_parallel.actors.exploration import at_random, new_memory
+from keras_rl_parallel.actors.messages import Independence, Probe
+from keras_rl_parallel.actors.policies import random_policy
+from keras_rl_parallel.actors.programs import blank_model
+from keras_rl_parallel.actors.rollout import Rollout
 from keras_rl_parallel.common.randomness import GlobalRandomStream, seed_globals
-from keras_rl_parallel.common.users_code import is_users_module
-from keras_rl_parallel.envs.changes import Picture
-from keras_rl_parallel.envs.checked import CheckedEnv, blocked_of, layers_of
-from keras_rl_parallel.envs.object_graph import module_of, package_of, walk
+from keras_rl_parallel.envs.changes import EnvSnapshot
+from keras_rl_parallel.envs.checked import CheckedEnv
+from keras_rl_parallel.envs.source import is_stock
 
 _MOST_STEPS, _FEWEST_STEPS, _STEPS_WITH_NO_CLOCK = 300, 4, 50
 _SECONDS_FOR_A_PLAY = 0.05
+_STEPS_BETWEEN_PROCESSES = 4  # In half of a play. Such envs are often slow.
 _Outcome = tuple[bytes, float, bool]
-
-
-class Independence(enum.Enum):
-    SHOWN = enum.auto()
-    UNKNOWN = enum.auto()  # Its plays do not repeat even alone, or it shares state to no effect.
-    DISPROVED = enum.auto()
 
 
 def check_independence(
     envs: Sequence[CheckedEnv], *, may_use_clock: bool, may_play: bool
 ) -> Independence:
-    """It leaves each env in the middle of an episode."""
-    if all(map(_is_stock, envs)):
+    """Check copies in this process. It leaves each env in the middle of an episode."""
+    if all(is_stock(env.given) for env in envs):
         return Independence.SHOWN
     if not may_play:
         return Independence.UNKNOWN
     with GlobalRandomStream(0):
         alone = [_first_play(envs[0], may_use_clock)]
-        steps, before = len(alone[0]), Picture(envs[0].given)
-        alone += [[*itertools.islice(_play(env, n), steps)] for n, env in enumerate(envs) if n]
-        shares_values = bool(Picture(envs[0].given).differences_from(before))
-        turns = zip(*map(_play, envs, itertools.count()), strict=False)
+        steps, before = len(alone[0]), EnvSnapshot(envs[0].given)
+        alone += [
+            [*itertools.islice(random_play(env, n), steps)] for n, env in enumerate(envs) if n
+        ]
+        shares_values = bool(EnvSnapshot(envs[0].given).differences_from(before))
+        turns = zip(*map(random_play, envs, itertools.count()), strict=False)
         together = [list(play) for play in zip(*itertools.islice(turns, steps), strict=True)]
         for number, env in enumerate(envs):
             if together[number] != alone[number]:
-                repeats = [*itertools.islice(_play(env, number), steps)] == alone[number]
+                repeats = [*itertools.islice(random_play(env, number), steps)] == alone[number]
                 return Independence.DISPROVED if repeats else Independence.UNKNOWN
     return Independence.UNKNOWN if shares_values else Independence.SHOWN
 
 
-def _is_stock(env: CheckedEnv) -> bool:
-    """Whether it is all Gymnasium's or the Atari emulator's, whose copies share nothing."""
-    if any(package_of(layer) not in ("gymnasium", "ale_py") for layer in layers_of(env.given)):
-        return False
-    code = (n.value for n in walk(env.given) if issubclass(type(n.value), type | FunctionType))
-    return not any(is_users_module(module_of(each)) for each in code)
+class SimulatorCheck:
+    """Checks the copies in a pool's first two actors, by sending each a `Probe` in turn."""
+
+    def __init__(self, send: Callable[[int, Probe], None]) -> None:
+        self.needs_first_actor = False  # It may train until the second has started.
+        self._send = send
+        self._probes = self._run()
+        send(*next(self._probes))
+
+    def take(self, trace: list[_Outcome]) -> bool | None:
+        """Take in the answer to the last probe. After the last, say whether they share state."""
+        try:
+            self._send(*self._probes.send(trace))
+        except StopIteration as end:
+            return end.value
+        return None
+
+    def _run(self) -> Generator[tuple[int, Probe], list[_Outcome], bool]:
+        half = _STEPS_BETWEEN_PROCESSES
+        yield 1, Probe(0, 1)
+        self.needs_first_actor = True
+        alone = yield 0, Probe(2 * half, 0)
+        before = yield 0, Probe(half, 0)
+        yield 1, Probe(half - 1, 1)
+        after = yield 0, Probe(half)
+        if before + after == alone:
+            return False
+        return before == alone[:half] and (yield 0, Probe(2 * half, 0)) == alone
 
 
 def _first_play(env: CheckedEnv, may_use_clock: bool) -> list[_Outcome]:
     outcomes, deadline = [], time.monotonic() + _SECONDS_FOR_A_PLAY
     for outcome in itertools.islice(
-        _play(env, 0), _MOST_STEPS if may_use_clock else _STEPS_WITH_NO_CLOCK
+        random_play(env, 0), _MOST_STEPS if may_use_clock else _STEPS_WITH_NO_CLOCK
     ):
         outcomes.append(outcome)
         if may_use_clock and len(outcomes) >= _FEWEST_STEPS and time.monotonic() > deadline:
@@ -71,17 +90,16 @@ def _first_play(env: CheckedEnv, may_use_clock: bool) -> list[_Outcome]:
     return outcomes
 
 
-def _play(env: CheckedEnv, number: int) -> Iterator[_Outcome]:
+def random_play(env: CheckedEnv, number: int) -> Iterator[_Outcome]:
     """The same calls for the same number. The global generators are seeded before each."""
-    actions, rng = env.spaces.action, np.random.default_rng(number)
-    random, is_over, env.seeds_generators = at_random(actions), True, True
+    rollout = Rollout(env.spaces, np.random.default_rng(number), [env])
+    forward = blank_model(env.spaces.action.size).compile()
+    policy, env.seeds_generators = random_policy(env.spaces.action), True
     for seed in itertools.count(1_000_000 * (number + 1)):
         seed_globals(seed)
-        if is_over:
-            observation, reward, is_over = env.reset(seed), 0.0, False
+        reward = 0.0
+        if rollout.is_playing[0]:
+            (reward,) = rollout.step(forward, policy).rewards
         else:
-            outputs, memory = np.zeros((1, actions.size)), new_memory(actions, 1)
-            (action,) = random.choose(outputs, rng, blocked_of([env]), memory)
-            observation, reward, terminated, truncated, _ = env.step(action)
-            is_over = terminated or truncated
-        yield observation.tobytes(), reward, is_over
+            rollout.reset(0, seed)
+        yield rollout.observations.tobytes(), reward, rollout.is_playing[0]

@@ -1,23 +1,34 @@
 """Everything that passes between a run and its actors."""
 
 import dataclasses
-from collections.abc import Iterable
+import enum
+import pickle
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from keras_rl_parallel.actors.exploration import EpsilonGreedy, Exploration
-from keras_rl_parallel.actors.film import Clip
-from keras_rl_parallel.actors.independence import Independence
-from keras_rl_parallel.actors.policy import Policy
+import cloudpickle
+
+from keras_rl_parallel.actors.policies import EpsilonGreedy, Policy
+from keras_rl_parallel.actors.programs import ActorModel
 from keras_rl_parallel.envs.changes import Change, merged
+from keras_rl_parallel.envs.rendering import Clip
 from keras_rl_parallel.envs.source import EnvSource
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.replay.chunk import Chunk
 
-PULSE_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
 SEND_SECONDS = 0.1
 SAME_ACTION = 0.02  # Continuous actions in [-1, 1] that differ by no more count as one.
 # Each message over a cluster is a call of Ray's, which costs far more than a pipe.
 _REMOTE_SECONDS = 1.0
+
+
+class Independence(enum.Enum):
+    """Whether copies of an env can share a process."""
+
+    SHOWN = enum.auto()
+    UNKNOWN = enum.auto()  # Its plays do not repeat even alone, or it shares state to no effect.
+    DISPROVED = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +43,7 @@ class EnvChanges:
 
 
 @dataclasses.dataclass(frozen=True)
-class Setup:
+class ActorSetup:
     """The first message to an actor."""
 
     env: EnvSource
@@ -42,19 +53,19 @@ class Setup:
     reproducible: bool = False  # Nothing that the actor sends may depend on a clock.
     entropy: tuple[int, ...] = (0,)
     actor: int = 0
-    life: int = 0  # How many actors had this number before.
+    restarts: int = 0  # How many actors had this number before.
     registrations: dict[str, bytes] = dataclasses.field(default_factory=dict)
-    script: bytes | None = None  # A loop to run in place of stepping `env`.
-    episodes: int | None = None  # What is left of the script's share.
+    worker: Callable[..., Any] | None = None  # Makes a subclass of `Worker`, to run in its place.
+    episodes: int | None = None  # What is left of this actor's share, if it has one.
     is_remote: bool = False
-    filmed_seed: int | None = None  # Of the evaluation episode that gets a clip.
+    recorded_seed: int | None = None  # Of the evaluation episode that gets a clip.
     changes: EnvChanges = EnvChanges()  # All so far.
     copies_are_asked_for: bool = False  # The user has set `envs_per_actor`.
     may_act_at_random: bool = True  # As a check of the env's copies does.
 
     @property
-    def pulse_seconds(self) -> float:
-        return _REMOTE_SECONDS if self.is_remote else PULSE_SECONDS
+    def heartbeat_seconds(self) -> float:
+        return _REMOTE_SECONDS if self.is_remote else HEARTBEAT_SECONDS
 
     @property
     def send_seconds(self) -> float:
@@ -63,7 +74,7 @@ class Setup:
 
 
 @dataclasses.dataclass(frozen=True)
-class Staffing:
+class EnvAssignment:
     """Which env copies an actor runs, by index. A later one may add training copies.
 
     With no `evaluation` copies, evaluation takes the place of the one training copy between two
@@ -84,8 +95,8 @@ class Staffing:
 @dataclasses.dataclass(frozen=True)
 class EvaluationJob:
     evaluation: int
+    model: ActorModel
     policy: Policy
-    exploration: Exploration
     seeds: tuple[int, ...]
     cap: int
 
@@ -97,17 +108,24 @@ class EvaluationJob:
 
 
 @dataclasses.dataclass(frozen=True)
-class Order:
+class Request:
     """Work for an actor, which does nothing unasked. That is how the limiter pauses it."""
 
-    ticket: int
     steps: int = 0
-    policy: Policy | None = None  # None: the same as before.
-    exploration: Exploration = dataclasses.field(default_factory=EpsilonGreedy)
+    model: ActorModel | None = None  # None: the same as before.
+    policy: Policy = dataclasses.field(default_factory=EpsilonGreedy)
     evaluations: tuple[EvaluationJob, ...] = ()
     finish_evaluations: bool = False
     first_step: int = 0  # The run's count when these steps begin, as far as it is known.
-    is_head_start: bool = False  # It ends early when the next order arrives.
+    is_head_start: bool = False  # It ends early when the next request arrives.
+    request_id: int = 0  # The pool sets it.
+
+
+class Probe(NamedTuple):
+    """Asks for a few seeded random steps, to check whether copies of the env share a simulator."""
+
+    steps: int
+    seed: int | None = None  # None goes on with the last probe.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +141,7 @@ class Episode(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Something that a script asks of the calling process."""
+    """Something that an actor's program asks of the calling process."""
 
     name: str
     pickled_arguments: bytes
@@ -141,11 +159,11 @@ class EvaluatedEpisode(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Report:
+class Result:
     """A result of an order. `done` marks the last. With no ticket, it comes from idle time."""
 
     actor: int
-    ticket: int | None
+    request_id: int | None
     done: bool = False
     chunk: Chunk | None = None
     episodes: tuple[Episode, ...] = ()
@@ -155,9 +173,10 @@ class Report:
     collecting_seconds: float = 0.0
     evaluating_seconds: float = 0.0
     calls: tuple[Call, ...] = ()
-    has_returned: bool = False  # The actor's script is over.
+    has_returned: bool = False  # The actor's program has come to its own end.
     precedes_failure: bool = False
     independence: Independence | None = None  # What a check of the env's copies has found.
+    trace: list[Any] | None = None  # What a `Probe` has seen.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,8 +187,8 @@ class Failure:
     is_lost: bool = False  # With its node, through no fault of the env.
 
 
-class Pulse(NamedTuple):
-    """Sent by a thread of the actor. It shows life only if it is idle or differs from the last."""
+class Heartbeat(NamedTuple):
+    """Sent by a thread of the actor. It counts only if it is idle or differs from the last."""
 
     phase: str  # "starting" while an env is made, "busy" or "idle".
     calls: int
@@ -184,6 +203,31 @@ class Fault:
     broken_episodes: int
     unfinished: tuple[EvaluationJob, ...]
     is_lost: bool = False
+    request_id: int | None = None
+    done: bool = True
 
 
-Command = Staffing | Order | EnvChanges | Halt
+Command = EnvAssignment | Request | Probe | EnvChanges | Halt
+
+
+def pack_info(info: Any) -> dict[str, bytes]:
+    """An episode's last `info` for the calling process, whatever the env put in it."""
+    if not isinstance(info, dict):
+        return {}
+    packed = {}
+    for key, value in info.items():
+        try:
+            packed[str(key)] = cloudpickle.dumps(value)
+        except Exception:
+            packed[str(key)] = pickle.dumps(repr(value))
+    return packed
+
+
+def unpack_info(packed: dict[str, bytes]) -> dict[str, Any]:
+    info = {}
+    for key, value in packed.items():
+        try:
+            info[key] = pickle.loads(value)
+        except Exception as error:
+            info[key] = f"<could not be copied from the actor: {error}>"
+    return info

@@ -1,34 +1,50 @@
-"""Starts, feeds, supervises and ends a run's actors."""
+"""A run's actors: their number, their envs, their requests, and their restarts."""
 
-import collections
+import contextlib
 import dataclasses
+import itertools
 import os
-import queue
+import re
 import time
 import uuid
 import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from keras_rl_parallel.actors.independence import Independence
-from keras_rl_parallel.actors.local import LocalActor
-from keras_rl_parallel.actors.messages import Command, EnvChanges, Failure, Report, Setup, Staffing
-from keras_rl_parallel.actors.process import ProcessActor
-from keras_rl_parallel.actors.seat import Seat
-from keras_rl_parallel.actors.watchdog import Watchdog
-from keras_rl_parallel.actors.worker import alone, may_share
-from keras_rl_parallel.cluster.lacking import lacking_file, lacking_package
+from keras_rl_parallel.actors.independence import SimulatorCheck
+from keras_rl_parallel.actors.messages import (
+    ActorSetup,
+    EnvAssignment,
+    EnvChanges,
+    Failure,
+    Halt,
+    Independence,
+    Request,
+    Result,
+)
+from keras_rl_parallel.actors.requests import Reply, RequestTable
+from keras_rl_parallel.actors.slot import ActorSlot
+from keras_rl_parallel.actors.watchdog import Liveness, Watchdog
+from keras_rl_parallel.actors.worker import LocalActor, alone, may_share
 from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.common.machine import CLOSE_SECONDS, tree_is_running
 from keras_rl_parallel.envs.copies import CannotCopy
 from keras_rl_parallel.envs.indices import IndexLease
 from keras_rl_parallel.envs.registry import export_registrations
-from keras_rl_parallel.processes import family
-from keras_rl_parallel.processes.child import Child, Site
-from keras_rl_parallel.processes.local import LocalChild, ThisMachine
+from keras_rl_parallel.runtime import process_tree
+from keras_rl_parallel.runtime.local import LocalLauncher, LocalProcess
+from keras_rl_parallel.runtime.missing_dependencies import missing_dependency
+from keras_rl_parallel.runtime.process import (
+    THREAD_VARIABLES,
+    Exit,
+    Launcher,
+    ProcessHandle,
+    ProcessSpec,
+)
+from keras_rl_parallel.runtime.supervisor import Message, Supervisor
 
-_LOOK_SECONDS = 0.1
-_BARREN_LIVES = 5
+_POLL_SECONDS = 0.1
+_MOST_FAILED_STARTS = 5
 # An env that has worked for long gets this share of that time to come back.
 _PATIENCE_SHARE = 0.1
 _LONGEST_PATIENCE_SECONDS = 600.0
@@ -36,47 +52,60 @@ _MAKER = (
     "pass a class or function that makes a new env and opens its own connections, such as "
     "`lambda: MyEnv(...)`."
 )
-
-
-class _Sent(NamedTuple):
-    seat: Seat
-    life: int
-    message: object
+# Of a dump of all stacks, only the user's frames say anything.
+_NOT_THE_USERS = re.compile(
+    r'keras_rl_parallel.(actors|common|compat|envs|runtime).[\w/\\]+\.py"|\Wthreading\.py"|'
+    r'File "<string>"|Thread 0x|Extension modules:|^$'
+)
+_PROCESS = ProcessSpec(
+    "actors.entry",
+    defaults={
+        "TF_CPP_MIN_LOG_LEVEL": "3",
+        "PYTHONHASHSEED": "0",  # An env that iterates over a set must repeat in sync mode.
+    },
+    overrides={
+        **dict.fromkeys([*THREAD_VARIABLES, "TF_NUM_INTEROP_THREADS"], "1"),
+        "CUDA_VISIBLE_DEVICES": "-1",
+    },
+)
 
 
 class ActorPool:
-    """Actor processes, or one actor in this process. Their reports arrive on one queue.
+    """Actor processes, or one actor in this process.
 
-    An actor that fails, dies or hangs is replaced: its open orders end with empty reports, and a
+    An actor that fails, dies or hangs is replaced: its open requests end with empty results, and a
     `Fault` follows. An env that cannot be copied makes the pool local, and `can_copy` false.
+
+    Attributes:
+        setup: What each actor starts with. It and `logs` may be set until the first `resize`.
+        episode_shares: For each actor, if they are to play a fixed number of episodes.
+        checks_processes: Whether to try two actors for a shared simulator before using both.
     """
 
     def __init__(
         self,
-        setup: Setup,
+        setup: ActorSetup,
         *,
         local: bool,
-        copies: bool = False,
         step_timeout: float | str = "auto",
         may_shed_envs: bool = False,
+        marker: str | None = None,
     ) -> None:
-        """`copies` says that a local pool is to run more than one env."""
-        if family.MARKER in os.environ:
+        if process_tree.MARKER in os.environ:
             raise RuntimeError(
                 "An actor tried to start a run while importing your env. Put the code that "
                 'trains under `if __name__ == "__main__":` in the env\'s file.'
             )
         self.can_copy = True
+        self.checks_processes = self.shares_simulator = False
         self.independence: Independence | None = None  # Of copies in one process, once checked.
-        self.marker = uuid.uuid4().hex
-        self.site: Site = ThisMachine(self.marker, has_janitor=True)  # May be set until `staff`.
-        self.running = 0  # Fewer than it has seats, while a cluster has no room for all.
+        self.supervisor = Supervisor(LocalLauncher(marker or uuid.uuid4().hex, has_reaper=True))
+        self.requests = RequestTable(ordered=setup.reproducible)
         self.logs: Path | None = None
-        self.entropy = setup.entropy
-        self.script: bytes | None = None
-        self.shares: list[int] = []  # Of episodes, for each actor's script.
-        self._setup = self._portable(setup, local) if copies or not local else setup
-        self._steps_users_own = self._setup is setup
+        self.episode_shares: list[int] = []
+        needs_copies = setup.copies_are_asked_for or not local
+        self.setup = self._portable(setup, local) if needs_copies else setup
+        self._steps_users_own = self.setup is setup
         self.is_local = local or not self.can_copy
         seconds = None if isinstance(step_timeout, str) else step_timeout
         if self.is_local and seconds:
@@ -85,218 +114,258 @@ class ActorPool:
                 "killed. Use `actors=1` or more, with an env that can be copied."
             )
         if not self.is_local:
-            self._setup = dataclasses.replace(self._setup, registrations=export_registrations())
+            self.setup = dataclasses.replace(self.setup, registrations=export_registrations())
         self._may_shed_envs = may_shed_envs
-        self._watchdog = Watchdog(seconds, setup.pulse_seconds)
-        self._events: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._ready: collections.deque[object] = collections.deque()
-        self._seats: list[Seat] = []
+        self._watchdog = Watchdog(seconds, setup.heartbeat_seconds)
+        self._slots: list[ActorSlot] = []
         self._indices = IndexLease()
-        self._created_at = self._looked_at = self._progress_at = time.monotonic()
+        self._check: SimulatorCheck | None = None
+        self._stays_single = self.is_local
+        self._wanted = 0, 0, 0  # The arguments of the last `resize`.
+        self._created_at = self._polled_at = self._progress_at = time.monotonic()
         self._is_closed = False
 
     def __len__(self) -> int:
-        return len(self._seats)
+        return 1 if self._check else len(self._slots)
 
-    def is_up(self, actor: int) -> bool:
-        """In a run that must repeat, orders wait for a first start, however long that takes."""
-        seat = self._seats[actor]
-        return seat.actor is not None or (self._setup.reproducible and not seat.life)
+    @property
+    def launcher(self) -> Launcher:
+        return self.supervisor.launcher
+
+    @property
+    def running(self) -> int:
+        """The number of actors, less those that a cluster has no room for."""
+        return sum(not slot.lacks_room for slot in self._slots[: len(self)])
 
     @property
     def runs_single_copies(self) -> bool:
-        return self.independence is not None and not may_share(self.independence, self._setup)
+        return self.independence is not None and not may_share(self.independence, self.setup)
 
     @property
-    def is_hopeless(self) -> bool:
+    def retries_exhausted(self) -> bool:
         """Whether every actor has failed again and again with no progress."""
         healthy = self._progress_at - self._created_at if self._watchdog.knows_pace else 0
         patience = min(_PATIENCE_SHARE * healthy, _LONGEST_PATIENCE_SECONDS)
-        lives = [
-            seat.barren_lives for seat in self._seats if not (seat.has_returned or seat.lacks_room)
-        ]
+        counts = [s.failed_starts for s in self._slots if not (s.has_returned or s.lacks_room)]
         is_overdue = time.monotonic() - self._progress_at >= patience
-        return is_overdue and min(lives, default=0) >= _BARREN_LIVES
+        return is_overdue and min(counts, default=0) >= _MOST_FAILED_STARTS
 
-    def staff(self, actors: int, envs: int, evaluation_envs: int) -> None:
+    def is_up(self, actor: int) -> bool:
+        """Whether to send it requests. In a run that must repeat, they wait for a first start."""
+        slot = self._slots[actor]
+        if self._check and self._check.needs_first_actor:
+            return False
+        return slot.actor is not None or (self.setup.reproducible and not slot.restarts)
+
+    def resize(self, actors: int, envs: int, evaluation_envs: int) -> None:
         """Grow to so many actors, each with so many training and evaluation envs."""
-        while len(self) < (1 if self.is_local else actors):
-            share = self.shares[len(self)] if self.shares else None
-            self._seats.append(Seat(len(self), may_shed_envs=self._may_shed_envs, share=share))
-            self._fill(self._seats[-1])
-            self.running += not self._seats[-1].lacks_room
-        if self.runs_single_copies:
+        self._wanted = actors, envs, evaluation_envs
+        actors = 1 if self._stays_single else actors
+        if self._check or (self.checks_processes and actors > 1):
+            actors, envs, evaluation_envs = 2, 1, 0
+        while len(self._slots) < actors:
+            number = len(self._slots)
+            share = self.episode_shares[number] if self.episode_shares else None
+            slot = ActorSlot(number, may_shed_envs=self._may_shed_envs, episodes_left=share)
+            self._slots.append(slot)
+            self._start(slot)
+        if self.runs_single_copies or self.shares_simulator:
             envs, evaluation_envs = 1, 0
-        # With one actor and one env, only one may be able to exist at a time.
-        has_spare = self._setup.eval_env and len(self) > 1 and not evaluation_envs
-        has_spare = has_spare and self.independence is not Independence.DISPROVED
-        training = []
-        for seat in self._seats:
-            missing = int(min(envs, seat.most_envs)) - len(seat.staffing.training)
-            training.append(seat.staffing.training + self._indices.take(max(0, missing)))
-        for seat, indices in zip(self._seats, training, strict=True):
-            evaluation = seat.staffing.evaluation or self._indices.take(evaluation_envs)
-            spare = seat.staffing.spare or self._indices.take(int(bool(has_spare)))
-            seat.send(Staffing(indices, evaluation, self.independence is not None, spare))
+        self._assign_envs(envs, evaluation_envs)
+        if self.checks_processes and actors > 1:
+            self.checks_processes = False
+            self._check = SimulatorCheck(lambda actor, probe: self._slots[actor].send(probe))
+            self._check.needs_first_actor = not self._watchdog.knows_pace
+
+    def send(self, actor: int, request: Request, context: Any = None) -> None:
+        """Its results come from `receive`, each with `context`."""
+        request_id = self.requests.open(actor, request.steps, context)
+        self._slots[actor].send(dataclasses.replace(request, request_id=request_id))
 
     def change_envs(self, changes: EnvChanges) -> None:
-        """For every copy, now and after a restart."""
+        """Send changes to every copy of the env, now and after a restart."""
         if not self._steps_users_own:
-            self._setup = dataclasses.replace(
-                self._setup, changes=self._setup.changes.then(changes)
-            )
-            for seat in self._seats:
-                seat.send(changes)
+            self.setup = dataclasses.replace(self.setup, changes=self.setup.changes.then(changes))
+            for slot in self._slots:
+                slot.send(changes)
 
-    def send(self, actor: int, command: Command) -> None:
-        self._seats[actor].send(command)
+    def halt(self) -> None:
+        """Have the actors take no more training steps, even those already requested."""
+        for slot in self._slots:
+            slot.send(Halt())
+        if self._check or self.checks_processes:  # It is too late to be worth finding out.
+            self._keep_to_one_actor()
 
-    def post(self, event: object) -> None:
-        """Add an event from any thread, so that the run has one queue to wait on."""
-        self._events.put(event)
-
-    def receive(self, wait: float = _LOOK_SECONDS) -> object | None:
-        """The next event, or None after a short wait."""
+    def receive(self, wait: float = _POLL_SECONDS) -> list[Reply]:
+        """The next replies, or none after a short wait. A posted exception is raised."""
+        if due := self.requests.take():
+            return due
         self._supervise()
-        if not self._ready:
-            event = self._next_event(wait)
-            if not isinstance(event, _Sent):
-                return event
-            if event.life == event.seat.life:
-                self._accept(event.seat, event.message)
-        return self._ready.popleft() if self._ready else None
+        first = self._slots[0]
+        is_my_turn = isinstance(first.actor, LocalActor) and not self.supervisor.has_events
+        if is_my_turn and isinstance(first.actor, LocalActor) and first.actor.has_work:
+            self._accept(first, first.actor.work(), None)
+        elif isinstance(event := self.supervisor.receive(wait), Message):
+            self._accept(self._slots[event.slot], event.content, event.process.node)
+        elif isinstance(event, Exception):
+            raise event
+        elif event is not None:
+            self.requests.add(event)
+        return self.requests.take()
 
     def bytes_per_actor(self) -> int:
-        return max((child.memory() for child in self._children()[:4]), default=0)
+        return max((each.memory() for each in [*self.supervisor.processes.values()][:4]), default=0)
 
     def cpu_seconds(self) -> float:
         """What the live actors and their children have computed for."""
-        return sum(child.cpu_seconds() for child in self._children())
+        return sum(process.cpu_seconds() for process in self.supervisor.processes.values())
 
     def is_computing(self) -> bool:
         """Whether an actor or its child wants a core just now, even if it has to wait for one."""
-        return any(tree_is_running(c.pid) for c in self._children() if isinstance(c, LocalChild))
-
-    def dismiss(self) -> None:
-        """Let the actors start closing their envs."""
-        for actor in self._processes():
-            actor.dismiss()
+        processes = self.supervisor.processes.values()
+        return any(tree_is_running(p.pid) for p in processes if isinstance(p, LocalProcess))
 
     def close(self, seconds: float = CLOSE_SECONDS) -> None:
         """Give envs so long to close, then kill whatever is left."""
         if self._is_closed:
             return
         self._is_closed = True
-        try:
-            self.dismiss()
-            deadline = time.monotonic() + seconds
-            for seat in self._seats:
-                if isinstance(seat.actor, LocalActor) and seconds:
-                    seat.actor.close()
-            for child in self._children():
-                child.wait(deadline - time.monotonic())
-        finally:
-            self.site.close()
-            for seat in self._seats:
-                seat.await_retirement()
-            self._indices.release()
+        with contextlib.ExitStack() as steps:
+            steps.callback(self._indices.release)
+            steps.callback(self.supervisor.close, seconds)
+            for slot in self._slots:
+                if isinstance(slot.actor, LocalActor) and seconds:
+                    slot.actor.close()
 
-    def _children(self) -> list[Child]:
-        return [actor.child for actor in self._processes()]
+    def _assign_envs(self, envs: int, evaluation_envs: int) -> None:
+        # With one actor and one env, only one may be able to exist at a time.
+        has_spare = self.setup.eval_env and len(self._slots) > 1 and not evaluation_envs
+        has_spare = has_spare and self.independence is not Independence.DISPROVED
+        has_spare = has_spare and not (self.checks_processes or self._check)
+        training = []
+        for slot in self._slots:
+            missing = int(min(envs, slot.most_envs)) - len(slot.assignment.training)
+            training.append(slot.assignment.training + self._indices.take(max(0, missing)))
+        for slot, indices in zip(self._slots, training, strict=True):
+            evaluation = slot.assignment.evaluation or self._indices.take(evaluation_envs)
+            spare = slot.assignment.spare or self._indices.take(int(bool(has_spare)))
+            slot.send(EnvAssignment(indices, evaluation, self.independence is not None, spare))
 
-    def _processes(self) -> list[ProcessActor]:
-        return [seat.actor for seat in self._seats if isinstance(seat.actor, ProcessActor)]
-
-    def _next_event(self, wait: float) -> object | None:
-        seat = self._seats[0]
-        if isinstance(seat.actor, LocalActor) and seat.actor.has_work and self._events.empty():
-            return _Sent(seat, seat.life, seat.actor.work())
-        try:
-            return self._events.get(timeout=wait)
-        except queue.Empty:
-            return None
-
-    def _accept(self, seat: Seat, message: object) -> None:
+    def _accept(self, slot: ActorSlot, message: object, node: str | None) -> None:
+        if isinstance(message, Exit):
+            message = _failure_of(slot, message)
         if isinstance(message, Failure):
-            node = seat.actor.child.node if isinstance(seat.actor, ProcessActor) else None
-            if lack := lacking_package(node, message.message) or lacking_file(
-                node, message.message
-            ):
-                raise EnvError(lack)
-            if seat.staffing.needs_check:  # A successor would fail in the same check.
-                self._conclude(Independence.UNKNOWN)
-            where = f"On the node {node}: " if node else ""
-            self._ready += seat.vacate(where + message.message, is_lost=message.is_lost)
-        elif isinstance(message, Report) and message.independence:
+            self._replace(slot, message, node)
+        elif isinstance(message, Result) and message.trace is not None:
+            if self._check and (is_shared := self._check.take(message.trace)) is not None:
+                self._end_check(is_shared=is_shared)
+        elif isinstance(message, Result) and message.independence:
             self._conclude(message.independence)
-        elif isinstance(message, Report):
-            seat.book(message)
+        elif isinstance(message, Result):
+            slot.record(message)
             self._watchdog.knows_pace |= bool(message.chunk or message.evaluated)
-            if seat.is_progress(message) or message.evaluated:
+            if slot.is_progress(message) or message.evaluated:
                 self._progress_at = time.monotonic()
-            self._ready.append(message)
+            self.requests.add(message)
+
+    def _replace(self, slot: ActorSlot, failure: Failure, node: str | None) -> None:
+        if missing := missing_dependency(node, failure.message):
+            raise EnvError(missing)
+        if slot.assignment.needs_check:  # A successor would fail in the same check.
+            self._conclude(Independence.UNKNOWN)
+        self._stop(slot)
+        for request_id in self.requests.unanswered(slot.number):
+            self.requests.add(Result(slot.number, request_id, done=True))
+        where = f"On the node {node}: " if node else ""
+        failure = Failure(where + failure.message, failure.is_lost)
+        # As a request of its own, so that it does not overtake the steps that came before it.
+        self.requests.add(slot.record_failure(failure, self.requests.open(), time.monotonic()))
+        if self._check:
+            self._end_check(is_shared=False)
 
     def _conclude(self, found: Independence) -> None:
-        """Take in a check of the copies. If actors differ, the worst finding holds."""
-        if (
-            found is Independence.DISPROVED
-            and self.independence is not found
-            and (self._setup.copies_are_asked_for)
-        ):
+        """Take in a check of the copies in one process. If actors differ, the worst one holds."""
+        is_news = found is Independence.DISPROVED and self.independence is not found
+        if is_news and self.setup.copies_are_asked_for:
             warnings.warn(
                 "Copies of the env disturb each other in one process, as through a class attribute "
                 "or a global simulator. So each actor runs one, whatever `envs_per_actor` says.",
                 stacklevel=1,
             )
         self.independence = max(found, self.independence or found, key=lambda each: each.value)
-        for seat in self._seats:
-            seat.staffing = dataclasses.replace(seat.staffing, is_checked=True)
+        for slot in self._slots:
+            slot.assignment = dataclasses.replace(slot.assignment, is_checked=True)
             if self.runs_single_copies:
-                seat.send(alone(seat.staffing, self.independence))
+                slot.send(alone(slot.assignment, self.independence))
+
+    def _end_check(self, *, is_shared: bool) -> None:
+        self._check, self.shares_simulator = None, is_shared
+        if is_shared:
+            self._keep_to_one_actor()
+            warnings.warn(
+                "Copies of the env disturb each other even in different processes, as when they "
+                "talk to the same simulator. So only one runs. To go parallel, pass a function "
+                "with a parameter `index`, and use that number to give each copy its own.",
+                stacklevel=1,
+            )
+        self.resize(*self._wanted)
+
+    def _keep_to_one_actor(self) -> None:
+        self._check, self._stays_single = None, True
+        if self._slots[1:] and self._slots.pop().actor:
+            # It is killed, as closing its env might close the simulator under the first.
+            self.supervisor.stop(1, seconds=0)
 
     def _supervise(self) -> None:
-        elapsed = time.monotonic() - self._looked_at
-        if elapsed < _LOOK_SECONDS and not self.is_local:
+        elapsed = time.monotonic() - self._polled_at
+        if elapsed < _POLL_SECONDS and not self.is_local:
             return
-        self._looked_at += elapsed
-        self.site.look()
-        if any(seat.lacks_room for seat in self._seats):
+        self._polled_at += elapsed
+        self.launcher.poll()
+        if any(slot.lacks_room for slot in self._slots):
             self._make_room()
-        for seat in self._seats:
-            actor = seat.actor
-            if seat.may_restart:
-                self._fill(seat)
-            elif isinstance(actor, ProcessActor) and self._watchdog.is_hung(
-                seat.silence, actor.signs_of_life, actor.is_starting, elapsed
-            ):
-                actor.kill_as_hung(seat.silence.seconds)
-                seat.silence.seconds = 0
-        self.running = sum(not seat.lacks_room for seat in self._seats)
+        for slot in self._slots:
+            actor = slot.actor
+            if isinstance(actor, ProcessHandle) and self._watchdog.is_hung(slot.liveness, elapsed):
+                actor.kill(show_stack=True)
+            # Only once the old actor and its children are gone, as they hold the envs' ports.
+            is_empty = slot.actor is None and self.supervisor.is_empty(slot.number)
+            if is_empty and not slot.has_returned and self._polled_at >= slot.restart_at:
+                self._start(slot)
 
     def _make_room(self) -> None:
-        """Scripts that wait for room get that of those which are over."""
-        for seat in self._seats:
-            if seat.is_done and seat.actor:
-                seat.retire()
-        gone = {seat.number for seat in self._seats if seat.is_done and seat.is_clear}
-        self.site.keep_only(set(range(len(self))) - gone)
+        """Give actors that wait for a node the room of those whose program is over."""
+        done = [s for s in self._slots if s.has_returned and not self.requests.unanswered(s.number)]
+        for slot in done:
+            if slot.actor:
+                self._stop(slot)
+        gone = {slot.number for slot in done if self.supervisor.is_empty(slot.number)}
+        self.launcher.keep_only(set(range(len(self._slots))) - gone)
 
-    def _fill(self, seat: Seat) -> None:
-        seat.lacks_room = not self.site.has_room(seat.number)
-        if seat.lacks_room:
+    def _start(self, slot: ActorSlot) -> None:
+        slot.lacks_room = not self.launcher.has_room(slot.number)
+        if slot.lacks_room:
             return
-        life = seat.life
-        setup = dataclasses.replace(self._setup, entropy=self.entropy, actor=seat.number, life=life)
-        setup = dataclasses.replace(setup, script=self.script, episodes=seat.share)
-        if self.is_local:
-            seat.fill(LocalActor(setup))
-            return
-        log = self.logs / f"actor-{seat.number}.log" if self.logs else None
-        seat.fill(
-            ProcessActor(setup, lambda sent: self.post(_Sent(seat, life, sent)), log, self.site)
+        setup = dataclasses.replace(
+            self.setup, actor=slot.number, restarts=slot.restarts, episodes=slot.episodes_left
         )
+        if self.is_local:
+            slot.fill(LocalActor(setup))
+            return
+        log = self.logs / f"actor-{slot.number}.log" if self.logs else None
+        slot.liveness = Liveness()
+        process = self.supervisor.start(slot.number, _PROCESS, log, slot.liveness.intercept)
+        process.send(setup)
+        slot.fill(process)
 
-    def _portable(self, setup: Setup, local: bool) -> Setup:
+    def _stop(self, slot: ActorSlot) -> None:
+        if isinstance(slot.actor, LocalActor):
+            slot.actor.close()
+        else:
+            self.supervisor.stop_in_background(slot.number)
+        slot.actor, slot.restarts = None, slot.restarts + 1
+
+    def _portable(self, setup: ActorSetup, local: bool) -> ActorSetup:
         if local and not any(s and s.holds_instance for s in (setup.env, setup.eval_env)):
             return setup
         try:
@@ -317,3 +386,16 @@ class ActorPool:
                 stacklevel=1,
             )
             return setup
+
+
+def _failure_of(slot: ActorSlot, ending: Exit) -> Failure:
+    """For an actor that has ended without saying why."""
+    how = ending.describe("the env")
+    if slot.liveness.hung_for is not None and not ending.lost_because:
+        how = (
+            f"hung for {slot.liveness.hung_for:.0f} s and was killed. If the env is only slow, "
+            "raise `step_timeout`"
+        )
+    lines = itertools.filterfalse(_NOT_THE_USERS.search, ending.last_output.splitlines())
+    output = f" Its last output:\n\n{tail}" if (tail := "\n".join(lines)) else ""
+    return Failure(f"Actor {slot.number} {how}.{output}", bool(ending.lost_because))

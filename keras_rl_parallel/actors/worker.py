@@ -1,20 +1,33 @@
 """What an actor does with its orders, the same in a process of its own or in the caller's."""
 
+import collections
 import contextlib
+import itertools
 import math
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from keras_rl_parallel.actors.collector import Collector, Slot
 from keras_rl_parallel.actors.evaluator import Evaluator
-from keras_rl_parallel.actors.independence import Independence, check_independence
-from keras_rl_parallel.actors.messages import EnvChanges, Order, Report, Setup, Staffing
+from keras_rl_parallel.actors.independence import check_independence, random_play
+from keras_rl_parallel.actors.messages import (
+    ActorSetup,
+    Command,
+    EnvAssignment,
+    EnvChanges,
+    Failure,
+    Halt,
+    Independence,
+    Probe,
+    Request,
+    Result,
+)
+from keras_rl_parallel.actors.rollout import Collector
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.common.randomness import GlobalRandomStream, draw_seed
@@ -28,36 +41,36 @@ _FIRST_PATIENCE = 10_000
 _ENDLESS = 1000  # A change does not wait for the end of a longer episode with no time limit.
 
 
-def may_share(found: Independence, setup: Setup) -> bool:
+def may_share(found: Independence, setup: ActorSetup) -> bool:
     """Whether copies may share a process. A user who asks for that is believed until disproved."""
     is_believed = setup.copies_are_asked_for and found is Independence.UNKNOWN
     return is_believed or found is Independence.SHOWN
 
 
-def alone(staffing: Staffing, found: Independence | None) -> Staffing:
+def alone(assignment: EnvAssignment, found: Independence | None) -> EnvAssignment:
     """With no two episodes at a time in a process."""
-    spare = () if found is Independence.DISPROVED else staffing.spare or staffing.evaluation[:1]
-    return Staffing(staffing.training[:1], is_checked=True, spare=spare)
+    spare = () if found is Independence.DISPROVED else assignment.spare or assignment.evaluation[:1]
+    return EnvAssignment(assignment.training[:1], is_checked=True, spare=spare)
 
 
 class Worker:
-    """Its methods yield reports and never send, so any channel can carry them."""
+    """Carries out an actor's commands. It yields results, so that any channel can carry them."""
 
     def __init__(
-        self, setup: Setup, place: str, announce: Callable[[str], None] = lambda phase: None
+        self, setup: ActorSetup, place: str, announce: Callable[[str], None] = lambda phase: None
     ) -> None:
         self.halted = False  # Training is over; evaluation may go on.
         self.dismissed = False  # Nobody is listening any more.
         self.has_begun = False  # An order has arrived that ends a head start.
-        self._setup = setup
-        self._place = place
-        self._announce = announce
+        self.setup = setup
+        self.place = place
+        self.announce = announce
         self._turns = 0
         self._has_runtime = False
-        rng = np.random.default_rng([*setup.entropy, setup.actor, setup.life])
-        self._globals = GlobalRandomStream(draw_seed(rng))
+        self.rng = rng = np.random.default_rng([*setup.entropy, setup.actor, setup.restarts])
+        self.globals = GlobalRandomStream(draw_seed(rng))
         self._collector = Collector(setup.spaces, rng, seed_every_episode=setup.reproducible)
-        self._evaluator = Evaluator(setup.filmed_seed)
+        self._evaluator = Evaluator(setup.recorded_seed)
         self._forward: Callable[[Array], Array] | None = None
         self._evaluation_indices: tuple[int, ...] = ()
         self._evaluation_envs: list[CheckedEnv] = []
@@ -69,11 +82,12 @@ class Worker:
         self._folder = Path.cwd()
         self._folders_of_copies: set[Path] = set()  # An env may change the working folder.
         self._independence: Independence | None = None
+        self._probe: Iterator[Any] = iter(())
 
     @property
     def has_idle_work(self) -> bool:
         return (
-            bool(self._evaluator.jobs and self._evaluation_indices) and not self._setup.reproducible
+            bool(self._evaluator.jobs and self._evaluation_indices) and not self.setup.reproducible
         )
 
     @property
@@ -83,8 +97,7 @@ class Worker:
 
     @property
     def _envs(self) -> list[CheckedEnv]:
-        training = (slot.env for slot in self._collector.slots)
-        return [*training, *self._evaluation_envs, *self._spare_envs]
+        return [*self._collector.envs, *self._evaluation_envs, *self._spare_envs]
 
     @property
     def _has_moved(self) -> bool:
@@ -93,29 +106,31 @@ class Worker:
     @property
     def _evaluation_source(self) -> EnvSource:
         """Training copies are not told to draw, which slows some envs down."""
-        source = self._setup.eval_env or self._setup.env
-        return source if self._setup.filmed_seed is None else source.rendering()
+        source = self.setup.eval_env or self.setup.env
+        return source if self.setup.recorded_seed is None else source.rendering()
 
-    def handle(self, command: Staffing | Order | EnvChanges) -> Iterator[Report]:
+    def handle(self, command: Command) -> Iterator[Result]:
         if isinstance(command, EnvChanges):
             self._take_changes(command)
-        elif isinstance(command, Staffing):
+        elif isinstance(command, Probe):
+            yield self._result(None, trace=self._play_probe(command))
+        elif isinstance(command, EnvAssignment):
             if command.needs_check and self._independence is None:
                 self._independence = self._check_copies(command)
-                yield self._report(None, independence=self._independence)
-            is_alone = self._independence and not may_share(self._independence, self._setup)
+                yield self._result(None, independence=self._independence)
+            is_alone = self._independence and not may_share(self._independence, self.setup)
             command = alone(command, self._independence) if is_alone else command
-            has_more = self._evaluation_envs or self._collector.slots[1:]
+            has_more = self._evaluation_envs or self._collector.envs[1:]
             if len(command.training) == 1 and not command.evaluation and has_more:
                 yield from self._keep_to_one_copy()
-            self._staff(command)
-        else:
+            self._assign(command)
+        elif isinstance(command, Request):
             yield from self._fill(command)
 
-    def use_idle_time(self) -> Iterator[Report]:
+    def use_idle_time(self) -> Iterator[Result]:
         _, evaluated = self._evaluator.advance(self._own_envs(), seconds=_IDLE_SLICE_SECONDS)
         if evaluated:
-            yield self._report(None, evaluated=evaluated)
+            yield self._result(None, evaluated=evaluated)
 
     def close(self) -> None:
         for env in self._envs:
@@ -126,60 +141,69 @@ class Worker:
         if self._has_moved:
             os.chdir(self._folder)
 
-    def _check_copies(self, staffing: Staffing) -> Independence:
+    def _check_copies(self, assignment: EnvAssignment) -> Independence:
         """With two for training and two for evaluation at most. They all start afresh after it."""
-        self._staff(Staffing(staffing.training[:2], staffing.evaluation[:2]))
+        self._assign(EnvAssignment(assignment.training[:2], assignment.evaluation[:2]))
         self._own_envs()
         found = Independence.DISPROVED
         if len(self._folders_of_copies) == 1:
             found = check_independence(
                 self._envs,
-                may_use_clock=not self._setup.reproducible,
-                may_play=self._setup.may_act_at_random,
+                may_use_clock=not self.setup.reproducible,
+                may_play=self.setup.may_act_at_random,
             )
-        for slot in self._collector.slots:
-            slot.observation, slot.seeded = None, False
+        self._collector.drop_episodes()
         for env in self._envs:
             env.seeds_generators = True
         return found
 
-    def _keep_to_one_copy(self) -> Iterator[Report]:
+    def _play_probe(self, probe: Probe) -> list[Any]:
+        env = self._collector.envs[0]
+        if probe.seed is not None:
+            self._probe = random_play(env, probe.seed)
+        with GlobalRandomStream(0):
+            trace = list(itertools.islice(self._probe, probe.steps))
+        self._collector.drop_episodes()
+        env.seeds_generators = True
+        return trace
+
+    def _keep_to_one_copy(self) -> Iterator[Result]:
         """All are closed, as closing one may close a simulator that they share."""
         while self._evaluator.is_playing:
             yield from self.use_idle_time()
         self.close()
-        self._collector.slots.clear()
+        self._collector.drop_envs()
         self._evaluation_envs.clear()
         self._spare_envs.clear()
 
     def _take_changes(self, changes: EnvChanges) -> None:
         self._changes = self._changes.then(changes)
-        for_evaluation = changes.eval_env if self._setup.eval_env else changes.env
+        for_evaluation = changes.eval_env if self.setup.eval_env else changes.env
         for env in self._envs:
-            is_evaluating = all(env is not slot.env for slot in self._collector.slots)
+            is_evaluating = env not in self._collector.envs
             env.changes = merged(env.changes, for_evaluation if is_evaluating else changes.env)
 
-    def _staff(self, staffing: Staffing) -> None:
-        self._evaluation_indices, self._spare_indices = staffing.evaluation, staffing.spare
-        slots = self._collector.slots
-        with self._globals:
-            for index in staffing.training[len(slots) :]:
-                slots.append(Slot(index, self._make(self._setup.env, index)))
+    def _assign(self, assignment: EnvAssignment) -> None:
+        self._evaluation_indices, self._spare_indices = assignment.evaluation, assignment.spare
+        with self.globals:
+            for index in assignment.training[len(self._collector.envs) :]:
+                self._collector.add(self._make(self.setup.env, index))
+                self._collector.indices.append(index)
 
     def _make(self, source: EnvSource, index: int) -> CheckedEnv:
-        self._announce("starting")
+        self.announce("starting")
         if self._has_moved:
             os.chdir(self._folder)
-        env = source.make(index, limit=self._setup.max_episode_steps, place=self._place)
+        env = source.make(index, limit=self.setup.max_episode_steps, place=self.place)
         self._folders_of_copies.add(Path.cwd())
-        is_eval_env = self._setup.eval_env and source is not self._setup.env
+        is_eval_env = self.setup.eval_env and source is not self.setup.env
         env.changes = self._changes.eval_env if is_eval_env else self._changes.env
-        self._announce("busy")
-        if not env.spaces.fits(self._setup.spaces):
+        self.announce("busy")
+        if not env.spaces.fits(self.setup.spaces):
             env.close()
             raise EnvError(
-                f"The env in {self._place} has {env.spaces}, but the agent has "
-                f"{self._setup.spaces}. Every copy needs the same spaces."
+                f"The env in {self.place} has {env.spaces}, but the agent has "
+                f"{self.setup.spaces}. Every copy needs the same spaces."
             )
         if any(env.given is other.given for other in self._envs):
             raise EnvError(
@@ -188,71 +212,73 @@ class Worker:
             )
         return env
 
-    def _fill(self, order: Order) -> Iterator[Report]:
-        self._load_runtime(order)
-        if order.policy is not None:
-            self._forward = order.policy.compile()
-        self._evaluator.add(order.evaluations)
+    def _fill(self, request: Request) -> Iterator[Result]:
+        self._load_runtime(request)
+        if request.model is not None:
+            self._forward = request.model.compile()
+        self._evaluator.add(request.evaluations)
         if self._evaluation_indices:
-            yield from self._evaluate_beside_training(order)
-        remaining = order.steps
-        while remaining and not self._is_cut_short(order):
+            yield from self._evaluate_beside_training(request)
+        remaining = request.steps
+        while remaining and not self._is_cut_short(request):
             if self._awaits_training_env() and self._can_borrow_training_env():
-                yield from self._evaluate_in_place_of_training(order)
+                yield from self._evaluate_in_place_of_training(request)
             assert self._forward is not None
             started = time.perf_counter()
-            with self._globals:
+            with self.globals:
                 chunk, episodes, step_seconds, error = self._collector.collect(
-                    remaining, self._forward, order.exploration, self._send_rule(order)
+                    remaining, self._forward, request.policy, self._send_rule(request)
                 )
             remaining -= len(chunk)
-            for slot in self._collector.slots:
-                if slot.env.changes and not slot.env.limit and slot.env.episode_length > _ENDLESS:
-                    slot.env.take_changes()
+            for env in self._collector.envs:
+                if env.changes and not env.limit and env.episode_length > _ENDLESS:
+                    env.take_changes()
             if self._awaits_training_env():
                 self._steps_evaluation_waited += len(chunk)
-            done = not remaining and not order.finish_evaluations
+            done = not remaining and not request.finish_evaluations
             timing = {
                 "step_seconds": step_seconds,
                 "collecting_seconds": time.perf_counter() - started,
             }
-            yield self._report(order.ticket, done=done, chunk=chunk, episodes=episodes, **timing)
+            yield self._result(
+                request.request_id, done=done, chunk=chunk, episodes=episodes, **timing
+            )
             if error:
                 raise error
             if done:
                 return
-        if order.finish_evaluations and self._awaits_training_env():
-            yield from self._evaluate_in_place_of_training(order)
-        yield self._report(order.ticket, done=True)
+        if request.finish_evaluations and self._awaits_training_env():
+            yield from self._evaluate_in_place_of_training(request)
+        yield self._result(request.request_id, done=True)
 
-    def _is_cut_short(self, order: Order) -> bool:
-        return self.halted or (order.is_head_start and self.has_begun)
+    def _is_cut_short(self, request: Request) -> bool:
+        return self.halted or (request.is_head_start and self.has_begun)
 
-    def _report(self, ticket: int | None, **fields: Any) -> Report:
+    def _result(self, request_id: int | None, **fields: Any) -> Result:
         seconds, self._evaluator.seconds = self._evaluator.seconds, 0.0
-        return Report(self._setup.actor, ticket, evaluating_seconds=seconds, **fields)
+        return Result(self.setup.actor, request_id, evaluating_seconds=seconds, **fields)
 
-    def _load_runtime(self, order: Order) -> None:
+    def _load_runtime(self, request: Request) -> None:
         """Importing one takes seconds, which must not pass for a hung step."""
-        policy = order.policy or next((job.policy for job in order.evaluations), None)
-        if policy and not (self._has_runtime or order.is_head_start):
-            self._announce("starting")
-            policy.compile()
-            self._announce("busy")
+        model = request.model or next((job.model for job in request.evaluations), None)
+        if model and not (self._has_runtime or request.is_head_start):
+            self.announce("starting")
+            model.compile()
+            self.announce("busy")
             self._has_runtime = True
 
-    def _send_rule(self, order: Order) -> Callable[[bool], bool]:
-        seconds = math.inf if self._setup.reproducible else self._setup.send_seconds
+    def _send_rule(self, request: Request) -> Callable[[bool], bool]:
+        seconds = math.inf if self.setup.reproducible else self.setup.send_seconds
         deadline = time.monotonic() + seconds
         awaited = self._awaits_training_env()
         # A successor's chunks start small and double, so that if deaths are frequent, most of its
         # steps are sent before the next.
-        last_turn = 2 * self._turns + 1 if self._setup.life else math.inf
+        last_turn = 2 * self._turns + 1 if self.setup.restarts else math.inf
 
         def should_send(episode_ended: bool) -> bool:
             self._turns += 1
             is_due = self._turns >= last_turn or time.monotonic() > deadline
-            return is_due or self._is_cut_short(order) or (awaited and episode_ended)
+            return is_due or self._is_cut_short(request) or (awaited and episode_ended)
 
         return should_send
 
@@ -261,54 +287,96 @@ class Worker:
 
     def _can_borrow_training_env(self) -> bool:
         """Between episodes, or when the training episode seems never to end."""
-        slot = self._collector.slots[0]
-        is_endless = slot.env.limit is None and self._steps_evaluation_waited >= self._patience
-        return slot.observation is None or is_endless
+        has_waited = self._steps_evaluation_waited >= self._patience
+        is_endless = self._collector.envs[0].limit is None and has_waited
+        return is_endless or not self._collector.is_playing[0]
 
-    def _evaluate_beside_training(self, order: Order) -> Iterator[Report]:
+    def _evaluate_beside_training(self, request: Request) -> Iterator[Result]:
         """Give the newest job as many steps as training gets, after finishing older ones."""
         if self._evaluator.jobs:
-            leave = 0 if order.finish_evaluations else 1
-            yield from self._finish_jobs(order, self._own_envs(), leave)
-        steps = order.steps
+            leave = 0 if request.finish_evaluations else 1
+            yield from self._finish_jobs(request, self._own_envs(), leave)
+        steps = request.steps
         while self._evaluator.jobs and steps > 0:
             taken, evaluated = self._evaluator.advance(self._own_envs(), steps=steps)
             steps -= taken
             if evaluated:
-                yield self._report(order.ticket, evaluated=evaluated)
+                yield self._result(request.request_id, evaluated=evaluated)
 
-    def _evaluate_in_place_of_training(self, order: Order) -> Iterator[Report]:
-        slot = self._collector.slots[0]
-        if slot.observation is not None:
+    def _evaluate_in_place_of_training(self, request: Request) -> Iterator[Result]:
+        training_env, own_index = self._collector.envs[0], self._collector.indices[0]
+        if self._collector.is_playing[0]:
             self._patience *= 2  # So that episodes which are merely long do get to end.
-        # Unless it is seeded anew, training would repeat its episodes after each evaluation.
-        slot.observation, slot.seeded = None, False
+        self._collector.drop_episodes()
         self._steps_evaluation_waited = 0
-        if self._setup.eval_env is None:
-            yield from self._finish_jobs(order, [slot.env], leave=0)
+        if self.setup.eval_env is None:
+            yield from self._finish_jobs(request, [training_env], leave=0)
             return
         if self._spare_indices:
             for index in self._spare_indices[len(self._spare_envs) :]:
                 with GlobalRandomStream(0):
                     self._spare_envs.append(self._make(self._evaluation_source, index))
-            yield from self._finish_jobs(order, self._spare_envs, leave=0)
+            yield from self._finish_jobs(request, self._spare_envs, leave=0)
             return
         # Only one env may be alive, so the two take turns.
-        self._collector.slots.pop().env.close()
+        self._collector.drop_envs()
+        training_env.close()
         with GlobalRandomStream(0):
-            env = self._make(self._evaluation_source, slot.index)
+            env = self._make(self._evaluation_source, own_index)
         with contextlib.closing(env):
-            yield from self._finish_jobs(order, [env], leave=0)
-        if not order.finish_evaluations:
-            self._staff(Staffing((slot.index,)))
+            yield from self._finish_jobs(request, [env], leave=0)
+        if not request.finish_evaluations:
+            self._assign(EnvAssignment((own_index,)))
 
-    def _finish_jobs(self, order: Order, envs: list[CheckedEnv], leave: int) -> Iterator[Report]:
+    def _finish_jobs(
+        self, request: Request, envs: list[CheckedEnv], leave: int
+    ) -> Iterator[Result]:
         while len(self._evaluator.jobs) > leave:
-            _, evaluated = self._evaluator.advance(envs, seconds=self._setup.send_seconds)
-            yield self._report(order.ticket, evaluated=evaluated)
+            _, evaluated = self._evaluator.advance(envs, seconds=self.setup.send_seconds)
+            yield self._result(request.request_id, evaluated=evaluated)
 
     def _own_envs(self) -> list[CheckedEnv]:
         for index in self._evaluation_indices[len(self._evaluation_envs) :]:
             with GlobalRandomStream(0):
                 self._evaluation_envs.append(self._make(self._evaluation_source, index))
         return self._evaluation_envs
+
+
+class LocalActor:
+    """The actor of `actors=0`: a worker that the calling thread runs when it is otherwise idle."""
+
+    def __init__(self, setup: ActorSetup) -> None:
+        self._worker = (setup.worker or Worker)(setup, "this process")
+        self._commands: collections.deque[Command] = collections.deque()
+        self._results: Iterator[Result] | None = None
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._results or self._commands or self._worker.has_idle_work)
+
+    def send(self, command: Command) -> None:
+        if isinstance(command, Halt):
+            self._worker.halted = True
+        else:
+            self._commands.append(command)
+
+    def work(self) -> Result | Failure | None:
+        """Work for a moment, which may or may not end in a report."""
+        if self._results is None:
+            self._results = (
+                self._worker.handle(self._commands.popleft())
+                if self._commands
+                else self._worker.use_idle_time()
+            )
+        try:
+            result = next(self._results, None)
+        except EnvError as error:
+            return Failure(str(error))
+        if result is None:
+            self._results = None
+        return result
+
+    def close(self) -> None:
+        if isinstance(self._results, Generator):
+            self._results.close()
+        self._worker.close()

@@ -14,17 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from keras_rl_parallel.actors import runtimes
-from keras_rl_parallel.agents.adoption import bind
-from keras_rl_parallel.agents.live_model import LiveModel
-from keras_rl_parallel.agents.networks import input_names
+from keras_rl_parallel.actors.programs import PYTHON_OPS, nodes_of
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.common.errors import RunError
-from keras_rl_parallel.common.extras import require
+from keras_rl_parallel.common.backend import hushed, tf, without_advice
+from keras_rl_parallel.common.errors import RunError, require
 from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.spaces import Spaces
-from keras_rl_parallel.learner.runtime import hushed, tf, without_advice
-from keras_rl_parallel.storage.atomic import replacing, replacing_folder
+from keras_rl_parallel.io.files import replacing, replacing_folder
+from keras_rl_parallel.networks.defaults import input_names
+from keras_rl_parallel.networks.live_model import LiveModel
+from keras_rl_parallel.networks.validation import bind
 
 _ONNX_OPSET = 15  # Old enough for the runtimes that boards come with.
 _MOST_ROUNDING = 0.02  # In deviations.
@@ -92,7 +91,7 @@ def _frozen(live: LiveModel, spaces: Spaces) -> Any:
     ]
     function = tf.function(policy, input_signature=specs, autograph=False)
     graph = function.get_concrete_function().graph.as_graph_def()
-    if any(node.op in runtimes.PYTHON_OPS for node in runtimes.nodes_of(graph)):
+    if any(node.op in PYTHON_OPS for node in nodes_of(graph)):
         raise RunError(
             "The model calls a Python function, which no exported file can hold. Write that layer "
             "with `keras.ops`."

@@ -9,26 +9,30 @@ from typing import Any
 
 import numpy as np
 
-from keras_rl_parallel.agents.adoption import KnownNetwork
-from keras_rl_parallel.agents.algorithms import ALGORITHMS, default_algorithm
-from keras_rl_parallel.agents.base import Agent
-from keras_rl_parallel.agents.config import NETWORK_SETTINGS, from_json
-from keras_rl_parallel.agents.live_model import refuse_whole_policy
-from keras_rl_parallel.agents.saving import read_snapshot
+from keras_rl_parallel.agents.agent import Agent, run_of
+from keras_rl_parallel.agents.builtin import agent_class, default_agent_class
+from keras_rl_parallel.algorithms.base import ALGORITHMS, Algorithm
+from keras_rl_parallel.algorithms.config import from_json
+from keras_rl_parallel.algorithms.d3qn import D3QNAlgorithm
+from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.common.internals import safe_mode
 from keras_rl_parallel.common.settings import as_path
 from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.observations import ArraySpec
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.envs.spaces import Spaces
-from keras_rl_parallel.learner.runtime import keras, safe_mode
-from keras_rl_parallel.learner.weights import Snapshot
-from keras_rl_parallel.storage.best_files import BestFiles
-from keras_rl_parallel.storage.checkpoints import CheckpointFiles
-from keras_rl_parallel.storage.model_file import REBUILD_ADVICE, read_model, read_note
-from keras_rl_parallel.storage.run_folder import RunFolder
-from keras_rl_parallel.storage.weights_file import read_weights_for
+from keras_rl_parallel.io.best_models import BestFiles
+from keras_rl_parallel.io.checkpoints import CheckpointFiles
+from keras_rl_parallel.io.model_file import REBUILD_ADVICE, read_metadata, read_model, read_snapshot
+from keras_rl_parallel.io.run_folder import RunFolder
+from keras_rl_parallel.io.weights_file import read_weights_for
+from keras_rl_parallel.networks.live_model import refuse_whole_policy
+from keras_rl_parallel.networks.validation import KnownNetwork
+from keras_rl_parallel.networks.weights import Snapshot
+from keras_rl_parallel.training import checkpoint
 from keras_rl_parallel.training.checkpoint import holds_architecture, newest_description
+from keras_rl_parallel.training.run import Run
 
 
 def load(
@@ -62,58 +66,63 @@ def load(
         # Any of the run's models has the architecture, and the checkpoint has the weights.
         files = CheckpointFiles(folder.checkpoints)
         file = files.model if saved and holds_architecture(files) else BestFiles(folder).find_best()
-    note = read_note(file)
+    metadata = read_metadata(file)
     inspected = None if env is None else EnvSource.of(env).inspect()
-    if note is None:
+    if metadata is None:
         return _from_foreign_model(file, inspected, custom_objects, settings)
-    if note.get("algorithm") == "DDPGAgent":
+    if metadata.get("algorithm") == "DDPGAgent":
         raise RunError(
             f"{file} is from the drop-in `DDPGAgent`, whose actions have no bounds. Pass it to "
             "that agent's `load_weights`, or to `keras.models.load_model` for the actor."
         )
+    if isinstance(name := metadata.get("algorithm"), str) and name.lower() not in ALGORITHMS:
+        raise RunError(
+            f"{file} is of the algorithm {name!r:.100}, which is not registered. Import the file "
+            "that defines it first; on the command line, add `--import FILE`."
+        )
     try:
-        algorithm = ALGORITHMS[note["algorithm"].lower()]
-        spaces = Spaces.from_dict(note["spaces"])
-        stored = algorithm._settings_to_keep((saved or note)["settings"], settings)
-        note["steps"] = int(note["steps"])
+        algorithm = ALGORITHMS[metadata["algorithm"].lower()]
+        spaces = Spaces.from_dict(metadata["spaces"])
+        stored = algorithm.settings_to_keep((saved or metadata)["settings"], settings)
+        metadata["steps"] = int(metadata["steps"])
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise RunError(f"The settings stored in {file} are damaged: {error!r}.") from None
-    _refuse_reshaping(settings, note["settings"])
+    _refuse_reshaping(algorithm, settings, metadata["settings"])
     if inspected and not inspected.spaces.fits(spaces):
         raise RunError(
             f"{file} was trained for {spaces}, but {inspected.source.name} has "
             f"{inspected.spaces}. Pass the env that it was trained on."
         )
 
-    models, weights = _read_models(file, note, algorithm._network_role, custom_objects, settings)
-    is_default = not note.get("has_own_networks")
-    models |= {role: settings[role] for role in note["weight_shapes"] if role in settings}
+    models, weights = _read_models(file, metadata, algorithm.roles[0], custom_objects, settings)
+    is_default = not metadata.get("has_own_networks")
+    models |= {role: settings[role] for role in metadata["weight_shapes"] if role in settings}
     known = {role: KnownNetwork(model, is_default) for role, model in models.items()}
     if not isinstance(settings.get("optimizer", ""), str):
         stored.pop("learning_rate", None)
     # Set apart, because a stored batch size may be rounded to fit this machine's replicas.
     batch_size = stored.pop("batch_size", None)
-    # Restoring a checkpoint needs only the env's spaces.
-    stand_in = InspectedEnv(EnvSource(None, ""), spaces, None) if saved else spaces
-    agent: Agent[Any] = algorithm(
-        inspected or stand_in, **from_json(stored, custom_objects) | settings | known
-    )
-    agent._resume(_fitted(weights, agent, note, file), note, batch_size)
+    arguments: dict[str, Any] = from_json(stored, custom_objects) | settings | known
+    run = run_of(agent := agent_class(algorithm.name)(inspected or spaces, **arguments))
+    run.continue_from_model(_fitted(weights, run, metadata, file), metadata, batch_size)
     if folder and saved:
-        agent._restore(folder)
-        agent._env = inspected
+        run.open_replay()
+        checkpoint.check_fits(run, folder)
+        checkpoint.restore(run, folder)
     return agent
 
 
-def _refuse_reshaping(settings: dict[str, Any], stored: dict[str, Any]) -> None:
-    for name in NETWORK_SETTINGS:
+def _refuse_reshaping(
+    kind: type[Algorithm[Any]], settings: dict[str, Any], stored: dict[str, Any]
+) -> None:
+    for name in kind.fixed_settings():
         if name in settings and not np.array_equal(settings[name], stored.get(name, ())):
             raise ValueError(f"`{name}` shapes a new network, so it cannot change a saved one.")
 
 
 def _read_models(
     file: Path,
-    note: dict[str, Any],
+    metadata: dict[str, Any],
     role: str,
     custom_objects: dict[str, Any] | None,
     given: dict[str, Any],
@@ -121,15 +130,15 @@ def _read_models(
     """The networks that were not given, by their argument's name, and all the weights."""
     models, model = {}, None
     if role not in given:
-        if not note["has_model"]:
+        if not metadata["has_model"]:
             raise RunError(f"{file} has layers that cannot describe themselves. {REBUILD_ADVICE}")
         models[role] = model = read_model(file, custom_objects)
-        if note["wraps_network"]:
+        if metadata["wraps_network"]:
             models[role] = next(part for part in model.layers if isinstance(part, keras.Model))
-    if "critic" in note and "critic" not in given:
+    if "critic" in metadata and "critic" not in given:
         try:
             with safe_mode():
-                critic = keras.saving.deserialize_keras_object(note["critic"], custom_objects)
+                critic = keras.saving.deserialize_keras_object(metadata["critic"], custom_objects)
         except (TypeError, ValueError, NotImplementedError):
             critic = None
         if isinstance(critic, keras.Model):
@@ -143,16 +152,16 @@ def _read_models(
     return models, read_snapshot(file, model)
 
 
-def _fitted(stored: Snapshot, agent: Agent[Any], note: dict[str, Any], file: Path) -> Snapshot:
+def _fitted(stored: Snapshot, run: Run, metadata: dict[str, Any], file: Path) -> Snapshot:
     """The weights that the agent's networks take, once their shapes are known to be the file's."""
-    shapes = agent._weight_shapes()
-    for role in shapes.keys() & note["weight_shapes"].keys():
-        if shapes[role] != note["weight_shapes"][role]:
+    shapes = run.models.weight_shapes()
+    for role in shapes.keys() & metadata["weight_shapes"].keys():
+        if shapes[role] != metadata["weight_shapes"][role]:
             raise RunError(
-                f"The {role} in {file} has weights of shapes {note['weight_shapes'][role]}, but "
-                f"the one given has {shapes[role]}. Build it as it was built for training."
+                f"The {role} in {file} has weights of shapes {metadata['weight_shapes'][role]}, "
+                f"but the one given has {shapes[role]}. Build it as it was built for training."
             )
-    end = None if "critic" in shapes else agent._live_model.size
+    end = None if "critic" in shapes else run.models.live.size
     return Snapshot(stored.weights[:end], stored.updates)
 
 
@@ -163,14 +172,14 @@ def _from_foreign_model(
     settings: dict[str, Any],
 ) -> Agent[Any]:
     """A Q-network or an actor that other code saved."""
-    _refuse_reshaping(settings, {})
+    _refuse_reshaping(D3QNAlgorithm, settings, {})
     given = settings.get("model", settings.get("actor"))
     model = read_model(file, custom_objects) if given is None else given
     model = model() if callable(model) and not isinstance(model, keras.Layer) else model
     refuse_whole_policy(model)
     spaces = env.spaces if env else _spaces_of(model, file)
-    algorithm = ALGORITHMS[default_algorithm(spaces)]
-    agent: Agent[Any] = algorithm(env or spaces, **settings | {algorithm._network_role: model})
+    kind = default_agent_class(spaces)
+    agent = kind(env or spaces, **settings | {kind.algorithm_type.roles[0]: model})
     if given is not None:
         for variable, value in read_weights_for(model, file):
             variable.assign(value)

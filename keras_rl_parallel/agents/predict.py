@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from keras_rl_parallel.actors.exploration import Exploration, new_memory
-from keras_rl_parallel.actors.policy import Forward
+from keras_rl_parallel.actors.policies import Policy
+from keras_rl_parallel.actors.programs import Forward
 from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.backend import tf
+from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.envs.actions import ActionSpec, DiscreteActions
 from keras_rl_parallel.envs.observations import ObservationSpec
 from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.training.run import Run
 
 
 def choose_actions(
@@ -18,15 +21,35 @@ def choose_actions(
     spaces: Spaces,
     observation: Any,
     action_mask: Any,
-    exploration: Exploration,
+    policy: Policy,
     rng: np.random.Generator,
 ) -> Any:
     batch, is_single = as_batch(observation, spaces.observation)
     actions = spaces.action
-    blocked = None if action_mask is None else _blocked(action_mask, actions, len(batch))
-    memory = new_memory(actions, len(batch))
-    chosen = [*map(actions.to_env, exploration.choose(forward(batch), rng, blocked, memory))]
+    masked = None if action_mask is None else _masked(action_mask, actions, len(batch))
+    state = policy.initial_state(actions, len(batch))
+    chosen = [*map(actions.to_env, policy.act(forward, batch, masked, state, rng))]
     return chosen[0] if is_single else np.array(chosen, actions.dtype).reshape(-1, *actions.shape)
+
+
+def q_values(run: Run, observations: Array, actions: Array | None) -> Array:
+    """The Q-network's or the critic's values for a batch, with actions as the replay holds them."""
+    live, latest = run.models.live, run.state.latest
+    if "critic" not in run.algorithm.roles:
+        run.show_latest()
+        values = live.forward(observations)
+        return values if actions is None else values[np.arange(len(values)), actions]
+    if latest and len(latest.weights) <= live.size:
+        raise RunError(
+            "This agent was loaded without its critic. Pass `critic=` or `custom_objects` to "
+            "`krp.load`, or train on."
+        )
+    critic, greedy = run.models.network("critic"), run.policy(greedy=True)
+    if actions is None:
+        state = greedy.initial_state(run.algorithm.spaces.action, len(observations))
+        actions = greedy.act(live.forward, observations, None, state, np.random.default_rng(0))
+    inputs = [*live.network_inputs(observations), tf.constant(actions, tf.float32)]
+    return np.reshape(critic(inputs, training=False), -1)
 
 
 def stored_actions(given: Any, actions: ActionSpec, count: int) -> Array:
@@ -56,17 +79,17 @@ def as_batch(observation: Any, spec: ObservationSpec) -> tuple[Array, bool]:
     return np.array(converted, reading.dtype).reshape(len(converted), *spec.shape), rows is None
 
 
-def _blocked(action_mask: Any, actions: ActionSpec, count: int) -> Array:
+def _masked(action_mask: Any, actions: ActionSpec, count: int) -> Array:
     """One mask for all observations, or else one for each."""
     if not isinstance(actions, DiscreteActions):
         raise ValueError(f"`action_mask` is for discrete actions, but these are {actions}.")
     try:
-        blocked = np.tile(actions.blocked_by(action_mask), (count, 1))
+        masked = np.tile(actions.masked_by(action_mask), (count, 1))
     except ValueError as error:
         try:
-            blocked = np.array([*map(actions.blocked_by, action_mask)]).reshape(count, actions.size)
+            masked = np.array([*map(actions.masked_by, action_mask)]).reshape(count, actions.size)
         except (TypeError, ValueError):
             raise ValueError(f"`action_mask` {error}.") from None
-    if blocked.all(axis=1).any():
+    if masked.all(axis=1).any():
         raise ValueError("`action_mask` allows no action.")
-    return blocked
+    return masked

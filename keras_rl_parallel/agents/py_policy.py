@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from keras_rl_parallel.common.backend import load
 from keras_rl_parallel.envs.actions import ActionSpec, BoxActions
 from keras_rl_parallel.envs.observations import ArraySpec, ObservationSpec
 from keras_rl_parallel.envs.spaces import Spaces
-from keras_rl_parallel.learner.runtime import load
 
 _INSTALL = (
     "Its own pins do not fit Keras 3, so install it in two steps:\n"

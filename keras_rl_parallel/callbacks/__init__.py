@@ -2,8 +2,8 @@
 
 from keras_rl_parallel.callbacks.base import Callback
 from keras_rl_parallel.callbacks.best_models import BestModels
-from keras_rl_parallel.callbacks.live_plot import LivePlot
 from keras_rl_parallel.callbacks.notify import Notify
+from keras_rl_parallel.callbacks.plots import LivePlot
 from keras_rl_parallel.callbacks.stop_on import StopOn
 from keras_rl_parallel.callbacks.tensorboard import TensorBoard
 

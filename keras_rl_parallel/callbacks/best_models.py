@@ -1,20 +1,21 @@
+"""The callback that keeps a run's best models."""
+
 import statistics
 import time
 import warnings
 
-from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
+from keras_rl_parallel.callbacks.base import BuiltInCallback, Logs, Progress
 from keras_rl_parallel.common import limits
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.settings import NUMBER, one_of, whole
-from keras_rl_parallel.storage.best_files import BestFiles
-from keras_rl_parallel.storage.ranking import Candidate
-from keras_rl_parallel.storage.run_folder import MODEL_FORMATS
+from keras_rl_parallel.io.best_models import BestFiles, RankedModel
+from keras_rl_parallel.io.run_folder import MODEL_FORMATS
 
 # Average returns may improve hundreds of times a second, and a save takes tens of milliseconds.
 _SECONDS_BETWEEN_WRITES = 10.0
 
 
-class BestModels(BuiltIn):
+class BestModels(BuiltInCallback):
     """Keeps the run's top `k` models in `best/`, and the very best as `best.keras`.
 
     Args:
@@ -41,12 +42,12 @@ class BestModels(BuiltIn):
         self.threshold = NUMBER.or_(None).check("threshold", threshold)
 
     def on_train_begin(self, logs: Logs) -> None:
-        self._files = self._run.folder and BestFiles(self._run.folder)
+        self._files = self.run_info.folder and BestFiles(self.run_info.folder)
         self._written_at = time.monotonic()
         self._unwritten = self._has_warned = False
         self._first_step = logs["step"]
-        earlier = self._run.ranking.candidates
-        evaluates = self._run.evaluates and self.monitor == "evaluation"
+        earlier = self.run_info.ranking.candidates
+        evaluates = self.run_info.evaluates and self.monitor == "evaluation"
         if earlier and earlier[0].monitor == "evaluation" and not evaluates:
             warnings.warn(
                 "This run's best models were ranked by evaluation, which average returns cannot "
@@ -56,42 +57,43 @@ class BestModels(BuiltIn):
 
     def on_episode_end(self, episode: int, logs: Logs) -> None:
         if len(returns := self._recent_returns) == self.window:
-            self._offer(logs["step"], "average_return", statistics.fmean(returns))
+            self.offer(logs["step"], "average_return", statistics.fmean(returns))
 
     def on_evaluation_end(self, logs: Logs) -> None:
         if self.monitor == "evaluation":
-            self._offer(logs["step"], "evaluation", logs["mean"])
+            self.offer(logs["step"], "evaluation", logs["mean"])
             if self._unwritten:
                 self._write()
 
     def on_train_end(self, logs: Logs) -> None:
-        if logs["step"] > self._first_step or self._run.ranking.candidates:
+        if logs["step"] > self._first_step or self.run_info.ranking.candidates:
             if 0 < len(returns := self._recent_returns) < self.window:
-                self._offer(logs["step"], "average_return", statistics.fmean(returns))
-            self._offer(logs["step"], "last", None)
+                self.offer(logs["step"], "average_return", statistics.fmean(returns))
+            self.offer(logs["step"], "last", None)
             self._write()
 
     @property
     def _recent_returns(self) -> list[float]:
         returns = self.agent.history.history["episode_return"]
-        return returns[max(self._run.ranking.first_episode, len(returns) - self.window) :]
+        return returns[max(self.run_info.ranking.first_episode, len(returns) - self.window) :]
 
-    def _repair(self) -> None:
-        assert self._run.folder is not None
-        files, ranking = BestFiles(self._run.folder), self._run.ranking
+    def on_finished_run(self) -> None:
+        assert self.run_info.folder is not None
+        files, ranking = BestFiles(self.run_info.folder), self.run_info.ranking
         if ranking.candidates and not files.are_whole(ranking, self.format, self.threshold):
-            files.write(ranking, self.format, self.threshold, self._run.save)
+            files.write(ranking, self.format, self.threshold, self.run_info.save)
 
-    def _on_progress(self, progress: Progress) -> None:
+    def on_progress(self, progress: Progress) -> None:
         if self._unwritten and time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
             self._write()
 
-    def _offer(self, step: int, monitor: str, score: float | None) -> None:
-        candidate = Candidate(self._run.weights, step, monitor, score)
-        self._unwritten |= self._run.ranking.offer(candidate, self.k)
+    def offer(self, step: int, monitor: str, score: float | None) -> None:
+        """Rank the weights that the present hook is about, by a score of your own."""
+        candidate = RankedModel(self.run_info.weights, step, monitor, score)
+        self._unwritten |= self.run_info.ranking.offer(candidate, self.k)
 
     def _write(self) -> None:
-        self._written_at, run = time.monotonic(), self._run
+        self._written_at, run = time.monotonic(), self.run_info
         try:
             if run.folder and self._files and run.ranking.candidates:
                 self._files.write(run.ranking, self.format, self.threshold, run.save)

@@ -1,25 +1,26 @@
+"""The callback that writes episodes.csv."""
+
 import itertools
 from collections.abc import Iterable
 
-from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
-from keras_rl_parallel.storage.appender import Appender
-from keras_rl_parallel.storage.atomic import replacing, set_aside
+from keras_rl_parallel.callbacks.base import BuiltInCallback, Logs, Progress
+from keras_rl_parallel.io.files import Appender, replacing, set_aside
 
 _COLUMNS = ("step", "actor", "episode_return", "episode_length")
 
 
-class EpisodeLog(BuiltIn):
+class EpisodeLog(BuiltInCallback):
     """Internal: appends each finished episode to the run's episodes.csv."""
 
     def on_train_begin(self, logs: Logs) -> None:
-        assert self._run.folder is not None
-        self._repair()
-        self._file = Appender(self._run.folder.episodes)
+        assert self.run_info.folder is not None
+        self.on_finished_run()
+        self._file = Appender(self.run_info.folder.episodes)
 
-    def _repair(self) -> None:
+    def on_finished_run(self) -> None:
         """After a kill the file may be ahead of the checkpoint, or end in half a line."""
-        assert self._run.folder is not None
-        path, columns = self._run.folder.episodes, self.agent.history.history
+        assert self.run_info.folder is not None
+        path, columns = self.run_info.folder.episodes, self.agent.history.history
         rows = zip(itertools.count(), *(columns[name] for name in _COLUMNS), strict=False)
         wanted = b"".join(map(_line, [("episode", *_COLUMNS), *rows]))
         found = path.read_bytes() if path.is_file() else b""
@@ -36,10 +37,10 @@ class EpisodeLog(BuiltIn):
     def on_train_end(self, logs: Logs) -> None:
         self._file.flush()
 
-    def _on_progress(self, progress: Progress) -> None:
+    def on_progress(self, progress: Progress) -> None:
         self._file.flush(if_cheap=True)
 
-    def _flush(self) -> None:
+    def on_checkpoint(self) -> None:
         self._file.flush()
 
 

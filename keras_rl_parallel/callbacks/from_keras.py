@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_rl_parallel.callbacks.base import BuiltIn, Callback, Logs, Progress
+from keras_rl_parallel.callbacks.base import BuiltInCallback, Callback, Logs, Progress, RunInfo
 
 _RECENT_EPISODES = 20
 _HIGHER_IS_BETTER = ("episode_return", "average_return", "evaluation")
@@ -31,17 +31,17 @@ def is_keras_callback(callback: Any) -> bool:
     return "Callback" in keras_classes(callback)
 
 
-class Losses(BuiltIn):
-    """Internal: the latest loss, which only built-in callbacks are told."""
+class Losses(BuiltInCallback):
+    """Internal: keeps the latest loss, for the logs of Keras's callbacks."""
 
     latest: float | None = None
 
-    def _on_progress(self, progress: Progress) -> None:
+    def on_progress(self, progress: Progress) -> None:
         self.latest = progress.scalars.get("learner/loss", self.latest)
 
 
 class FromKeras(Callback):
-    """Internal. A log that is not known yet is None, as `CSVLogger` keeps its first columns."""
+    """Internal: wraps one. A log that is not known yet is None, as `CSVLogger` keeps columns."""
 
     def __init__(self, callback: Any, losses: Losses, *, evaluates: bool) -> None:
         name = type(callback).__name__
@@ -66,7 +66,7 @@ class FromKeras(Callback):
             earlier = _values_so_far(history, self._monitor)
             if callback.best is None and earlier and Path(callback.filepath).exists():
                 callback.best = (max if callback.mode == "max" else min)(earlier)
-        callback.set_model(_Model(self.agent))
+        callback.set_model(_Model(self.agent, self.run_info))
         callback.set_params({"epochs": logs["episodes"], "steps": None, "verbose": 0})
         callback.on_train_begin({})
 
@@ -132,8 +132,8 @@ def writes_one_file(callback: Any) -> bool:
 class _Model:
     """The agent's Keras model, brought up to date only when a callback reads it."""
 
-    def __init__(self, agent: Any) -> None:
-        self._agent = agent
+    def __init__(self, agent: Any, run_info: RunInfo) -> None:
+        self._agent, self._run_info = agent, run_info
 
     @property
     def stop_training(self) -> bool:
@@ -146,7 +146,7 @@ class _Model:
     @property
     def optimizer(self) -> Any:
         """For its `learning_rate`, which a callback may set."""
-        return self._agent._learning_rates.stand_in
+        return self._run_info.optimizer()
 
     def save(self, filepath: Any, overwrite: bool = True) -> None:
         self._agent.save(filepath)

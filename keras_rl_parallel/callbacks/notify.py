@@ -1,3 +1,5 @@
+"""The callback that sends word of a run's end."""
+
 import contextlib
 import importlib.util
 import logging
@@ -7,9 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import cast
 
-from keras_rl_parallel.callbacks.base import BuiltIn, Logs, RunView, SweepView
-from keras_rl_parallel.callbacks.curve import curve_as_png
+from keras_rl_parallel.callbacks.base import BuiltInCallback, Logs, RunInfo, SweepInfo
 from keras_rl_parallel.callbacks.display import closing_lines
+from keras_rl_parallel.callbacks.plots import curve_as_png
 from keras_rl_parallel.common.errors import users_traceback
 
 _INSTALL = 'Install the `notify` extra: pip install "path/to/clone[notify]"'
@@ -23,7 +25,7 @@ class Notification(str):
     curve: bytes | None
 
 
-class Notify(BuiltIn):
+class Notify(BuiltInCallback):
     """Reports the end or the failure of a run or a sweep. A failure to report is only a warning.
 
     Args:
@@ -47,13 +49,13 @@ class Notify(BuiltIn):
             warnings.warn(f"The notification was not sent ({type(error).__name__}).", stacklevel=1)
 
     @property
-    def _suits_sweeps(self) -> bool:
+    def suits_sweeps(self) -> bool:
         return True
 
     def _report(self, logs: Logs) -> Notification:
-        error, run = logs["error"], cast(RunView | SweepView, self._run)
+        error, run = logs["error"], cast(RunInfo | SweepInfo, self.run_info)
         lines = [f"{run.title} {'failed' if error else 'ended'}"]
-        if isinstance(run, SweepView):
+        if isinstance(run, SweepInfo):
             lines, curve = lines + run.summary(), run.picture()
         else:
             history, lines = self.agent.history, lines + closing_lines(run, logs)

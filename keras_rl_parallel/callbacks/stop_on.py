@@ -1,16 +1,18 @@
+"""The callback that ends a run at a goal."""
+
 import collections
 import statistics
 import time
 from collections.abc import Callable
 
-from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
+from keras_rl_parallel.callbacks.base import BuiltInCallback, Logs, Progress
 from keras_rl_parallel.common.settings import NUMBER, one_of, whole
 
 _AVERAGES = {"average_return": "episode_return", "average_length": "episode_length"}
 _NAMES = one_of(*_AVERAGES, "episode_return", "evaluation", "seconds")
 
 
-class StopOn(BuiltIn):
+class StopOn(BuiltInCallback):
     """Ends the run cleanly once `criterion` is at or above `value`.
 
     Args:
@@ -28,10 +30,10 @@ class StopOn(BuiltIn):
         self.window = whole(1).check("window", window)
 
     @property
-    def _suits_sweeps(self) -> bool:
+    def suits_sweeps(self) -> bool:
         return self.criterion in ("evaluation", "seconds")
 
-    def _check_run(self, *, has_folder: bool, evaluates: bool) -> None:
+    def check_run(self, *, has_folder: bool, evaluates: bool) -> None:
         if self.criterion == "evaluation" and not evaluates:
             raise ValueError(
                 'StopOn("evaluation") needs evaluation, but `eval_every` is None. '
@@ -56,12 +58,12 @@ class StopOn(BuiltIn):
         if self.criterion == "evaluation":
             self._check(logs["mean"])
 
-    def _on_progress(self, progress: Progress) -> None:
+    def on_progress(self, progress: Progress) -> None:
         if self.criterion == "seconds":
             self._check(time.monotonic() - self._began_at)
 
     def _check(self, reached: float | None) -> None:
         if reached is not None and reached >= self.value and not self.agent.stop_training:
             name = getattr(self.criterion, "__name__", self.criterion)
-            self._run.stop_reason = f"{name} reached {self.value:g}"
+            self.run_info.stop_reason = f"{name} reached {self.value:g}"
             self.agent.stop_training = True

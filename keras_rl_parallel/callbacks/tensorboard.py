@@ -1,13 +1,15 @@
+"""The callback that writes TensorBoard's logs."""
+
 import os
 import time
 import warnings
 from pathlib import Path
 from typing import Any
 
-from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
-from keras_rl_parallel.common.markup import tag
+from keras_rl_parallel.callbacks.base import BuiltInCallback, Logs, Progress
 from keras_rl_parallel.common.settings import FLAG, PATH
-from keras_rl_parallel.storage.events import EventFile
+from keras_rl_parallel.common.text import tag
+from keras_rl_parallel.io.events import EventFile
 
 _FLUSH_SECONDS = 2
 _HISTOGRAM_SECONDS, _HISTOGRAM_FRACTION = 300, 0.02
@@ -31,7 +33,7 @@ _LAYOUT = {
 _SHARES = {"What does it do?": {"Share of each action": "^actions/share_"}}
 
 
-class TensorBoard(BuiltIn):
+class TensorBoard(BuiltInCallback):
     """Writes the run's curves, histograms and settings, against env steps.
 
     Args:
@@ -46,24 +48,24 @@ class TensorBoard(BuiltIn):
         self.log_dir = PATH.or_(None).check("log_dir", log_dir)
         self.clips = FLAG.check("clips", clips)
 
-    def _check_run(self, *, has_folder: bool, evaluates: bool) -> None:
+    def check_run(self, *, has_folder: bool, evaluates: bool) -> None:
         if self.log_dir is None and not has_folder:
             raise ValueError("With `run_dir=None`, TensorBoard needs a `log_dir` to write to.")
         if self.clips and not evaluates:
             raise ValueError("`clips` are of evaluations, so `eval_every` cannot be None.")
 
     def on_train_begin(self, logs: Logs) -> None:
-        own = self._run.folder.tensorboard if self._run.folder else ""
+        own = self.run_info.folder.tensorboard if self.run_info.folder else ""
         self._file = EventFile(Path(self.log_dir or own).expanduser().absolute())
         self._file.restart_at(logs["step"] + 1)  # A killed run wrote on after its checkpoint.
-        self._file.layout(_LAYOUT | _SHARES if self._run.has_action_shares else _LAYOUT)
-        self._file.text("settings", _as_table(self._run.settings), logs["step"])
-        if self._run.hparams:
-            self._file.hparams(self._run.hparams)
+        self._file.layout(_LAYOUT | _SHARES if self.run_info.has_action_shares else _LAYOUT)
+        self._file.text("settings", _as_table(self.run_info.settings), logs["step"])
+        if self.run_info.hparams:
+            self._file.hparams(self.run_info.hparams)
         self._histograms_at = time.monotonic(), 0.0, logs["step"]
         self._has_warned = False
         self._flushed_at = 0.0
-        self._flush()
+        self.on_checkpoint()
 
     def on_evaluation_end(self, logs: Logs) -> None:
         scalars = {
@@ -72,7 +74,7 @@ class TensorBoard(BuiltIn):
             "evaluation/length": sum(logs["lengths"]) / len(logs["lengths"]),
         }
         self._file.scalars(scalars, logs["step"])
-        if self.clips and (clip := self._run.clip):
+        if self.clips and (clip := self.run_info.clip):
             if clip.gif:
                 self._file.image("evaluation/clip", clip.gif, clip.width, clip.height, logs["step"])
             elif not self._has_warned:
@@ -83,11 +85,11 @@ class TensorBoard(BuiltIn):
         self._write_histograms(logs["step"], 1.0)
         if verdict := self.agent.history.verdict:
             self._file.text("verdict", tag("p", verdict), logs["step"])
-        if lines := self._run.time_account():
+        if lines := self.run_info.time_account():
             self._file.text("bottleneck", "\n\n".join(lines), logs["step"])
-        self._flush()
+        self.on_checkpoint()
 
-    def _on_progress(self, progress: Progress) -> None:
+    def on_progress(self, progress: Progress) -> None:
         if progress.scalars:
             self._file.scalars(progress.scalars, progress.step)
             then, fraction, _ = self._histograms_at
@@ -100,10 +102,10 @@ class TensorBoard(BuiltIn):
 
     def _write_histograms(self, step: int, fraction: float) -> None:
         if step > self._histograms_at[2]:
-            self._file.histograms(self._run.histograms(), step)
+            self._file.histograms(self.run_info.histograms(), step)
             self._histograms_at = time.monotonic(), fraction, step
 
-    def _flush(self) -> None:
+    def on_checkpoint(self) -> None:
         self._file.flush()
         self._flushed_at = time.monotonic()
 

@@ -5,22 +5,26 @@ import platform
 import statistics
 from typing import Any
 
-from keras_rl_parallel.agents.algorithms import ALGORITHMS, default_algorithm
-from keras_rl_parallel.agents.timing import seconds_per_update
-from keras_rl_parallel.cli.agent_flags import ENV_HELP, add_agent_flags, given_settings
+from keras_rl_parallel.agents.builtin import default_agent_class
+from keras_rl_parallel.cli.flags import (
+    ENV_HELP,
+    add_agent_flags,
+    chosen_agent_class,
+    given_settings,
+)
 from keras_rl_parallel.common import machine
-from keras_rl_parallel.common.screen import ProgressLine
+from keras_rl_parallel.common.backend import hushed, keras, tf
+from keras_rl_parallel.common.console import say
 from keras_rl_parallel.common.version import VERSION
 from keras_rl_parallel.doctor.env_check import EnvReport, check_env
 from keras_rl_parallel.doctor.gpus import find_gpus, why_unusable
+from keras_rl_parallel.doctor.timing import seconds_per_update
 from keras_rl_parallel.envs.actions import BoxActions, DiscreteActions
 from keras_rl_parallel.envs.observations import ArraySpec
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.devices import strategy_on
-from keras_rl_parallel.learner.runtime import hushed, keras, tf
-from keras_rl_parallel.training.budget import Budget
-from keras_rl_parallel.training.options import FitOptions
+from keras_rl_parallel.training.options import Budget, FitOptions
 from keras_rl_parallel.training.plan import Facts, make_plan
 
 _PLANNED_STEPS = 100_000
@@ -30,8 +34,6 @@ _TYPICAL_SPACES = {
     "32 numbers": Spaces(ArraySpec((32,), "float32"), BoxActions((-1,) * 6, (1,) * 6, (6,))),
     "four 84x84 frames": Spaces(ArraySpec((4, 84, 84), "uint8", is_pixels=True), _FOUR_CHOICES),
 }
-
-say = ProgressLine(bar=False).say
 
 
 def add_doctor(commands: Any) -> None:
@@ -57,11 +59,11 @@ def _doctor(arguments: argparse.Namespace) -> None:
     if arguments.env is None:
         choices = _show_devices()
         for name, spaces in _TYPICAL_SPACES.items():
-            _time_updates(ALGORITHMS[default_algorithm(spaces)], spaces, name, choices, {})
+            _time_updates(default_agent_class(spaces), spaces, name, choices, {})
         return
     env = EnvSource.of(arguments.env).inspect()
     report = _show_env(env)
-    algorithm = ALGORITHMS[arguments.algorithm or default_algorithm(env.spaces)]
+    algorithm = chosen_agent_class(arguments.algorithm, env.spaces)
     seconds = _time_updates(algorithm, env.spaces, env.source.name, _show_devices(), settings)
     _suggest_actors(
         env, report, seconds * algorithm(env.spaces, **settings).config.updates_per_step

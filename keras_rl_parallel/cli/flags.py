@@ -1,14 +1,26 @@
 """Makes flags from the settings dataclasses, so the two can never differ."""
 
 import argparse
+import collections
 import contextlib
+import copy
 import dataclasses
 import difflib
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
-from keras_rl_parallel.agents.config import AUTO_FLAG, PRECISION
+import cloudpickle
+
+from keras_rl_parallel.agents.agent import Agent
+from keras_rl_parallel.agents.builtin import agent_class, default_agent_class
+from keras_rl_parallel.algorithms.base import ALGORITHMS
+from keras_rl_parallel.algorithms.config import AUTO_FLAG, PRECISION
 from keras_rl_parallel.common.settings import FLAG, PATHS, SIZES, Settings
+from keras_rl_parallel.envs import lookup
+from keras_rl_parallel.envs.spaces import Spaces
+
+ENV_HELP = "A Gymnasium id, module:Id-v0, or file.py:ClassOrFunction."
 
 
 class Parser(argparse.ArgumentParser):
@@ -85,3 +97,48 @@ class Listing(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         words = " ".join(values).strip("()[]").replace(",", " ").split()
         setattr(namespace, self.dest, [parse_value(word) for word in words])
+
+
+def add_agent_flags(parser: argparse.ArgumentParser, *, chooses_algorithm: bool = True) -> None:
+    """Each setting once, in a group for the algorithms that have it."""
+    help = "Default: d3qn for discrete actions, sac for continuous ones."
+    if chooses_algorithm:
+        parser.add_argument("--algorithm", type=str.lower, choices=ALGORITHMS, help=help)
+    owners: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for name, algorithm in ALGORITHMS.items():
+        for field in dataclasses.fields(algorithm.config_type):
+            owners[field.name][name] = field
+    groups = collections.defaultdict(list)
+    for fields in owners.values():
+        shown = copy.copy(next(iter(fields.values())))
+        if "d3qn" in fields and shown.default != (other := fields.get("sac", shown)).default:
+            shown.default = f"{shown.default} for d3qn, else {other.default}"
+        groups[", ".join(fields)].append(shown)
+    for names, group in groups.items():
+        add_flags(parser, f"settings of {names}", group)
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    configs = [algorithm.config_type for algorithm in ALGORITHMS.values()]
+    settings: dict[str, Any] = {}
+    for config in configs:
+        settings |= given_flags(arguments, config)
+        config(**given_flags(arguments, config))  # A bad value is refused before the env is made.
+    return settings
+
+
+def chosen_agent_class(name: str | None, spaces: Spaces) -> type[Agent[Any]]:
+    return agent_class(name) if name else default_agent_class(spaces)
+
+
+def add_import_flag(parser: argparse.ArgumentParser) -> None:
+    help = "A .py file or a module that registers an algorithm of your own."
+    parser.add_argument("--import", action="append", dest="imports", metavar="FILE", help=help)
+
+
+def import_code(origin: str) -> None:
+    """Import a file or a module, so that a sweep's workers can be sent what it defines."""
+    is_file = origin.endswith(".py")
+    module = lookup.import_origin(str(Path(origin).expanduser().resolve()) if is_file else origin)
+    if is_file:  # It is loaded under a name of ours, which a worker could not import.
+        cloudpickle.register_pickle_by_value(module)

@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import Any
 
 from keras_rl_parallel.cli.doctor import add_doctor
-from keras_rl_parallel.cli.flags import Parser
+from keras_rl_parallel.cli.flags import Parser, add_import_flag, import_code
 from keras_rl_parallel.cli.models import add_evaluate, add_export, add_play
 from keras_rl_parallel.cli.status import add_status_and_stop
 from keras_rl_parallel.cli.sweep import add_sweep
 from keras_rl_parallel.cli.train import add_train
+from keras_rl_parallel.common.console import forgiving_output
 from keras_rl_parallel.common.errors import DivergenceError, EnvError, RunError
-from keras_rl_parallel.common.output import forgiving_output
 from keras_rl_parallel.common.version import VERSION
 
 _EXPLAINED = (
@@ -47,19 +47,24 @@ def new_parser() -> Parser:
     add_sweep(commands)
     add_status_and_stop(commands)
     add_doctor(commands)
+    for name in commands.choices.keys() - {"status", "stop"}:
+        add_import_flag(commands.choices[name])
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments, unknown = new_parser().parse_known_args(argv)
-    if unknown:
-        arguments.parser.refuse(unknown)
-
     # As with `python -m`, "module:Id-v0" may name a module in the working directory.
     sys.path.append(str(Path.cwd()))
     try:
         with warnings.catch_warnings(), forgiving_output():
             warnings.showwarning = _show_warning
+            # First, as an algorithm that they register has flags of its own.
+            add_import_flag(importer := Parser(prog="krp", add_help=False))
+            for origin in importer.parse_known_args(argv)[0].imports or ():
+                import_code(origin)
+            arguments, unknown = new_parser().parse_known_args(argv)
+            if unknown:
+                arguments.parser.refuse(unknown)
             arguments.run(arguments)
     except KeyboardInterrupt:
         print("krp: interrupted", file=sys.stderr)

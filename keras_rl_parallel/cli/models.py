@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from keras_rl_parallel.agents.loading import load
-from keras_rl_parallel.agents.play import PlayOptions
-from keras_rl_parallel.cli.agent_flags import ENV_HELP
-from keras_rl_parallel.cli.flags import add_flags, given_flags
+from keras_rl_parallel.agents.play import PlayOptions, check_video_path
+from keras_rl_parallel.cli.flags import ENV_HELP, add_flags, given_flags
 from keras_rl_parallel.common.settings import as_path
 from keras_rl_parallel.common.text import printable
-from keras_rl_parallel.storage.best_files import BestFiles
-from keras_rl_parallel.storage.run_folder import RunFolder
-from keras_rl_parallel.storage.video import check_video_path
+from keras_rl_parallel.io.best_models import BestFiles
+from keras_rl_parallel.io.run_folder import RunFolder
 from keras_rl_parallel.training.options import EvaluateOptions
 
 

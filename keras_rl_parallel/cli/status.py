@@ -4,12 +4,12 @@ import argparse
 import time
 from typing import Any
 
+from keras_rl_parallel.common.console import say
 from keras_rl_parallel.common.errors import RunError
-from keras_rl_parallel.common.screen import ProgressLine
 from keras_rl_parallel.common.text import gist, printable
-from keras_rl_parallel.storage.journal import read_journal
-from keras_rl_parallel.storage.ownership import read_status, request_stop
-from keras_rl_parallel.storage.run_folder import RunFolder
+from keras_rl_parallel.io.files import read_journal
+from keras_rl_parallel.io.run_folder import RunFolder
+from keras_rl_parallel.io.run_lock import read_status, request_stop
 from keras_rl_parallel.sweeps.folder import SweepFolder
 from keras_rl_parallel.sweeps.views import screen
 from keras_rl_parallel.sweeps.views.leaderboard import title_of
@@ -40,7 +40,7 @@ def _read(folder: RunFolder) -> dict[str, Any]:
 
 def _status(arguments: argparse.Namespace) -> None:
     folder = RunFolder.at(arguments.run_dir)
-    status, say = _read(folder), ProgressLine(bar=False).say
+    status = _read(folder)
     detail = {
         "running": f"process {status.get('pid')}",
         "dead": f"last heard of {_when(status.get('time'))}; go on with --resume or resume=True",

@@ -6,13 +6,19 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from keras_rl_parallel.cli.agent_flags import add_agent_flags, given_settings
-from keras_rl_parallel.cli.flags import add_flags, flag_of, given_flags, parse_value
+from keras_rl_parallel.cli.flags import (
+    add_agent_flags,
+    add_flags,
+    flag_of,
+    given_flags,
+    given_settings,
+    parse_value,
+)
 from keras_rl_parallel.cli.sweep_file import sweep_arguments
 from keras_rl_parallel.cli.toml_file import TomlFile
 from keras_rl_parallel.common.settings import whole
 from keras_rl_parallel.sweeps.options import SweepOptions
-from keras_rl_parallel.sweeps.start import sweep
+from keras_rl_parallel.sweeps.sweep import sweep
 
 
 def add_sweep(commands: Any) -> None:

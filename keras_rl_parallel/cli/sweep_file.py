@@ -1,14 +1,12 @@
 """Turns a sweep file into the arguments of `sweep`."""
 
 import functools
-import sys
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
-from keras_rl_parallel.agents.algorithms import ALGORITHMS
-from keras_rl_parallel.cli.flags import parse_value
+from keras_rl_parallel.agents.builtin import agent_class
+from keras_rl_parallel.algorithms.base import ALGORITHMS
+from keras_rl_parallel.cli.flags import import_code, parse_value
 from keras_rl_parallel.cli.toml_file import TomlFile, plain_key
 from keras_rl_parallel.common.settings import FLAG, NUMBER, refuse_unknown
 from keras_rl_parallel.compat.pylessons import DQNAgent
@@ -87,7 +85,7 @@ def _algorithm(name: str, folder: Path) -> Any:
             f"Expected `algorithm` to be one of {', '.join(ALGORITHMS)}, or 'file.py:ClassName'. "
             f"Received: {name!r}"
         )
-    return ALGORITHMS[name.strip().lower()]
+    return agent_class(name)
 
 
 def _envs(given: Any, folder: Path) -> dict[str, str]:
@@ -122,7 +120,7 @@ def _range(name: str, given: dict[str, Any]) -> Any:
     log = FLAG.check("log", fields.pop("log", False))
     for key in dict.fromkeys(["low", "high", *fields]):
         NUMBER.check(key, fields.get(key))
-    kinds = [agent._config_type.__dataclass_fields__.get(name) for agent in ALGORITHMS.values()]
+    kinds = [agent.config_type.__dataclass_fields__.get(name) for agent in ALGORITHMS.values()]
     is_fraction = any(field and "int" not in str(field.type) for field in kinds)
     is_whole = not is_fraction and all(isinstance(value, int) for value in fields.values())
     try:
@@ -166,11 +164,9 @@ def _value(value: Any) -> Any:
 def _code(name: str, folder: Path) -> Any:
     if ":" not in name:
         raise ValueError(f"Expected a name like 'file.py:function'. Received: {name!r}")
-    found = lookup.find(lookup.absolute(_beside(name, folder)))
-    if name.rpartition(":")[0].endswith(".py") and found.__module__ in sys.modules:
-        # A file is loaded under a name of ours, which a worker could not import.
-        cloudpickle.register_pickle_by_value(sys.modules[found.__module__])
-    return found
+    name = lookup.absolute(_beside(name, folder))
+    import_code(name.rpartition(":")[0])
+    return lookup.find(name)
 
 
 def _beside(name: str, folder: Path) -> str:

@@ -1,7 +1,6 @@
-"""Reads a TOML file as people save it, and finds the line that a key is on."""
+"""Reads a TOML file, and finds the line that a key is on."""
 
 import contextlib
-import json
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -11,17 +10,18 @@ from typing import Any
 from keras_rl_parallel.common import limits
 from keras_rl_parallel.common.text import printable
 
-# What word processors and web pages put in place of plain characters.
-_PLAIN = str.maketrans("\u201c\u201d\u2018\u2019\u00a0\u2212", "\"\"'' -", "\u200b\ufeff\x1a")
-_TEXT_OR_PYTHON_WORD = re.compile(
-    r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*'|#.*)|\b(True|False|None)\b""", re.I
-)
 # Texts and comments, which may hold any character; brackets; and line ends.
 _TOKEN = re.compile(
     r'''"""(?:\\[\s\S]|[^\\])*?"{3,5}|'''
     r"""'''[\s\S]*?'{3,5}|"(?:\\.|[^"\\\n])*"|'[^'\n]*'|#.*|[][{}\n]"""
 )
+_SAVE_AS_UTF_8 = 'Save the file with the encoding "UTF-8".'
 _HINTS = (
+    (r"\x00", _SAVE_AS_UTF_8),
+    (r"\r[^\n]", "Save the file with Windows or Unix line endings."),
+    ("[\u2018\u2019\u201c\u201d]", 'Replace curly quotes with plain ones, such as ".'),
+    (r"[^\x00-\x7f]|\x1a", "Type it again: it may hold a character that only looks plain."),
+    (r"\b(True|False|None)\b", 'Write true, false or "none".'),
     (r"^\s*```", "Remove the lines of ``` that came with the copy."),
     (r'"[^"]*\\', "Write a path with / or in 'single quotes'."),
     (r"\d,\d{3}\b", "Write numbers as 100000 or 100_000."),
@@ -46,16 +46,11 @@ class TomlFile:
                 "file. Give ranges in place of long lists."
             )
         try:
-            text = data.decode(json.detect_encoding(data))
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-        try:
-            self.content = tomllib.loads(text)
-        except (tomllib.TOMLDecodeError, RecursionError):
-            text = _TEXT_OR_PYTHON_WORD.sub(_in_toml, text.translate(_PLAIN))
-            self.content = self._parse(text)
-        self._text = text
+            self._text = data.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise ValueError(f"{path}, line {line}: this is not UTF-8. {_SAVE_AS_UTF_8}") from None
+        self.content = self._parse(self._text)
 
     def where(self, place: Sequence[str]) -> str:
         """The file, and the line of as much of this path of keys as it has."""
@@ -74,12 +69,13 @@ class TomlFile:
             lines = text.rstrip().split("\n")
             found = re.search(r"line (\d+)", position)
             number = min(int(found[1]), len(lines)) if found else len(lines)
-            line = printable(lines[number - 1].strip()[:200])
+            line = lines[number - 1].strip(" \t\r")[:200]
             hint = next((hint for pattern, hint in _HINTS if re.search(pattern, line)), "")
             if "overwrite" in problem or "twice" in problem:
                 hint = "It is given twice."
             raise ValueError(
-                f"{self.path}, line {number}: this is not TOML ({problem}). {hint}\n    {line}"
+                f"{self.path}, line {number}: this is not TOML ({problem}). {hint}\n"
+                f"    {printable(line)}"
             ) from None
 
     def _line_of(self, place: Sequence[str]) -> int | None:
@@ -116,7 +112,3 @@ def _has(content: Any, place: Sequence[str]) -> bool:
     return any(
         place[0] in (key, plain_key(key)) and _has(value, place[1:]) for key, value in entries
     )
-
-
-def _in_toml(found: re.Match[str]) -> str:
-    return found[1] or found[2].lower().replace("none", '"none"')

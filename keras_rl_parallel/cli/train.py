@@ -4,14 +4,21 @@ import argparse
 import dataclasses
 from typing import Any
 
-from keras_rl_parallel.agents.algorithms import ALGORITHMS, default_algorithm
-from keras_rl_parallel.agents.config import from_json
+from keras_rl_parallel.algorithms.config import from_json
 from keras_rl_parallel.callbacks import BestModels
-from keras_rl_parallel.cli.agent_flags import ENV_HELP, add_agent_flags, given_settings
-from keras_rl_parallel.cli.flags import Listing, add_flags, given_flags, parse_value
+from keras_rl_parallel.cli.flags import (
+    ENV_HELP,
+    Listing,
+    add_agent_flags,
+    add_flags,
+    chosen_agent_class,
+    given_flags,
+    given_settings,
+    parse_value,
+)
 from keras_rl_parallel.envs.source import EnvSource
+from keras_rl_parallel.io.run_folder import MODEL_FORMATS, RunFolder
 from keras_rl_parallel.learner.devices import strategy_on
-from keras_rl_parallel.storage.run_folder import MODEL_FORMATS, RunFolder
 from keras_rl_parallel.training.options import FitOptions
 
 _DEFAULT_STEPS = 100_000
@@ -54,17 +61,14 @@ def _train(arguments: argparse.Namespace) -> None:
         if "steps" in given or "episodes" in given:
             earlier |= {"steps": None, "episodes": None}
         given = earlier | given
-        if (its_name := str(stored.get("algorithm")).lower()) in ALGORITHMS and name in (
-            None,
-            its_name,
-        ):
+        if "algorithm" in stored and name in (None, its_name := str(stored["algorithm"]).lower()):
             name, settings = its_name, from_json(stored.get("settings", {}), None) | settings
         format = format or ("h5" if folder.best("h5").exists() else None)
     if given.get("episodes") is None and given.get("steps") is None:
         given["steps"] = _DEFAULT_STEPS
     options = FitOptions(**given)
     env = EnvSource.of(arguments.env).inspect()
-    algorithm = ALGORITHMS[name or default_algorithm(env.spaces)]
+    algorithm = chosen_agent_class(name, env.spaces)
     strategy = strategy_on(arguments.devices) if arguments.devices else None
     agent = algorithm(env, strategy=strategy, seed=arguments.seed, **settings)
     best = [BestModels(options.keep_best, format or "keras")] if options.keep_best else []

@@ -4,8 +4,10 @@ A bad argument raises `ValueError` or `TypeError` before any process starts. A c
 be joined, or is gone, raises `ConnectionError`, and a missing optional package `ImportError`.
 """
 
+import importlib
 import traceback
 from pathlib import Path
+from typing import Any
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -35,3 +37,12 @@ def users_traceback(error: BaseException) -> str:
         ]
         link = link.__cause__ or link.__context__
     return "".join(report.format()).rstrip()
+
+
+def require(module: str, purpose: str, packages: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"{purpose} needs {error.name}, which is not installed. Run: pip install {packages}"
+        ) from None

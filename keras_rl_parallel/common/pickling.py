@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from keras_rl_parallel.common.shipped import here, is_in_project
+from keras_rl_parallel.common.user_code import here, is_in_project
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

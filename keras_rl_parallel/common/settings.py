@@ -53,6 +53,8 @@ class Rule:
 
 
 def whole(minimum: int, maximum: int | None = None) -> Rule:
+    """The rule for a whole number in a range."""
+
     def convert(value: Any) -> int:
         # 1e5 is how many people write a step count.
         if not minimum <= _real(value) <= (maximum or math.inf) or value != int(value):
@@ -73,6 +75,8 @@ def number(expected: str, holds: Callable[[float], bool]) -> Rule:
 
 
 def one_of(*choices: Any) -> Rule:
+    """The rule for one of a few values."""
+
     def convert(value: Any) -> Any:
         return choices[choices.index(value)]
 
@@ -128,6 +132,7 @@ FRACTION = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
 
 
 def setting(default: Any, rule: Rule, help: str) -> Any:
+    """A field of a config. The rule checks its value, and the help is that of its flag."""
     return dataclasses.field(default=default, metadata={"rule": rule, "help": help})
 
 
@@ -146,6 +151,11 @@ class Settings:
 
     def as_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.names()}
+
+
+def given_or(value: int | str | None, automatic: int) -> int:
+    """The number that a setting has, or else what "auto" or None stands for."""
+    return value if isinstance(value, int) else automatic
 
 
 def as_path(path: Any) -> Path:

@@ -1,8 +1,10 @@
-"""Users' text, made fit for a screen or a file name."""
+"""Users' text, made fit for a screen, a file name or a page of HTML."""
 
 import contextlib
+import html
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 
@@ -34,9 +36,38 @@ def counted(count: int, one: str, many: str | None = None) -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
+def duration(seconds: float) -> str:
+    """As 02:05, or 1:02:05."""
+    hours, minutes = divmod(int(seconds) // 60, 60)
+    return f"{hours}:" * bool(hours) + f"{minutes:02}:{int(seconds) % 60:02}"
+
+
 def number(value: float, unlike: float | None = None) -> str:
     """A score of any size, to about four digits, or as many more as tell it from `unlike`."""
     digits = 4
     if unlike is not None and value and value != unlike:
         digits = min(10, max(digits, 2 + int(math.log10(abs(value / (value - unlike))))))
     return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:,.{digits}g}"
+
+
+class Html(str):
+    """Markup. Any other text is escaped as it goes into an element."""
+
+
+def tag(name: str, *parts: object, **attributes: object) -> Html:
+    """The attribute `kind` is the class."""
+    inner = "".join(p if isinstance(p, Html) else html.escape(str(p)) for p in parts)
+    pairs = (("class" if key == "kind" else key, value) for key, value in attributes.items())
+    written = "".join(f' {key}="{html.escape(str(value))}"' for key, value in pairs if value != "")
+    return Html(f"<{name}{written}>{inner}</{name}>")
+
+
+def facts(values: Mapping[str, object]) -> Html:
+    """A table of names and values, for a notebook. Those that are None are left out."""
+    left = "text-align: left"
+    rows = (
+        tag("tr", tag("th", name, style=left), tag("td", value, style=left))
+        for name, value in values.items()
+        if value is not None
+    )
+    return tag("table", *rows)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
+from keras_rl_parallel.common.backend import keras, tf
 from keras_rl_parallel.common.settings import as_path, one_of, whole
-from keras_rl_parallel.compat._common.files import Name
+from keras_rl_parallel.compat._common.models import Name
 from keras_rl_parallel.compat._common.q_agent import QAgent
-from keras_rl_parallel.learner.runtime import keras, tf
-from keras_rl_parallel.storage.weights_file import write_weights_file
+from keras_rl_parallel.io.weights_file import write_weights_file
 
 __all__ = ["DQNAgent"]
 
@@ -58,7 +58,7 @@ class DQNAgent(QAgent):
         bootstrap = "double" if self._uses_target or has_own_update else "online"
         rule = self._rule(_USUAL_BATCH_SIZE, bootstrap)
         replay = self._ready(self.memory).replay
-        metrics = self._trainer.update(rule, self._dials, replay, size, count)
+        metrics = self._models.update(rule, self._hyperparameters, replay, size, count)
         if self.epsilon > self.epsilon_min:
             self.epsilon *= self.epsilon_decay
         assert metrics is not None
@@ -67,7 +67,7 @@ class DQNAgent(QAgent):
     def update_target_model(self) -> None:
         """Copy the model to the target. From the first call on, targets are double DQN's."""
         self._uses_target = True
-        self._trainer.move_targets(1)
+        self._models.move_targets(1)
 
     def load(self, name: Name) -> None:
         self.load_weights(name)

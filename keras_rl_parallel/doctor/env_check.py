@@ -5,13 +5,14 @@ import dataclasses
 import os
 import statistics
 import time
-from typing import Any
 
 import numpy as np
 
+from keras_rl_parallel.actors.policies import random_policy
+from keras_rl_parallel.actors.programs import blank_model
+from keras_rl_parallel.actors.rollout import Rollout
 from keras_rl_parallel.common import machine
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.envs.actions import BoxActions
 from keras_rl_parallel.envs.checked import CheckedEnv
 from keras_rl_parallel.envs.copies import CannotCopy
 from keras_rl_parallel.envs.observations import image_layout, split_leaves
@@ -37,7 +38,7 @@ class EnvReport:
 
 
 def check_env(inspected: InspectedEnv) -> EnvReport:
-    """Raises EnvError for a broken contract. What would only hamper training is a finding."""
+    """Play and time an env. A broken contract is an EnvError, and a lesser flaw a finding."""
     report, memory = EnvReport(), machine.tree_memory(os.getpid())
     try:
         inspected.source.portable()
@@ -60,24 +61,26 @@ def check_env(inspected: InspectedEnv) -> EnvReport:
 
 
 def _play(env: CheckedEnv, report: EnvReport) -> None:
-    rng, seconds, rewards = np.random.default_rng(0), list[float](), set[float]()
+    rollout, actions = Rollout(env.spaces, np.random.default_rng(0), [env]), env.spaces.action
+    forward, policy = blank_model(actions.size).compile(), random_policy(actions)
+    rollout.reset(0, 0)
+    seconds, rewards = list[float](), set[float]()
     extremes: dict[int, Array] = {}
     leaves = env.spaces.observation.leaves
     cpu, started = machine.tree_cpu_seconds(os.getpid()), time.perf_counter()
     while len(seconds) < _LEAST_STEPS or (
         len(seconds) < _MOST_STEPS and time.perf_counter() - started < _SECONDS
     ):
-        action, before = _random_action(env, rng), time.perf_counter()
-        observation, reward, terminated, truncated, _ = env.step(action)
-        seconds.append(time.perf_counter() - before)
-        rewards.add(reward)
-        for index, values in enumerate(split_leaves(observation)):
+        turn = rollout.step(forward, policy)
+        seconds.append(turn.seconds)
+        rewards.update(turn.rewards)
+        for index, (values,) in enumerate(split_leaves(rollout.observations.copy())):
             if leaves[index].dtype == "float32" and not image_layout(leaves[index])[0]:
                 low, high = extremes.get(index, (values, values))
                 extremes[index] = np.array([np.minimum(low, values), np.maximum(high, values)])
-        if terminated or truncated:
+        if turn.ended:
             report.episode_lengths.append(env.episode_length)
-            env.reset()
+            rollout.reset(0)
     share = (machine.tree_cpu_seconds(os.getpid()) - cpu) / (time.perf_counter() - started)
     report.steps, report.step_seconds = len(seconds), statistics.median(seconds)
     report.busy_share = min(1.0, share)
@@ -96,11 +99,3 @@ def _play(env: CheckedEnv, report: EnvReport) -> None:
                 f"An element near {np.max(size * is_coarse):.4g} changes by less than float32 can "
                 "show well. Give its Box `dtype=np.float64`, and return it as that."
             )
-
-
-def _random_action(env: CheckedEnv, rng: np.random.Generator) -> Any:
-    actions = env.spaces.action
-    if isinstance(actions, BoxActions):
-        return rng.uniform(-1, 1, actions.size)
-    allowed = np.arange(actions.size) if env.blocked is None else np.flatnonzero(~env.blocked)
-    return int(rng.choice(allowed))

@@ -48,7 +48,7 @@ class DiscreteActions:
             np.ravel_multi_index(tuple((rows.astype(int) - self.starts).T), self.counts)
         )
 
-    def blocked_by(self, mask: Any) -> Array:
+    def masked_by(self, mask: Any) -> Array:
         """The combinations that a mask rules out. A ValueError says what is wrong with it."""
         try:
             is_split = isinstance(mask, tuple | list) and len(mask) and np.ndim(mask[0])

@@ -30,14 +30,14 @@ class Change(NamedTuple):
     pickled: bytes | None  # None if the value was deleted.
 
 
-class Picture:
+class EnvSnapshot:
     """An env's values at one moment."""
 
     def __init__(self, root: Any) -> None:
         self.nodes = {node.route: node for node in walk(root)}
         self._labels = {route: label(node) for route, node in self.nodes.items()}
 
-    def differences_from(self, other: "Picture") -> list[Route]:
+    def differences_from(self, other: "EnvSnapshot") -> list[Route]:
         """The outermost routes at which they differ. Random generators are each copy's own."""
         found: dict[Route, None] = {}
         for route in self._labels | other._labels if self._labels != other._labels else ():
@@ -47,7 +47,7 @@ class Picture:
                 found |= {} if is_own else {route: None}
         return list(found)
 
-    def is_bookkeeping(self, route: Route, earlier: "Picture") -> bool:
+    def is_bookkeeping(self, route: Route, earlier: "EnvSnapshot") -> bool:
         """Whether a difference leaves the task as it is: an episode's state, or a global log."""
         owners = [depth for depth in range(len(route)) if is_env(self.nodes[route[:depth]].value)]
         if owners and all(kind != "global" for kind, _ in route[owners[-1] :]):
@@ -58,7 +58,7 @@ class Picture:
         is_same_list = now and before and now.value is before.value and type(now.value) is list
         return bool(is_same_list) and any(kind == "global" for kind, _ in route)
 
-    def change_at(self, route: Route, earlier: "Picture") -> Change:
+    def change_at(self, route: Route, earlier: "EnvSnapshot") -> Change:
         """Raises whatever pickling the value does."""
         if route not in self.nodes:
             return Change((route,), None)

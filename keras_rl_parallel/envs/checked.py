@@ -42,11 +42,12 @@ class CheckedEnv:
         self._generators: list[tuple[Any, int]] = []  # Its own, each with a first draw.
         self.raw = env = adapted(env)
         self.spaces = Spaces.of(env, stacks_frames=_stacks_frames(env))
-        self.blocked: Array | None = None  # What the latest mask rules out.
+        self.masked: Array | None = None  # What the latest mask rules out.
         self.gives_discounts = isinstance(env, FromPyEnvironment)
         self.limit = limit or _own_limit(env)
         self.episode_return = 0.0
         self.episode_length = 0
+        self.info: Any = None  # Of the latest step.
         self._owned = owned
         self._place = place
         self._earlier_steps = 0
@@ -135,9 +136,10 @@ class CheckedEnv:
         if not is_usual:
             observation, reward, terminated, truncated, info = self._checked_result(result)
         self.episode_return += reward
+        self.info = info
         truncated = truncated or length == self.limit
         has_mask = isinstance(info, dict) and ("action_mask" in info or "action_masks" in info)
-        if has_mask or self._has_own_mask or self.blocked is not None:
+        if has_mask or self._has_own_mask or self.masked is not None:
             self._read_mask(result[0], info, is_last=terminated or truncated)
         return observation, reward, terminated, truncated, info
 
@@ -160,7 +162,7 @@ class CheckedEnv:
         return False
 
     def _read_mask(self, observation: Any, info: Any, *, is_last: bool) -> None:
-        self.blocked, actions = None, self.spaces.action
+        self.masked, actions = None, self.spaces.action
         if not isinstance(actions, DiscreteActions):
             return
         key, mask = masks.mask_in(info)
@@ -178,11 +180,11 @@ class CheckedEnv:
         if mask is None:
             return
         try:
-            blocked = actions.blocked_by(mask)
+            masked = actions.masked_by(mask)
         except ValueError as error:
             raise self._fault(f"{name} {error}.") from None
-        if not blocked.all():
-            self.blocked = blocked
+        if not masked.all():
+            self.masked = masked
         elif not is_last:
             raise self._fault(f"{name} allows no action, but the episode goes on.")
 
@@ -232,12 +234,12 @@ class CheckedEnv:
         )
 
 
-def blocked_of(envs: Sequence[CheckedEnv]) -> Array | None:
+def masked_actions(envs: Sequence[CheckedEnv]) -> Array | None:
     """A row of ruled-out actions for each env, or None if none has a mask."""
     for env in envs:
-        if env.blocked is not None:
-            free = np.zeros_like(env.blocked)
-            return np.array([free if each.blocked is None else each.blocked for each in envs])
+        if env.masked is not None:
+            free = np.zeros_like(env.masked)
+            return np.array([free if each.masked is None else each.masked for each in envs])
     return None
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from keras_rl_parallel.common import pickling
-from keras_rl_parallel.common.users_code import is_users_module
-from keras_rl_parallel.envs.changes import Change, Picture, name_of
+from keras_rl_parallel.common.user_code import is_users_module
+from keras_rl_parallel.envs.changes import Change, EnvSnapshot, name_of
 from keras_rl_parallel.envs.object_graph import Route, is_env, module_of, package_of, walk
 
 # A module's name, the path in it of a class if any, a name, and its pickled value.
@@ -29,11 +29,11 @@ class CannotCopy(Exception):
 
 def dropped_state(original: Any, payload: bytes) -> tuple[Change, ...]:
     """What an unpickled copy lacks, as when an `EzPickle` env was changed after it was made."""
-    ours, theirs = Picture(original), Picture(copy := pickle.loads(payload))
+    ours, theirs = EnvSnapshot(original), EnvSnapshot(copy := pickle.loads(payload))
     if not (differences := ours.differences_from(theirs)):
         return ()
     # A number or a text that each copy gets anew, such as a port, is meant to be its own.
-    own_to_each = theirs.differences_from(Picture(pickle.loads(payload)))
+    own_to_each = theirs.differences_from(EnvSnapshot(pickle.loads(payload)))
     changes, stuck = [], []
     for route in differences:
         value = ours.nodes[route].value if route in ours.nodes else None
@@ -51,11 +51,11 @@ def dropped_state(original: Any, payload: bytes) -> tuple[Change, ...]:
     return tuple(changes)
 
 
-def _set_by_reset(copy: Any, before: Picture) -> list[Route]:
+def _set_by_reset(copy: Any, before: EnvSnapshot) -> list[Route]:
     """An episode's state need not be copied."""
     for env in [node.value for node in before.nodes.values() if is_env(node.value)][:1]:
         env.reset()
-    return Picture(copy).differences_from(before)
+    return EnvSnapshot(copy).differences_from(before)
 
 
 def overridden_constants(recipe: Any) -> tuple[Override, ...]:

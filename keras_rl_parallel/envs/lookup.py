@@ -14,7 +14,7 @@ import gymnasium
 from gymnasium.envs import registration
 
 from keras_rl_parallel.common.errors import EnvError, users_traceback
-from keras_rl_parallel.common.shipped import here
+from keras_rl_parallel.common.user_code import here
 from keras_rl_parallel.envs.registry import old_gym_specs
 
 
@@ -32,7 +32,7 @@ def find(name: str) -> registration.EnvSpec | Callable[..., Any]:
     origin, _, member = name.rpartition(":")
     if not origin:
         return _registered(member)
-    module = _import(origin)
+    module = import_origin(origin)
     if callable(getattr(module, member, None)):
         return getattr(module, member)
     try:
@@ -66,7 +66,7 @@ def _registered(env_id: str) -> registration.EnvSpec:
         ) from None
 
 
-def _import(origin: str) -> ModuleType:
+def import_origin(origin: str) -> ModuleType:
     is_file = origin.endswith(".py")
     if is_file and not here(Path(origin)).is_file():
         raise ValueError(f"This file does not exist: {origin}")

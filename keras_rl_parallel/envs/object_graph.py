@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_rl_parallel.common.users_code import is_users_file, is_users_module
+from keras_rl_parallel.common.user_code import is_users_file, is_users_module
 
 Step = tuple[str, Any]  # One of attribute, item, cell, global, owner and type, and its key.
 Route = tuple[Step, ...]

@@ -21,7 +21,7 @@ import psutil
 
 from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.common.machine import CLOSE_SECONDS
-from keras_rl_parallel.common.users_code import is_users_file
+from keras_rl_parallel.common.user_code import is_users_file
 from keras_rl_parallel.envs.checked import CheckedEnv
 
 # For each try: the seconds that it gets, and the pause after it has failed.

@@ -1,8 +1,11 @@
-"""Gets pictures out of an env, with no display."""
+"""Gets pictures out of an env, with no display, and makes GIFs of them."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+import io
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +15,9 @@ from keras_rl_parallel.envs.checked import layers_of, parameters_of
 
 MODE = "rgb_array"
 _ADVICE = 'Its `render` should return an RGB array when `render_mode` is "rgb_array".'
+_MOST_FRAMES = 128
+_LONGEST_SIDE = 320
+_FASTEST_GIF, _SLOWEST_CLIP = 50, 5  # Frames a second. Browsers slow down a GIF that is faster.
 
 
 def render_arguments(creator: Callable[..., Any]) -> dict[str, str]:
@@ -60,3 +66,55 @@ def _render_into_array(env: Any) -> Any:
             inner.render_mode = MODE
             undo.callback(setattr, inner, "render_mode", None)
         return env.render()
+
+
+def write_gif(images: Iterable[Any], rate: float, file: Any) -> None:
+    """`images` are Pillow's. Some are left out if `rate` is more than a GIF can show."""
+    from PIL import Image
+
+    stride = math.ceil(rate / _FASTEST_GIF)
+    kept = itertools.islice(images, 0, None, stride)
+    frames = (image.quantize(method=Image.Quantize.FASTOCTREE) for image in kept)
+    pause = round(1000 * stride / rate, -1)  # The format counts in hundredths of a second.
+    next(frames).save(file, "GIF", save_all=True, append_images=frames, duration=pause, loop=0)
+
+
+class Clip(NamedTuple):
+    """A short, small GIF of one evaluation episode, for TensorBoard."""
+
+    gif: bytes = b""
+    width: int = 0
+    height: int = 0
+    failure: str = ""
+
+
+class VideoRecorder:
+    """Makes a `Clip`. A long episode is thinned out evenly, and a failure does not end it."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._frames: list[Any] = []
+        self._stride = 1
+        self._failure = ""
+
+    def record(self, step: int) -> None:
+        if self._failure or step % self._stride:
+            return
+        try:
+            from PIL import Image
+
+            frame = Image.fromarray(frame_of(self._env))
+        except (EnvError, ImportError) as error:
+            self._failure = str(error)
+            return
+        frame.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+        self._frames.append(frame)
+        if len(self._frames) > _MOST_FRAMES:
+            self._frames, self._stride = self._frames[::2], 2 * self._stride
+
+    def finish(self) -> Clip:
+        if self._failure:
+            return Clip(failure=self._failure)
+        rate = min(max(frames_per_second(self._env) / self._stride, _SLOWEST_CLIP), _FASTEST_GIF)
+        write_gif(self._frames, rate, file := io.BytesIO())
+        return Clip(file.getvalue(), *self._frames[0].size)

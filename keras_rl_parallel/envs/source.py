@@ -8,6 +8,7 @@ import inspect
 import os
 import pickle
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import gymnasium
@@ -15,12 +16,13 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.errors import EnvError, users_traceback
+from keras_rl_parallel.common.user_code import is_users_module
 from keras_rl_parallel.envs import changes, copies, lookup
 from keras_rl_parallel.envs.checked import CheckedEnv, generators_in, layers_of, parameters_of
 from keras_rl_parallel.envs.copies import CannotCopy
 from keras_rl_parallel.envs.identity import EnvIdentity, digest_of, identify
 from keras_rl_parallel.envs.indices import IndexLease
-from keras_rl_parallel.envs.object_graph import is_env
+from keras_rl_parallel.envs.object_graph import is_env, module_of, package_of, walk
 from keras_rl_parallel.envs.probe import probe_of
 from keras_rl_parallel.envs.registry import creator_of
 from keras_rl_parallel.envs.rendering import render_arguments
@@ -38,7 +40,7 @@ class _Pickled:
 
 @dataclasses.dataclass(frozen=True)
 class EnvSource:
-    """`target` is a name, a callable, an instance, or one of those pickled."""
+    """Makes copies of an env. `target` is a name, a callable, or an instance, perhaps pickled."""
 
     target: Any
     name: str
@@ -149,20 +151,32 @@ class EnvSource:
             settle_observation_statistics(layers, is_users_instance=is_users)
             kind = getattr(getattr(layers[-1], "spec", None), "id", type(layers[-1]).__name__)
             probe_digest = "" if held else digest_of(env.given)
-        return InspectedEnv(self, env.spaces, env.limit, kind, probe_digest)
+            may_share = not (is_stock(env.given) or "index" in parameters_of(self.code))
+        return InspectedEnv(self, env.spaces, env.limit, kind, probe_digest, may_share)
 
 
 @dataclasses.dataclass(frozen=True)
 class InspectedEnv:
+    """An env's source, with what one copy of it has shown."""
+
     source: EnvSource
     spaces: Spaces
     limit: int | None
     kind: str = ""
     probe_digest: str = ""  # Of a new copy's attributes, which show what it has read from files.
+    may_share_simulator: bool = False  # Its copies are not known to be independent.
 
     def identity(self) -> EnvIdentity:
         """As it is now, for the user may change an instance or a closure at any time."""
         return identify(self.source.recipe, self.kind, self.probe_digest)
+
+
+def is_stock(env: Any) -> bool:
+    """Whether it is all Gymnasium's or the Atari emulator's, whose copies share nothing."""
+    if any(package_of(layer) not in ("gymnasium", "ale_py") for layer in layers_of(env)):
+        return False
+    code = (n.value for n in walk(env) if issubclass(type(n.value), type | FunctionType))
+    return not any(is_users_module(module_of(each)) for each in code)
 
 
 def _unpickled(target: Any) -> Any:
@@ -181,7 +195,7 @@ def _with_class(recipe: Any) -> Any:
 
 
 def build_env(target: Any, index: int, *, renders: bool = False) -> Any:
-    if is_env(target := _unpickled(target)):
+    if is_env(target):
         return target
     if not isinstance(target, EnvSpec):
         arguments: dict[str, Any] = {"index": index} if "index" in parameters_of(target) else {}

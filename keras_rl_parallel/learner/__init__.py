@@ -1,1 +1,1 @@
-"""Internal: devices, the tf.data feed and the fused update loop."""
+"""Internal: the learner, which runs an algorithm's update on blocks of batches."""

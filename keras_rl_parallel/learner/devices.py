@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from keras_rl_parallel.learner.runtime import hushed, is_loaded, tf, without_advice
+from keras_rl_parallel.common import internals
+from keras_rl_parallel.common.backend import hushed, tf, without_advice
 
 
 def resolve_strategy(strategy: Any) -> tf.distribute.Strategy:
@@ -19,7 +19,7 @@ def resolve_strategy(strategy: Any) -> tf.distribute.Strategy:
         return _mirrored(tuple(device.name for device in devices))
     if type(strategy) is tf.distribute.MirroredStrategy:
         chose_ops = isinstance(
-            getattr(strategy.extended, "_cross_device_ops", None),
+            internals.cross_device_ops(strategy),
             tf.distribute.ReductionToOneDevice
             | tf.distribute.NcclAllReduce
             | tf.distribute.HierarchicalCopyAllReduce,
@@ -33,25 +33,6 @@ def resolve_strategy(strategy: Any) -> tf.distribute.Strategy:
         "Expected `strategy` to be a `tf.distribute.MirroredStrategy` or `OneDeviceStrategy`. "
         f"Received: {strategy!r}"
     )
-
-
-def is_in_scope() -> bool:
-    return is_loaded() and tf.distribute.has_strategy()
-
-
-@contextlib.contextmanager
-def outside_any_scope() -> Iterator[None]:
-    """The user may be inside their strategy's scope, in which ours cannot be entered."""
-    if not is_in_scope():
-        yield
-        return
-    graph = tf.compat.v1.get_default_graph()
-    stacks = graph._distribution_strategy_stack, graph._variable_creator_stack
-    graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
-    try:
-        yield
-    finally:
-        graph._distribution_strategy_stack, graph._variable_creator_stack = stacks
 
 
 def strategy_on(names: Sequence[object]) -> tf.distribute.Strategy:
@@ -70,7 +51,7 @@ def strategy_on(names: Sequence[object]) -> tf.distribute.Strategy:
     return _mirrored(tuple(found[name] for name in wanted))
 
 
-def describe(strategy: tf.distribute.Strategy) -> str:
+def describe_devices(strategy: tf.distribute.Strategy) -> str:
     names = [device.rpartition("device:")[2] for device in strategy.extended.worker_devices]
     replicas = "1 replica" if len(names) == 1 else f"{len(names)} replicas"
     return f"{', '.join(names)} (MirroredStrategy, {replicas})"
@@ -85,7 +66,7 @@ def _mirrored(devices: tuple[str, ...]) -> tf.distribute.Strategy:
     # The default collective ops clash between two strategies with different networks, and then
     # no TensorFlow op in the process works again.
     tf.get_logger()  # Its first call sets the level.
-    with hushed(), without_advice(), outside_any_scope():
+    with hushed(), without_advice(), internals.outside_any_scope():
         return tf.distribute.MirroredStrategy(
             list(devices), cross_device_ops=tf.distribute.ReductionToOneDevice()
         )

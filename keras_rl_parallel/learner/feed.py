@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.backend import tf
 from keras_rl_parallel.envs.spaces import Spaces
-from keras_rl_parallel.learner.descent import Batch
-from keras_rl_parallel.learner.runtime import tf
+from keras_rl_parallel.learner.gradient_step import Batch, Update
 from keras_rl_parallel.replay.buffers import Sample
 from keras_rl_parallel.replay.storage import Transitions
 
@@ -28,29 +28,29 @@ class Block(NamedTuple):
     batches: Batch
 
 
-class Feed:
+class DatasetFeed:
     """Each `put` becomes one element of `iterator`. `standardized` leaves come as float32."""
 
     def __init__(
         self,
         spaces: Spaces,
-        capacity: int,
-        batch_size: int,
-        noise_size: int,
+        block_shape: tuple[int, int],
+        update: Update,
         statistics_size: int,
         standardized: Container[int],
     ) -> None:
         def zeros(shape: tuple[int, ...] = (), dtype: str = "float32") -> Array:
-            return np.zeros((capacity, batch_size, *shape), dtype)
+            return np.zeros((*block_shape, *shape), dtype)
 
         leaves = tuple(
             zeros(leaf.shape, "float32" if i in standardized or leaf.is_float else leaf.dtype)
             for i, leaf in enumerate(spaces.observation.leaves)
         )
         actions = zeros(spaces.action.stored_shape, spaces.action.stored_dtype)
-        blocked = zeros((spaces.action.mask_size,), "bool")
-        transitions = Transitions(leaves, actions, zeros(), zeros(), leaves, blocked, blocked)
-        batches = Batch(transitions, zeros(), zeros((noise_size,)))
+        masked = zeros((spaces.action.mask_size,), "bool")
+        self._extras = extras = {name: zeros(shape) for name, shape in update.extras.items()}
+        transitions = Transitions(leaves, actions, zeros(), zeros(), leaves, masked, masked, extras)
+        batches = Batch(transitions, zeros(), zeros((update.noise_size,)))
         template = Block(np.zeros((), np.int32), np.zeros(statistics_size, np.float32), batches)
         self._empty = empty = tf.nest.flatten(template)
         self._waiting: queue.SimpleQueue[list[Array] | None] = queue.SimpleQueue()
@@ -79,13 +79,14 @@ class Feed:
         self.iterator = iter(dataset.prefetch(1).with_options(options))
 
     def put(self, sample: Sample | None) -> None:
-        """Queue a sample; None queues a block of no updates."""
         if sample is None:
             self._waiting.put(self._empty)
             return
         count = np.array(len(sample.rows), np.int32)
         statistics = self._empty[1] if sample.statistics is None else sample.statistics
-        given = tf.nest.flatten(Batch(sample.transitions, sample.weights, sample.noise))
+        recorded = dict(sample.transitions.extras)
+        steps = sample.transitions._replace(extras={n: recorded.get(n) for n in self._extras})
+        given = tf.nest.flatten(Batch(steps, sample.weights, sample.noise))
         arrays = [_padded(*pair) for pair in zip(given, self._empty[2:], strict=True)]
         self._waiting.put([count, statistics, *arrays])
 

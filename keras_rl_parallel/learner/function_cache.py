@@ -12,7 +12,8 @@ import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from keras_rl_parallel.learner.runtime import tf
+from keras_rl_parallel.common import internals
+from keras_rl_parallel.common.backend import tf
 
 _NAME_ATTRIBUTES = ("_user_specified_name", "_class", "_gradient_op_type")
 
@@ -27,8 +28,7 @@ def shared_function(concrete: Any) -> Callable[..., Any]:
     if digest in _functions:
         gc.collect()  # An earlier agent's graphs take 15 MB, and wait long for a collection.
     function = _functions.setdefault(digest, concrete.inference_fn)
-    variables = concrete.captured_inputs
-    concrete.graph.function_captures.clear()  # Or the first agent's would never be freed.
+    variables = internals.take_captures(concrete)  # Or the first agent's would never be freed.
 
     def call(*arguments: Any) -> Any:
         tensors = tf.nest.flatten(arguments, expand_composites=True)

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.learner.freshness import trained_layers
-from keras_rl_parallel.learner.network import Network, Weights
+from keras_rl_parallel.learner.parameters import NetworkParameters, Parameters
+from keras_rl_parallel.networks.freshness import trained_layers
 from keras_rl_parallel.replay.scaling import Units
 
 
@@ -23,7 +23,7 @@ from keras_rl_parallel.replay.scaling import Units
 class _Part:
     """One network's state. Untrained layers take on new units, and the others keep what they do."""
 
-    group: Weights
+    group: Parameters
     units: Units
     fresh_inputs: Array
     has_fresh_values: bool
@@ -35,15 +35,15 @@ class Rescaling:
     features: int
 
     @classmethod
-    def of(cls, groups: Sequence[Weights], weights: Array) -> Rescaling:
+    def of(cls, groups: Sequence[Parameters], weights: Array) -> Rescaling:
         """For weights that are in the env's units."""
-        networks = [group for group in groups if isinstance(group, Network)]
+        networks = [group for group in groups if isinstance(group, NetworkParameters)]
         firsts = [first for network in networks for first in network.bound.first_layers]
         features = max((first.span.stop for first in firsts), default=0)
         fresh_inputs, fresh_heads = np.zeros(features, bool), []
         judged = set()  # Twins and targets go by the network that they were made from.
         for group, arrays in zip(groups, _by_group(groups, weights), strict=True):
-            if isinstance(group, Network) and id(bound := group.bound) not in judged:
+            if isinstance(group, NetworkParameters) and id(bound := group.bound) not in judged:
                 judged.add(id(bound))
                 trained = (
                     trained_layers(bound, arrays)
@@ -114,7 +114,7 @@ def _env_units(features: int) -> Units:
     return Units(inputs=np.array([np.zeros(features), np.ones(features)]))
 
 
-def _by_group(groups: Sequence[Weights], weights: Array) -> Iterator[list[Array]]:
+def _by_group(groups: Sequence[Parameters], weights: Array) -> Iterator[list[Array]]:
     """Views of the flat weights, in the shapes of each group's variables."""
     starts = itertools.accumulate((group.size for group in groups), initial=0)
     return (group.views(weights[start:]) for group, start in zip(groups, starts, strict=False))

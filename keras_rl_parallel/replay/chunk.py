@@ -1,10 +1,6 @@
 """Experience as it travels from an actor to the replay."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 
@@ -27,27 +23,10 @@ class Chunk:
     final_observations: Array  # [S, ...], what each segment's last step led to
     streams: Array  # [S], which env copy
     continues: Array  # [S], whether it goes on from that copy's last OPEN segment
-    blocked: Array | None = None  # [N, actions], what a mask ruled out
-    final_blocked: Array | None = None  # [S, actions]
+    masked: Array | None = None  # [N, actions], what a mask ruled out
+    final_masked: Array | None = None  # [S, actions]
     discounts: Array | None = None  # [N], the env's own, which multiply gamma
+    extras: dict[str, Array] = dataclasses.field(default_factory=dict)  # [N, ...], by name
 
     def __len__(self) -> int:
         return len(self.actions)
-
-
-class Step(NamedTuple):
-    """A transition that a user's loop remembers. It need not follow on from the one before."""
-
-    observation: Array
-    action: Any
-    reward: float
-    next_observation: Array
-    is_terminal: bool
-
-
-def separate_steps(steps: Sequence[Step]) -> Chunk:
-    """Each is a segment of its own, and takes exactly two rows of the replay."""
-    observations, actions, rewards, following, terminal = map(np.array, zip(*steps, strict=True))
-    ones = np.ones(len(steps), np.int64)
-    endings = np.where(terminal, FINAL, CUT)
-    return Chunk(observations, actions, rewards, ones, endings, following, -ones, ones == 0)

@@ -1,7 +1,7 @@
 """`normalize_observations="auto"` for default networks, in NumPy: for the replay and for actors.
 
 Each element is clipped to the range that has been seen, and standardized. The statistics travel
-as the weights of the stock layers that do the same in a saved model (`agents/normalizers.py`).
+as the weights of the stock layers that do the same in a saved model (`networks/normalizers.py`).
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from keras_rl_parallel.envs.observations import (
     image_layout,
     split_leaves,
 )
-from keras_rl_parallel.replay.features import FeatureStatistics, Summary
+from keras_rl_parallel.replay.statistics import FeatureStatistics, Summary
 
 _FIRST_SUMMARY = (-10.0, 10.0, 0.0, 1.0)  # Until there is data, it only clips.
 _LEAST_WIDTH = 1e-30  # A narrower range counts as constant, or its inverse would overflow.

@@ -16,7 +16,7 @@ _BOOKKEEPING_BYTES = 30
 
 
 class Transitions(NamedTuple):
-    """The target of each is `reward + discount * value(next_observation)`.
+    """Steps by named fields. The target of each is `reward + discount * value(next_observation)`.
 
     An observation of several leaves is a list of arrays.
     """
@@ -26,8 +26,9 @@ class Transitions(NamedTuple):
     reward: Array
     discount: Array
     next_observation: Any
-    next_blocked: Any = None  # What a mask rules out there. None until the env has given one.
-    blocked: Any = None  # The same for `observation`.
+    next_masked: Any = None  # What a mask rules out there. None until the env has given one.
+    masked: Any = None  # The same for `observation`.
+    extras: Any = ()  # By name, what the policy recorded with each step.
 
 
 class Storage:
@@ -50,10 +51,11 @@ class Storage:
         self._leaves = [new_column(leaf, capacity) for leaf in spaces.observation.leaves]
         self._action = np.zeros((capacity, *spaces.action.stored_shape), spaces.action.stored_dtype)
         self._mask_size = spaces.action.mask_size
-        self._blocked: Array | None = None  # Packed into bits.
+        self._masked: Array | None = None  # Packed into bits.
         self._reward = np.zeros(capacity, np.float32)
         self._terminal = np.zeros(capacity, bool)
         self._own_discount: Array | None = None  # Until an env gives one, all are 1.
+        self._extras: dict[str, Array] = {}
         self._following = np.zeros(capacity, np.int32)
         self._previous_serial = np.zeros(capacity, np.int64)
         self._return = np.zeros(capacity, np.float32)
@@ -78,7 +80,7 @@ class Storage:
 
     @property
     def has_masks(self) -> bool:
-        return self._blocked is not None and bool(self._blocked.any())
+        return self._masked is not None and bool(self._masked.any())
 
     @property
     def oldest(self) -> int:
@@ -108,12 +110,13 @@ class Storage:
         rows = serials % self.capacity
         final_rows = final_serials % self.capacity
         bare_rows = final_rows[~terminated]
-        self._put(rows, chunk.observations, chunk.blocked)
-        final_blocked = None if chunk.final_blocked is None else chunk.final_blocked[~terminated]
-        self._put(bare_rows, chunk.final_observations[~terminated], final_blocked)
+        self._put(rows, chunk.observations, chunk.masked)
+        final_masked = None if chunk.final_masked is None else chunk.final_masked[~terminated]
+        self._put(bare_rows, chunk.final_observations[~terminated], final_masked)
         self._action[rows] = chunk.actions
         self._reward[rows] = chunk.rewards
         self._put_discounts(rows, chunk.discounts)
+        self._put_extras(rows, chunk.extras)
         self.has_step[rows] = True
         self.has_step[bare_rows] = False
         self._terminal[rows] = False
@@ -146,8 +149,9 @@ class Storage:
             total,
             discount,
             self._observations(reached),
-            self._blocked_at(reached),
-            self._blocked_at(rows),
+            self._masked_at(reached),
+            self._masked_at(rows),
+            {name: column.take(rows, axis=0) for name, column in self._extras.items()},
         )
 
     def unchanged_since(self, rows: Array, written: int) -> Array:
@@ -168,7 +172,8 @@ class Storage:
         }
         for number, leaf in enumerate(self._leaves):
             exported |= leaf.export(f"observation_{number}", rows)
-        optional = {"blocked": self._blocked, "discount": self._own_discount}
+        optional = {"blocked": self._masked, "discount": self._own_discount}
+        optional |= {f"extra_{name}": column for name, column in self._extras.items()}
         return exported | {name: x[rows] for name, x in optional.items() if x is not None}
 
     def import_rows(self, oldest: int, written: int, segments: Iterable[dict[str, Array]]) -> None:
@@ -190,19 +195,21 @@ class Storage:
                 leaf.load(f"observation_{number}", rows, segment, kept)
             self._put_bits(rows, segment["blocked"][kept] if "blocked" in segment else None)
             self._put_discounts(rows, segment["discount"][kept] if "discount" in segment else None)
+            extras = (name for name in segment if name.startswith("extra_"))
+            self._put_extras(rows, {n.removeprefix("extra_"): segment[n][kept] for n in extras})
         self.has_step &= is_loaded[self._following]
         self._sum_returns(np.flatnonzero(self.has_step))
 
-    def _put(self, rows: Array, observations: Array, blocked: Array | None) -> None:
+    def _put(self, rows: Array, observations: Array, masked: Array | None) -> None:
         for leaf, values in zip(self._leaves, split_leaves(observations), strict=True):
             leaf.put(rows, values)
-        self._put_bits(rows, None if blocked is None else np.packbits(blocked, axis=-1))
+        self._put_bits(rows, None if masked is None else np.packbits(masked, axis=-1))
 
     def _put_bits(self, rows: Array, bits: Array | None) -> None:
-        if self._blocked is None and bits is not None:
-            self._blocked = np.zeros((self.capacity, bits.shape[1]), np.uint8)
-        if self._blocked is not None:
-            self._blocked[rows] = 0 if bits is None else bits
+        if self._masked is None and bits is not None:
+            self._masked = np.zeros((self.capacity, bits.shape[1]), np.uint8)
+        if self._masked is not None:
+            self._masked[rows] = 0 if bits is None else bits
 
     def _put_discounts(self, rows: Array, discounts: Array | None) -> None:
         if self._own_discount is None and discounts is not None:
@@ -210,14 +217,21 @@ class Storage:
         if self._own_discount is not None:
             self._own_discount[rows] = 1 if discounts is None else discounts
 
+    def _put_extras(self, rows: Array, extras: dict[str, Array]) -> None:
+        """A step whose policy did not record a field has zeros in it."""
+        for name in extras.keys() - self._extras.keys():
+            self._extras[name] = np.zeros((self.capacity, *extras[name].shape[1:]), np.float32)
+        for name, column in self._extras.items():
+            column[rows] = extras.get(name, 0)
+
     def _step_discounts(self, rows: Array, gamma: float) -> Array:
         discounts = np.float32(gamma) * ~self._terminal.take(rows)
         return discounts if self._own_discount is None else discounts * self._own_discount[rows]
 
-    def _blocked_at(self, rows: Array) -> Array | None:
-        if self._blocked is None:
+    def _masked_at(self, rows: Array) -> Array | None:
+        if self._masked is None:
             return None
-        bits = self._blocked.take(rows, axis=0)
+        bits = self._masked.take(rows, axis=0)
         return np.unpackbits(bits, axis=-1, count=self._mask_size).view(bool)
 
     def _observations(self, rows: Array) -> Any:

@@ -7,7 +7,6 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from keras_rl_parallel.agents.adoption import Misfit
 from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.errors import EnvError, RunError
 from keras_rl_parallel.common.limits import MOST_TRIALS
@@ -16,9 +15,9 @@ from keras_rl_parallel.common.text import counted
 from keras_rl_parallel.envs.copies import CannotCopy
 from keras_rl_parallel.envs.object_graph import is_env
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
-from keras_rl_parallel.sweeps.entrants import Entrant, entrant_of
-from keras_rl_parallel.sweeps.measure import Measure
-from keras_rl_parallel.sweeps.options import SweepOptions, checked_fit_options
+from keras_rl_parallel.networks.validation import SpaceMismatch
+from keras_rl_parallel.sweeps.agent_specs import AgentSpec, agent_spec_of
+from keras_rl_parallel.sweeps.options import Scorer, SweepOptions, checked_fit_options
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord, Trial
 from keras_rl_parallel.sweeps.space import Space
 from keras_rl_parallel.training.options import FitOptions
@@ -53,12 +52,12 @@ class Definition:
     ) -> None:
         self.options = options
         self.space = Space(space)
-        self.measure = Measure(score)
+        self.scorer = Scorer(score)
         self.fit_options = checked_fit_options(fit_options)
-        self.entrants: dict[str, Entrant] = {}
+        self.agent_specs: dict[str, AgentSpec] = {}
         for name, given in _named(agents, "agents", _agent_name).items():
             with at("agents", name):
-                self.entrants[name] = entrant_of(name, given)
+                self.agent_specs[name] = agent_spec_of(name, given)
         self.envs: dict[str, InspectedEnv] = {}
         self.broken_envs: dict[str, str] = {}
         self.env_names = list(named := _named(envs, "envs", lambda env: EnvSource.of(env).name))
@@ -74,35 +73,37 @@ class Definition:
         with at("fit_options", "eval_env"):
             self.eval_env = None if given_eval_env is None else _inspected(given_eval_env)
         self.setting_names: dict[str, list[str]] = {}
-        self.misfits = self._find_misfits()
+        self.mismatches = self._find_mismatches()
         self._check_settings()
         self._check_size()
         self._check_copies()
 
     @property
     def trial_count(self) -> int:
-        pairs = [(agent, env) for agent in self.entrants for env in self.envs]
+        pairs = [(agent, env) for agent in self.agent_specs for env in self.envs]
         count = functools.partial(self.space.count, trials=self.options.trials)
-        candidates = sum(count(self._varied(a)) for a, env in pairs if (a, env) not in self.misfits)
+        candidates = sum(
+            count(self._varied(a)) for a, env in pairs if (a, env) not in self.mismatches
+        )
         return candidates * len(self.options.seed_list)
 
     @property
     def terms(self) -> dict[str, Any]:
-        def describe(entrant: Entrant) -> dict[str, Any]:
-            keywords = entrant.keywords.items()
+        def describe(agent_spec: AgentSpec) -> dict[str, Any]:
+            keywords = agent_spec.keywords.items()
             settings = {name: Space(None).store(name, value) for name, value in keywords}
-            return {"class": entrant.kind.__name__, "settings": settings}
+            return {"class": agent_spec.kind.__name__, "settings": settings}
 
         options = self.options
         terms = {
-            "agents": {name: describe(entrant) for name, entrant in self.entrants.items()},
+            "agents": {name: describe(agent_spec) for name, agent_spec in self.agent_specs.items()},
             "envs": self.env_names,
             "spaces": {name: str(env.spaces) for name, env in self.envs.items()},
             "space": self.space.describe(),
             "eval_env": self.eval_env and self.eval_env.source.name,
             **{name: self.fit_options.get(name) for name in ("max_episode_steps", "eval_episodes")},
             "seeds": options.seed_list,
-            "score": self.measure.name,
+            "score": self.scorer.name,
             **{name: getattr(options, name) for name in ("steps", "seconds", "trials", "method")},
         }
         return json.loads(json.dumps(terms))
@@ -111,7 +112,7 @@ class Definition:
     def code(self) -> list[object]:
         """The user's own objects that workers get."""
         envs = [env.source.code for env in filter(None, [*self.envs.values(), self.eval_env])]
-        return [*envs, *self.entrants.values(), self.space, self.measure, self.fit_options]
+        return [*envs, *self.agent_specs.values(), self.space, self.scorer, self.fit_options]
 
     def identities(self, name: str) -> list[list[str]]:
         """Of an env, and then of `eval_env` if there is one."""
@@ -124,8 +125,8 @@ class Definition:
             for agent in self.setting_names
         }
         for env in self.env_names:
-            for agent in self.entrants:
-                reason = self.broken_envs.get(env) or self.misfits.get((agent, env))
+            for agent in self.agent_specs:
+                reason = self.broken_envs.get(env) or self.mismatches.get((agent, env))
                 status = (
                     "failed" if env in self.broken_envs else "skipped" if reason else "training"
                 )
@@ -137,13 +138,13 @@ class Definition:
 
     def check_resumes(self, record: SweepRecord, path: object) -> None:
         """Its time may be changed, but not taken away or added."""
-        for name in self.broken_envs.keys() & record.arenas.keys():
+        for name in self.broken_envs.keys() & record.profiles.keys():
             raise EnvError(self.broken_envs[name])
         for name, ours in self.terms.items():
             theirs = record.terms.get(name)
             if name == "spaces":  # An env that could not be made at first has no candidates.
                 theirs, ours = (
-                    {env: it.get(env) for env in record.arenas} for it in (theirs or {}, ours)
+                    {env: it.get(env) for env in record.profiles} for it in (theirs or {}, ours)
                 )
             if theirs != ours and not (name == "seconds" and theirs and ours):
                 advice = "To train its winners on, use `refine`. " if name == "steps" else ""
@@ -158,7 +159,7 @@ class Definition:
 
     def wants_gpu(self, candidate: Candidate) -> bool:
         spaces = self.envs[candidate.env].spaces
-        return self.entrants[candidate.agent].wants_gpu(self.settings_of(candidate), spaces)
+        return self.agent_specs[candidate.agent].wants_gpu(self.settings_of(candidate), spaces)
 
     def check_changes(self, candidates: list[Candidate], changes: Mapping[str, Any]) -> None:
         agents = list(dict.fromkeys(candidate.agent for candidate in candidates))
@@ -166,8 +167,8 @@ class Definition:
         refuse_unknown(changes, dict.fromkeys(known), " or ".join(agents), _HINTS)
         for agent in agents:
             for name in changes.keys() & self.setting_names[agent]:
-                self.entrants[agent].check_value(name, changes[name])
-                if not self.entrants[agent].can_change(name, changes[name]):
+                self.agent_specs[agent].check_value(name, changes[name])
+                if not self.agent_specs[agent].can_change(name, changes[name]):
                     raise ValueError(
                         f"`{name}` cannot change once training has begun. Put it in the `space` of "
                         "a new sweep."
@@ -176,35 +177,37 @@ class Definition:
     def _varied(self, agent: str) -> list[str]:
         return [name for name in self.space.names if name in self.setting_names[agent]]
 
-    def _find_misfits(self) -> dict[tuple[str, str], str]:
-        misfits = {}
-        for agent, entrant in self.entrants.items():
+    def _find_mismatches(self) -> dict[tuple[str, str], str]:
+        mismatches = {}
+        for agent, agent_spec in self.agent_specs.items():
             for name, env in self.envs.items():
                 try:
-                    entrant.check_spaces(env.spaces)
+                    agent_spec.check_spaces(env.spaces)
                     if self.eval_env and not self.eval_env.spaces.fits(env.spaces):
-                        raise Misfit(f"`eval_env` has {self.eval_env.spaces}, not {env.spaces}.")
+                        raise SpaceMismatch(
+                            f"`eval_env` has {self.eval_env.spaces}, not {env.spaces}."
+                        )
                     if agent not in self.setting_names:
-                        self.setting_names[agent] = entrant.setting_names(env)
-                except Misfit as error:
-                    misfits[agent, name] = str(error)
+                        self.setting_names[agent] = agent_spec.setting_names(env)
+                except SpaceMismatch as error:
+                    mismatches[agent, name] = str(error)
         if not self.setting_names:
-            raise ValueError(f"No agent fits any env. {next(iter(misfits.values()))}")
-        return misfits
+            raise ValueError(f"No agent fits any env. {next(iter(mismatches.values()))}")
+        return mismatches
 
     def _check_settings(self) -> None:
         for agent, names in self.setting_names.items():
-            for name, value in self.entrants[agent].keywords.items():
+            for name, value in self.agent_specs[agent].keywords.items():
                 with at("agents", agent, name):
                     refuse_unknown([name], names, f"Agent {agent!r}", _HINTS)
-                    self.entrants[agent].check_value(name, value)
+                    self.agent_specs[agent].check_value(name, value)
         known = dict.fromkeys(name for names in self.setting_names.values() for name in names)
         for name in self.space.names:
             with at("space", name):
                 refuse_unknown([name], known, f"`space`: {' or '.join(self.setting_names)}", _HINTS)
                 for agent in (a for a, names in self.setting_names.items() if name in names):
                     for value in self.space.values_to_check(name):
-                        self.entrants[agent].check_value(name, value)
+                        self.agent_specs[agent].check_value(name, value)
 
     def _check_size(self) -> None:
         if (trials := self.trial_count) > MOST_TRIALS:
@@ -217,8 +220,8 @@ class Definition:
             )
 
     def _check_copies(self) -> None:
-        parts = {f"Agent {name!r}": entrant for name, entrant in self.entrants.items()}
-        others = {"`space`": self.space, "`score`": self.measure, "`fit_options`": self.fit_options}
+        parts = {f"Agent {name!r}": agent_spec for name, agent_spec in self.agent_specs.items()}
+        others = {"`space`": self.space, "`score`": self.scorer, "`fit_options`": self.fit_options}
         for name, part in (parts | others).items():
             try:
                 pickling.dumps(part)

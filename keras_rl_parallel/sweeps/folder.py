@@ -8,9 +8,9 @@ from pathlib import Path
 
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.version import VERSION
-from keras_rl_parallel.storage.atomic import write_json
-from keras_rl_parallel.storage.ownership import read_status
-from keras_rl_parallel.storage.run_folder import SWEEP_FILE, RunFolder, new_paths
+from keras_rl_parallel.io.files import write_json
+from keras_rl_parallel.io.run_folder import SWEEP_FILE, RunFolder, new_paths
+from keras_rl_parallel.io.run_lock import read_status
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
 
 FORMAT_VERSION = 2
@@ -19,7 +19,7 @@ _RESULTS = ("trials", "hparams", "leaderboard.csv", "report.html", "study.db")
 
 @dataclasses.dataclass(frozen=True)
 class SweepFolder:
-    """`root` gives it a run's way of being owned, watched and stopped."""
+    """A sweep's folder. Through `root`, it is locked, watched and stopped as a run's is."""
 
     root: RunFolder
 
@@ -77,7 +77,7 @@ class SweepFolder:
 
     def write(self, record: SweepRecord) -> None:
         header = {"format_version": FORMAT_VERSION, "version": VERSION}
-        write_json(self._file, header | dataclasses.asdict(record))
+        write_json(self._file, header | record.as_dict())
 
     def give_up_if_unused(self) -> bool:
         """Free the folder of a sweep that was refused before its first round."""

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from keras_rl_parallel.envs.source import InspectedEnv
-from keras_rl_parallel.sweeps.entrants import Entrant
-from keras_rl_parallel.sweeps.measure import Measure
-from keras_rl_parallel.sweeps.records import Arena, Score
+from keras_rl_parallel.sweeps.agent_specs import AgentSpec
+from keras_rl_parallel.sweeps.options import Scorer
+from keras_rl_parallel.sweeps.records import EnvProfile, Score
 
 
 class Hello(NamedTuple):
     """The first message to a worker."""
 
-    place: int  # The lowest number that no other live worker has, which picks its GPU.
+    slot: int  # The lowest number that no other live worker has, which picks its GPU.
     registrations: dict[str, bytes]
     is_remote: bool
 
@@ -24,14 +24,14 @@ class Ready(NamedTuple):
     bytes: int
 
 
-class Kit(NamedTuple):
+class TrialSpec(NamedTuple):
     """The user's own objects. Each job unpickles its own, so that trials share nothing."""
 
-    entrant: Entrant
+    agent_spec: AgentSpec
     env: InspectedEnv
     eval_env: InspectedEnv | None
     settings: dict[str, Any]
-    measure: Measure
+    scorer: Scorer
     fit_options: dict[str, Any]
     has_format_1_defaults: bool = False
 
@@ -41,13 +41,13 @@ class Job:
     """Train one trial for one round."""
 
     key: str  # The same for two jobs only if the same agent would do for both.
-    pickled_kit: bytes
+    pickled_spec: bytes
     folder: Path
     seed: int
     steps: int  # The run's total.
     seconds: float | None  # For all of the job.
     actors: int
-    arena: Arena
+    profile: EnvProfile
     is_final: bool
     earlier: Score | None  # It stays, with its model, unless the new score is as good.
 
@@ -56,7 +56,7 @@ class IndexRequest(NamedTuple):
     size: int
 
 
-class Beat(NamedTuple):
+class StepCount(NamedTuple):
     steps: int
 
 
@@ -66,7 +66,7 @@ class Outcome:
     restarts: int = 0
     score: Score | None = None
     error: str | None = None
-    is_misfit: bool = False
+    is_mismatch: bool = False
     was_cut: bool = False  # By the clock, short of its steps.
     lacked_room: bool = False  # The disk was full.
     warnings: list[str] = dataclasses.field(default_factory=list)

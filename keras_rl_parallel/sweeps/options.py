@@ -1,13 +1,14 @@
-"""The plain arguments of `sweep`, and those that it passes on to `fit`, checked."""
+"""The plain arguments of `sweep`, its `score`, and what it passes on to `fit`, checked."""
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from keras_rl_parallel.callbacks.from_keras import writes_one_file
-from keras_rl_parallel.cluster.address import ADDRESS
 from keras_rl_parallel.common import limits
+from keras_rl_parallel.common.errors import users_traceback
 from keras_rl_parallel.common.settings import (
     FLAG,
     PATH,
@@ -20,11 +21,13 @@ from keras_rl_parallel.common.settings import (
     setting,
     whole,
 )
-from keras_rl_parallel.training.observers import checked_callbacks
+from keras_rl_parallel.runtime.cluster.address import ADDRESS
+from keras_rl_parallel.training.callback_list import checked_callbacks
 from keras_rl_parallel.training.options import FitOptions
 
 METHODS = ("halving", "full", "pbt")
 _SWEEPS_OWN = ("steps", "episodes", "run_dir", "resume", "cluster", "cluster_files")
+_EPISODE_KEYS = ("episode_return", "episode_length")
 
 
 def _seeds(value: Any) -> int | tuple[int, ...]:
@@ -103,3 +106,47 @@ def checked_fit_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
             f"{options[name]}. Leave it out of `fit_options`."
         )
     return options
+
+
+@dataclasses.dataclass(frozen=True)
+class Scorer:
+    """What an episode is worth: its return, or the user's own `score`."""
+
+    score: Callable[[dict[str, Any]], float] | str | None
+
+    def __post_init__(self) -> None:
+        if not (self.score is None or isinstance(self.score, str) or callable(self.score)):
+            raise TypeError(
+                "Expected `score` to be a function of an episode's logs, or a key of the env's "
+                f"`info`. Received: {self.score!r:.200}"
+            )
+
+    @property
+    def name(self) -> str | None:
+        """None for the return, which does not compare between envs."""
+        if callable(self.score):
+            return getattr(self.score, "__name__", "<lambda>").replace("<lambda>", "score")
+        return None if self.score == "episode_return" else self.score
+
+    def __call__(self, episode_return: float, length: int, info: dict[str, Any]) -> float:
+        logs = {"episode_return": episode_return, "episode_length": length, "info": info}
+        try:
+            value = self._read(logs)
+        except Exception as error:
+            raise ValueError(
+                f"`score` failed on an episode. It gets a dict of `episode_return`, "
+                f"`episode_length` and the last `info`, which had the keys {list(info)}.\n\n"
+                f"{users_traceback(error)}"
+            ) from None
+        try:
+            if not isinstance(value, str) and math.isfinite(value):
+                return float(value)
+        except TypeError:
+            pass
+        raise ValueError(f"Expected `score` to give a finite number. Received: {value!r:.200}")
+
+    def _read(self, logs: dict[str, Any]) -> Any:
+        if callable(self.score):
+            return self.score(logs)
+        key = self.score or "episode_return"
+        return logs[key] if key in _EPISODE_KEYS else logs["info"][key]

@@ -4,74 +4,138 @@ A round's jobs run in waves, of as many as the machine takes at once. With `seco
 a round gets the same slice of time, and an env's steps are what its slowest candidate fits in one.
 """
 
+import dataclasses
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 
+from keras_rl_parallel.common.settings import given_or
 from keras_rl_parallel.common.text import counted
-from keras_rl_parallel.processes.child import Need
-from keras_rl_parallel.sweeps import methods
+from keras_rl_parallel.learner.execution import FORWARD_SECONDS
+from keras_rl_parallel.runtime.process import Node, Resources, room_among
+from keras_rl_parallel.sweeps import selection
 from keras_rl_parallel.sweeps.definition import Definition
-from keras_rl_parallel.sweeps.machine import Machine
-from keras_rl_parallel.sweeps.records import Arena, Candidate, Round, SweepRecord
-from keras_rl_parallel.training.options import given_or
+from keras_rl_parallel.sweeps.messages import Ready
+from keras_rl_parallel.sweeps.records import Candidate, EnvProfile, Round, SweepRecord
 from keras_rl_parallel.training.plan import MOST_WAITING_ACTORS, SLOW_STEP_SECONDS, WAITING_SHARE
 
+_PARTS_OF_A_CPU = (0.25, 0.5)
+_SPARE = 0.15
 _WORKERS_PER_CORE = 4
 _TRIALS_PER_SHARED_GPU = 4
 _START_SHARE = 0.1  # Of the sweep's time, for starting the workers that waiting envs allow.
 # Against the processor time that a worker took to start, which tells how fast the machine is.
 _SETUP_COST, _ACTOR_COST = 0.6, 0.1
-_FORWARD_SECONDS = 30e-6
 _SAVE_SECONDS = 0.5
 _LEAST_STEPS = 50
-# Exploration decays over a fifth of the horizon, so it is over halfway through the first round.
-_FIRST_ROUNDS_IN_HORIZON = 2.5
+# Exploration decays over a fifth of the schedule, so it is over halfway through the first round.
+_FIRST_ROUNDS_IN_SCHEDULE = 2.5
 _SHARE_OF_LAST_SLICE = 0.85  # All its jobs must end in time, or the ranking is undecided.
 _WORTH_ANOTHER_ROUND = 0.06
 _NOT_THE_BOTTLENECK = 0.5
 
 
-def closing_seconds(arena: Arena, actors: int, episode_length: float, *, is_final: bool) -> float:
+@dataclasses.dataclass(frozen=True)
+class Capacity:
+    """What a sweep has to run on: one machine, or the sums over a cluster's `nodes`."""
+
+    cores: int
+    memory: int
+    gpus: int  # That trials use.
+    worker_bytes: int
+    worker_start_seconds: float
+    nodes: tuple[Node, ...] = ()
+    cpus_of_others: float = 0.0
+
+    @classmethod
+    def of_one(cls, node: Node, ready: Ready) -> "Capacity":
+        return cls(int(node.cpus), node.memory, ready.gpus, ready.bytes, ready.start_cpu_seconds)
+
+    @classmethod
+    def of_cluster(
+        cls, nodes: list[Node], others: float, resources: Resources, ready: Ready
+    ) -> "Capacity":
+        """Only the nodes count that can give a trial something of all that it needs."""
+        usable = tuple(node for node in nodes if node.cpus and (node.gpus or not resources.gpus))
+        cores, memory = sum(node.cpus for node in usable), sum(node.memory for node in usable)
+        gpus = int(sum(node.gpus for node in usable)) if resources.gpus else 0
+        others *= cores / (
+            sum(node.cpus for node in nodes) or 1
+        )  # Ray does not say where they are.
+        worker = ready.bytes, ready.start_cpu_seconds
+        return cls(max(1, int(cores - others)), memory, gpus, *worker, usable, others)
+
+    def room_for(self, resources: Resources) -> float:
+        return room_among(self.nodes, resources, self.cpus_of_others) if self.nodes else math.inf
+
+    def cores_for_each(self, trials: int) -> float:
+        if not self.nodes:
+            return self.cores / trials
+        least = Resources(gpus=self._gpus_for_each(trials))
+        fitting = (c for c in self._sizes if self.room_for(least._replace(cpus=c)) >= trials)
+        return max(fitting, default=self._sizes[0])
+
+    def resources(self, cores: float, memory: float, trials: int) -> Resources:
+        """Of each of so many trials at once. It is never more than some node has."""
+        if not self.nodes:
+            return Resources()
+        least = cores - _SPARE * min(cores, 1)  # A measured 1.05 is 1.
+        cpus = next((size for size in self._sizes if size >= least), self._sizes[-1])
+        most = max((node.memory for node in self.nodes if node.cpus >= cpus), default=0)
+        return Resources(cpus, self._gpus_for_each(trials), min(int(memory), most))
+
+    @property
+    def _sizes(self) -> list[float]:
+        """Few, as a worker starts again when its size changes."""
+        largest = max(node.cpus for node in self.nodes)
+        return [*_PARTS_OF_A_CPU, *range(1, int(largest) + 1)]
+
+    def _gpus_for_each(self, trials: int) -> float:
+        return self.gpus and math.floor(100 / math.ceil(trials / self.gpus)) / 100
+
+
+def closing_seconds(
+    profile: EnvProfile, actors: int, episode_length: float, *, is_final: bool
+) -> float:
     """From a job's last training step to its end."""
-    turns = math.ceil(arena.ranking_episodes / actors)
-    turns += math.ceil(arena.fresh_episodes / actors) * is_final
-    playing = turns * episode_length * (arena.step_seconds + _FORWARD_SECONDS)
-    return _SAVE_SECONDS + playing + arena.start_seconds * is_final
+    turns = math.ceil(profile.ranking_episodes / actors)
+    turns += math.ceil(profile.fresh_episodes / actors) * is_final
+    playing = turns * episode_length * (profile.step_seconds + FORWARD_SECONDS)
+    return _SAVE_SECONDS + playing + profile.start_seconds * is_final
 
 
 class Planner:
-    def __init__(self, definition: Definition, record: SweepRecord, machine: Machine) -> None:
+    def __init__(self, definition: Definition, record: SweepRecord, capacity: Capacity) -> None:
         self._definition = definition
         self._options = definition.options
         self._record = record
-        self._machine = machine
+        self._capacity = capacity
         self._learner_seconds: dict[str, float] = {}
         self._least_steps: dict[str, float] = {}
         self._trial_bytes = 0
         self._is_sync = definition.fit_options.get("mode") == "sync"
         for candidate in record.candidates:
-            if candidate.trials and candidate.env in record.arenas:
+            if candidate.trials and candidate.env in record.profiles:
                 self._size_up(candidate)
         self.workers = self._count_workers()
 
-    def refit(self, machine: Machine) -> None:
+    def refit(self, capacity: Capacity) -> None:
         """To a cluster that has changed."""
-        self._machine = machine
+        self._capacity = capacity
         self.workers = self._count_workers()
 
     def settle_terms(self, seconds_left: float) -> None:
         """Choose the rounds and the evaluations. Raises ValueError if the time is too short."""
         record, options, method = self._record, self._options, self._options.method
         given = self._definition.fit_options.get("eval_episodes", "auto")
-        for arena in record.arenas.values():
-            is_slow = arena.step_seconds > SLOW_STEP_SECONDS and not self._is_sync
+        for profile in record.profiles.values():
+            is_slow = profile.step_seconds > SLOW_STEP_SECONDS and not self._is_sync
             episodes = ((3, 4) if is_slow else (10, 20)) if given == "auto" else (given, given)
-            arena.ranking_episodes, arena.fresh_episodes = episodes
+            profile.ranking_episodes, profile.fresh_episodes = episodes
         most = max(len(record.of_env(env, "training")) for env in self._envs)
-        usual = methods.usual_rounds(method, most, options.steps, is_timed=bool(options.seconds))
+        usual = selection.usual_rounds(method, most, options.steps, is_timed=bool(options.seconds))
         for rounds in range(usual, 0, -1):
-            record.shares = methods.shares_of(method, rounds)
+            record.shares = selection.shares_of(method, rounds)
             first = self._plan(0, seconds_left).steps
             if all(first[env] >= self._least_steps[env] for env in self._envs):
                 break
@@ -84,8 +148,8 @@ class Planner:
             )
         for env, steps in first.items():
             whole = steps / record.shares[0]
-            early = whole if method == "full" else _FIRST_ROUNDS_IN_HORIZON * steps
-            record.arenas[env].horizon = max(1, round(min(whole, early)))
+            early = whole if method == "full" else _FIRST_ROUNDS_IN_SCHEDULE * steps
+            record.profiles[env].schedule_steps = max(1, round(min(whole, early)))
 
     def next_round(self, seconds_left: float) -> Round | None:
         number, options = len(self._record.rounds), self._options
@@ -119,67 +183,67 @@ class Planner:
         if self._options.parallel != "auto" or not running:
             return len(running) < self.workers
         load = sum(map(self._load, [*running, env]))
-        return len(running) < self.workers and load <= self._machine.cores + 0.5
+        return len(running) < self.workers and load <= self._capacity.cores + 0.5
 
-    def need(self, actors: Mapping[str, int], trials: int) -> Need:
+    def resources(self, actors: Mapping[str, int], trials: int) -> Resources:
         """Of each of so many workers at once, whose trials have so many actors on each env."""
         cores = max((count * self._load(env) for env, count in actors.items()), default=1.0)
-        return self._machine.need(cores, self._worker_bytes, trials)
+        return self._capacity.resources(cores, self._worker_bytes, trials)
 
-    def first_need(self, trials: int) -> Need:
+    def first_need(self, trials: int) -> Resources:
         given = self._definition.fit_options.get("actors", "auto")
-        return self.need(dict.fromkeys(self._envs, max(1, given_or(given, 1))), trials)
+        return self.resources(dict.fromkeys(self._envs, max(1, given_or(given, 1))), trials)
 
     def rate(self, env: str, actors: int) -> float:
-        """Steps a second of one trial, by the survey and the settings alone."""
-        stepping = (self._record.arenas[env].step_seconds + _FORWARD_SECONDS) / actors
+        """Steps a second of one trial, by the env's profile and the settings alone."""
+        stepping = (self._record.profiles[env].step_seconds + FORWARD_SECONDS) / actors
         return 1 / (stepping + self._learner_seconds[env])
 
     @property
     def _envs(self) -> list[str]:
         """Those with candidates in training, the slowest first."""
-        envs = [env for env in self._record.arenas if self._record.of_env(env, "training")]
-        return sorted(envs, key=lambda env: -self._record.arenas[env].step_seconds)
+        envs = [env for env in self._record.profiles if self._record.of_env(env, "training")]
+        return sorted(envs, key=lambda env: -self._record.profiles[env].step_seconds)
 
     @property
     def _worker_bytes(self) -> float:
-        return 1.5 * self._machine.worker_bytes + self._trial_bytes
+        return 1.5 * self._capacity.worker_bytes + self._trial_bytes
 
     def _size_up(self, candidate: Candidate) -> None:
         definition, env = self._definition, candidate.env
-        entrant, arena = definition.entrants[candidate.agent], self._record.arenas[env]
+        agent_spec, profile = definition.agent_specs[candidate.agent], self._record.profiles[env]
         settings = definition.settings_of(candidate)
-        seconds, replay_bytes = entrant.costs(settings, definition.envs[env].spaces)
-        episode = 0 if self._is_sync else arena.episode_length
-        least = max(_LEAST_STEPS, episode, 2 * entrant.warmup_steps(settings))
+        seconds, replay_bytes = agent_spec.costs(settings, definition.envs[env].spaces)
+        episode = 0 if self._is_sync else profile.episode_length
+        least = max(_LEAST_STEPS, episode, 2 * agent_spec.warmup_steps(settings))
         self._learner_seconds[env] = max(seconds, self._learner_seconds.get(env, 0))
         self._least_steps[env] = max(least, self._least_steps.get(env, 0))
-        self._trial_bytes = max(self._trial_bytes, replay_bytes + 2 * arena.actor_bytes)
+        self._trial_bytes = max(self._trial_bytes, replay_bytes + 2 * profile.actor_bytes)
 
     def _load(self, env: str) -> float:
         """The cores that a trial with one actor takes."""
-        arena = self._record.arenas[env]
-        learning = self._learner_seconds[env] / arena.step_seconds
-        return max(arena.busy_share, min(1.0, arena.busy_share + learning))
+        profile = self._record.profiles[env]
+        learning = self._learner_seconds[env] / profile.step_seconds
+        return max(profile.busy_share, min(1.0, profile.busy_share + learning))
 
     def _count_workers(self) -> int:
         workers = self._useful_workers()
-        return max(1, int(min(workers, self._machine.room_for(self.first_need(workers)))))
+        return max(1, int(min(workers, self._capacity.room_for(self.first_need(workers)))))
 
     def _useful_workers(self) -> int:
-        machine, options, field = self._machine, self._options, self._field()
+        capacity, options, field = self._capacity, self._options, self._field()
         if isinstance(options.parallel, int):
             return max(1, min(options.parallel, len(field)))
-        workers = machine.cores
+        workers = capacity.cores
         if waiting := [env for env in field if self._load(env) < WAITING_SHARE]:
             stepping = sum((options.steps or math.inf) / self.rate(env, 1) for env in waiting)
-            seconds = min(options.seconds or math.inf, stepping / machine.cores)
-            affordable = _START_SHARE * seconds * machine.cores / machine.worker_start_seconds
+            seconds = min(options.seconds or math.inf, stepping / capacity.cores)
+            affordable = _START_SHARE * seconds * capacity.cores / capacity.worker_start_seconds
             workers = int(min(workers + affordable, _WORKERS_PER_CORE * workers))
-        if machine.gpus:
-            is_shared = waiting or machine.gpus == 1
-            workers = min(workers, machine.gpus * (_TRIALS_PER_SHARED_GPU if is_shared else 1))
-        return max(1, min(workers, int(0.7 * machine.memory // self._worker_bytes), len(field)))
+        if capacity.gpus:
+            is_shared = waiting or capacity.gpus == 1
+            workers = min(workers, capacity.gpus * (_TRIALS_PER_SHARED_GPU if is_shared else 1))
+        return max(1, min(workers, int(0.7 * capacity.memory // self._worker_bytes), len(field)))
 
     def _field(self, number: int | None = None) -> list[str]:
         """The env of each job, now or in a later round."""
@@ -187,7 +251,7 @@ class Planner:
         for env in self._envs:
             seeds = [len(candidate.healthy) for candidate in record.of_env(env, "training")]
             entered = sum(bool(candidate.trials) for candidate in record.of_env(env))
-            size = methods.field_size(
+            size = selection.field_size(
                 self._options.method, entered, number or 0, len(record.shares)
             )
             field += [env] * sum(seeds[:size])
@@ -243,11 +307,13 @@ class Planner:
 
     def _overhead(self, env: str, actors: int, field: Sequence[str], *, is_final: bool) -> float:
         """A job's time outside training."""
-        arena, machine = self._record.arenas[env], self._machine
-        crowding = max(1.0, min(len(field), self.workers) / machine.cores)
-        setup = machine.worker_start_seconds * (_SETUP_COST + _ACTOR_COST * actors * (1 + is_final))
-        closing = closing_seconds(arena, actors, arena.episode_length, is_final=is_final)
-        return crowding * setup + arena.start_seconds + closing
+        profile, capacity = self._record.profiles[env], self._capacity
+        crowding = max(1.0, min(len(field), self.workers) / capacity.cores)
+        setup = capacity.worker_start_seconds * (
+            _SETUP_COST + _ACTOR_COST * actors * (1 + is_final)
+        )
+        closing = closing_seconds(profile, actors, profile.episode_length, is_final=is_final)
+        return crowding * setup + profile.start_seconds + closing
 
     def _measured_rate(self, env: str, actors: int) -> float:
         by_candidate = [
@@ -271,14 +337,14 @@ class Planner:
         if given != "auto" or self._is_sync:
             count = 1 if given == "auto" else max(1, given)
             return range(count, count + 1)
-        arena, machine = self._record.arenas[env], self._machine
+        profile, capacity = self._record.profiles[env], self._capacity
         at_once, load = max(1, min(len(field), self.workers)), max(self._load(env), 0.01)
-        episodes = steps / arena.episode_length
+        episodes = steps / profile.episode_length
         most = min(
-            0.8 * machine.cores_for_each(at_once) / load,
-            max(MOST_WAITING_ACTORS, machine.cores) / at_once,
-            0.2 * machine.memory / at_once / (arena.actor_bytes or 1),
-            arena.step_seconds / self._learner_seconds[env] / _NOT_THE_BOTTLENECK,
+            0.8 * capacity.cores_for_each(at_once) / load,
+            max(MOST_WAITING_ACTORS, capacity.cores) / at_once,
+            0.2 * capacity.memory / at_once / (profile.actor_bytes or 1),
+            profile.step_seconds / self._learner_seconds[env] / _NOT_THE_BOTTLENECK,
             math.inf if grows and episodes >= 1 else episodes / 2,
         )
         return range(1, max(1, int(most)) + 1)
@@ -308,6 +374,6 @@ class Planner:
             f"{counted(len(field), 'trial')} need about "
             f"{math.ceil(needed + options.seconds - seconds_left):,} s even to train a little and "
             f"be scored, but `seconds` is {options.seconds:g}. {self.workers} run at once, and a "
-            f"step of {slowest} takes {self._record.arenas[slowest].step_seconds:.2g} s. Raise "
+            f"step of {slowest} takes {self._record.profiles[slowest].step_seconds:.2g} s. Raise "
             "`seconds`, or use fewer `seeds`, `trials`, agents or envs."
         )

@@ -84,7 +84,7 @@ class Candidate:
 
 
 @dataclasses.dataclass
-class Arena:
+class EnvProfile:
     """An env, as a random policy found it, and the terms that all its candidates meet."""
 
     step_seconds: float  # With its share of resets.
@@ -97,7 +97,7 @@ class Arena:
     cap: int
     ranking_episodes: int = 0
     fresh_episodes: int = 0
-    horizon: int = 0
+    schedule_steps: int = 0
     identities: list[list[str]] = dataclasses.field(default_factory=list)  # With `eval_env`'s.
 
     @property
@@ -119,7 +119,7 @@ class Round:
 class SweepRecord:
     terms: dict[str, Any]  # What must be the same for it to resume.
     candidates: list[Candidate]
-    arenas: dict[str, Arena] = dataclasses.field(default_factory=dict)
+    profiles: dict[str, EnvProfile] = dataclasses.field(default_factory=dict)
     shares: list[float] = dataclasses.field(default_factory=list)  # Of `steps`, after each round.
     rounds: list[Round] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
@@ -139,6 +139,14 @@ class SweepRecord:
     def note(self, text: str) -> None:
         self.notes += [] if text in self.notes else [text]
 
+    def as_dict(self) -> dict[str, Any]:
+        """As sweep.json holds it, which has other names for the profiles and their schedule."""
+        stored = dataclasses.asdict(self)
+        stored["arenas"] = stored.pop("profiles")
+        for profile in stored["arenas"].values():
+            profile["horizon"] = profile.pop("schedule_steps")
+        return stored
+
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "SweepRecord":
         for candidate in stored["candidates"]:
@@ -146,6 +154,9 @@ class SweepRecord:
                 trial["score"] = trial["score"] and Score(**trial["score"])
             candidate["trials"] = [Trial(**fields) for fields in candidate["trials"]]
         stored["candidates"] = [Candidate(**fields) for fields in stored["candidates"]]
-        stored["arenas"] = {name: Arena(**fields) for name, fields in stored["arenas"].items()}
+        stored["profiles"] = {
+            name: EnvProfile(schedule_steps=fields.pop("horizon"), **fields)
+            for name, fields in stored.pop("arenas").items()
+        }
         stored["rounds"] = [Round(**fields) for fields in stored["rounds"]]
         return cls(**stored)

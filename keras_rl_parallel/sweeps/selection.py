@@ -1,17 +1,81 @@
-"""What happens to the candidates between two rounds, in the record and then on disk."""
+"""What happens to the candidates between two rounds, by halving, full training or pbt."""
+
+import copy
+import math
+from collections.abc import Callable
 
 import numpy as np
 
 from keras_rl_parallel.common.text import gist
-from keras_rl_parallel.sweeps import methods
 from keras_rl_parallel.sweeps.definition import Definition
 from keras_rl_parallel.sweeps.folder import SweepFolder
-from keras_rl_parallel.sweeps.ranking import score_of, title
 from keras_rl_parallel.sweeps.records import Candidate, Round, Score, SweepRecord, Trial
 from keras_rl_parallel.sweeps.space import Stored
+from keras_rl_parallel.sweeps.standings import by_merit, score_of, title
 from keras_rl_parallel.training.checkpoint import free_replay, newest_description
 
+FINALISTS = 2  # So that the winner has an equal to be compared with.
+_MOST_HALVINGS = 4
+_GENERATIONS = (4, 8)
+_STEPS_PER_GENERATION = 5000
+_REPLACED_SHARE = 0.25
+_MEASURING_SHARE = 0.2
+
+Vary = Callable[[Candidate, np.random.Generator], Stored]
 _EQUAL_SHARE = 0.97  # Of a rival's steps. Less of a gap is not worth another job.
+
+
+def usual_rounds(method: str, candidates: int, steps: int | None, *, is_timed: bool) -> int:
+    """`candidates` is the most that any env has."""
+    rounds = 1
+    if method == "halving":
+        rounds += min(_MOST_HALVINGS, math.ceil(math.log2(max(1, candidates / FINALISTS))))
+    if method == "pbt" and candidates > 1:
+        rounds = int(np.clip((steps or 0) // _STEPS_PER_GENERATION, *_GENERATIONS))
+    return max(rounds, 2 if is_timed else 1)  # The first measures the speed for the second.
+
+
+def shares_of(method: str, rounds: int) -> list[float]:
+    """The share of the full budget that has been spent after each round."""
+    if method == "halving":
+        return [0.5**left for left in reversed(range(rounds))]
+    if method == "pbt":
+        return [(number + 1) / rounds for number in range(rounds)]
+    return [_MEASURING_SHARE, 1.0][-rounds:]
+
+
+def field_size(method: str, candidates: int, round_number: int, rounds: int) -> int:
+    """How many of an env's candidates take part in a round."""
+    if method != "halving" or candidates <= FINALISTS or rounds == 1:
+        return candidates
+    way = min(1, round_number / (rounds - 1))
+    return max(FINALISTS, round(candidates * (FINALISTS / candidates) ** way))
+
+
+def drop_the_worse(record: SweepRecord, env: str, next_round: int) -> None:
+    entered = [candidate for candidate in record.of_env(env) if candidate.round >= 0]
+    size = field_size("halving", len(entered), next_round, len(record.shares))
+    for candidate in by_merit(record.of_env(env, "training"))[size:]:
+        candidate.status, candidate.reason = "dropped", f"after round {next_round}"
+
+
+def replace_the_weak(record: SweepRecord, env: str, next_round: int, vary: Vary) -> None:
+    """The child is a new candidate, so the one that it replaces keeps its score and best model."""
+    ranked = by_merit(record.of_env(env, "training"), "latest")
+    count = min(math.ceil(_REPLACED_SHARE * len(ranked)), len(ranked) // 2)
+    strong = [c for c in ranked[:count] if len(c.scores) == len(c.healthy) == len(c.trials)]
+    for weak in ranked[len(ranked) - count :] if strong else ():
+        rng = np.random.default_rng([weak.trials[0].seed, weak.number, next_round])
+        parent = strong[rng.integers(len(strong))]
+        if (settings := vary(parent, rng)) == parent.settings:
+            record.note(f"{parent.agent} has no setting that pbt can vary, so it has no children.")
+            continue
+        child = copy.deepcopy(parent)
+        child.number, child.settings = len(record.candidates), settings
+        child.parent, child.born_at = parent.number, parent.steps
+        record.candidates.append(child)
+        weak.status = "dropped"
+        weak.reason = f"replaced by #{child.number}, a child of {title(parent)}"
 
 
 def most_steps(record: SweepRecord, env: str) -> int:
@@ -36,17 +100,17 @@ def close_round(definition: Definition, record: SweepRecord, round: Round) -> No
             _note_result(record, candidate, round)
 
     def vary(parent: Candidate, rng: np.random.Generator) -> Stored:
-        entrant, settings = definition.entrants[parent.agent], parent.settings
-        names = [name for name, value in settings.items() if entrant.can_change(name, value)]
+        agent_spec, settings = definition.agent_specs[parent.agent], parent.settings
+        names = [name for name, value in settings.items() if agent_spec.can_change(name, value)]
         return definition.space.vary(settings, names, rng)
 
     for env in () if round.is_final else round.steps:
         if _lagging(record, env):
             continue  # The next round, if there is time for one, brings all to the same steps.
         if definition.options.method == "halving":
-            methods.drop_the_worse(record, env, round.number + 1)
+            drop_the_worse(record, env, round.number + 1)
         elif definition.options.method == "pbt":
-            methods.replace_the_weak(record, env, round.number + 1, vary)
+            replace_the_weak(record, env, round.number + 1, vary)
 
 
 def _note_result(record: SweepRecord, candidate: Candidate, round: Round) -> None:
@@ -57,12 +121,12 @@ def _note_result(record: SweepRecord, candidate: Candidate, round: Round) -> Non
     if not candidate.healthy:
         candidate.status, candidate.reason = "failed", candidate.trials[0].error
         return
-    arena = record.arenas[candidate.env]
+    profile = record.profiles[candidate.env]
     for trial in candidate.trials:
         # Left out of the mean, a seed that diverges would help its candidate.
-        if trial.error and trial.score is None and arena.random_score is not None:
-            means = arena.random_return or 0.0, arena.random_score, arena.random_score
-            trial.score = Score([arena.random_score], *means, basis="random", model="")
+        if trial.error and trial.score is None and profile.random_score is not None:
+            means = profile.random_return or 0.0, profile.random_score, profile.random_score
+            trial.score = Score([profile.random_score], *means, basis="random", model="")
     if (score := score_of(candidate)) is not None:
         candidate.progress.append([candidate.steps, score])
 
@@ -87,7 +151,7 @@ def _undo_refinement(record: SweepRecord, candidate: Candidate) -> None:
 
 def finish(record: SweepRecord) -> None:
     record.is_finished = True
-    for candidate in [each for env in record.arenas for each in _lagging(record, env)]:
+    for candidate in [each for env in record.profiles for each in _lagging(record, env)]:
         candidate.status, candidate.reason = "undecided", "The time ran out before it caught up."
     for candidate in record.candidates:
         if candidate.status == "training":

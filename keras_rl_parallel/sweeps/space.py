@@ -1,4 +1,4 @@
-"""The settings that a sweep tries: checked, drawn by Optuna, varied, and stored as JSON."""
+"""The settings that a sweep tries: checked, drawn, proposed, varied, and stored as JSON."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Space:
 
     def count(self, names: Collection[str], trials: int | None) -> int:
         """The most settings that `draw` gives."""
-        if self._ranges.keys() & names:
+        if self.has_range(names):
             return trials or _DEFAULT_DRAWS
         grid = math.prod(len(self._choices[name]) for name in names)
         return min(grid, trials or grid)
@@ -68,7 +68,7 @@ class Space:
     def draw(self, names: list[str], trials: int | None, seed: int) -> list[Stored]:
         """The whole grid if that is asked for, or else different settings at random."""
         wanted = self.count(names, trials)
-        if not self._ranges.keys() & names and wanted == self.count(names, None):
+        if not self.has_range(names) and wanted == self.count(names, None):
             grid = itertools.product(*(self._choices[name] for name in names))
             return [dict(zip(names, values, strict=True)) for values in grid]
         drawn: dict[str, Stored] = {}
@@ -81,6 +81,22 @@ class Space:
                 if len(drawn) == wanted:
                     break
         return list(drawn.values())
+
+    def has_range(self, names: Collection[str]) -> bool:
+        return not self._ranges.keys().isdisjoint(names)
+
+    def propose(self, results: list[tuple[Stored, float]], seed: int) -> Stored:
+        """The settings that Optuna's TPE sampler would try next, given settings and scores."""
+        distributions = {name: self.distribution(name) for name in results[0][0]}
+        with quiet_optuna() as optuna:
+            sampler = optuna.samplers.TPESampler(n_startup_trials=0, seed=seed % 2**32)
+            study = optuna.create_study(sampler=sampler, direction="maximize")
+            for settings, score in results:
+                params = {name: as_param(value) for name, value in settings.items()}
+                trial = {"params": params, "distributions": distributions, "value": score}
+                study.add_trial(optuna.trial.create_trial(**trial))
+            params = study.ask(distributions).params
+        return {name: self._stored_of(name, params[name]) for name in distributions}
 
     def vary(self, settings: Stored, names: Iterable[str], rng: np.random.Generator) -> Stored:
         """Move some settings a little. At least one moves, unless none can."""

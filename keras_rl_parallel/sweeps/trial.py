@@ -9,20 +9,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from keras_rl_parallel.agents.format_1 import format_1_defaults
+from keras_rl_parallel.agents.agent import run_of
+from keras_rl_parallel.algorithms.format_1 import format_1_defaults
 from keras_rl_parallel.callbacks import BestModels, Callback
-from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
+from keras_rl_parallel.callbacks.base import BuiltInCallback, Logs, Progress, RunInfo
+from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.common.errors import EnvError
-from keras_rl_parallel.learner.runtime import keras
-from keras_rl_parallel.storage.atomic import replacing
-from keras_rl_parallel.storage.best_files import BestFiles
-from keras_rl_parallel.storage.journal import append_to_journal, read_journal
-from keras_rl_parallel.storage.run_folder import RunFolder
-from keras_rl_parallel.sweeps.entrants import DropInEntrant, NativeEntrant
-from keras_rl_parallel.sweeps.measure import Measure
-from keras_rl_parallel.sweeps.messages import Job, Kit
+from keras_rl_parallel.io.best_models import BestFiles
+from keras_rl_parallel.io.files import append_to_journal, read_journal, replacing
+from keras_rl_parallel.io.run_folder import RunFolder
+from keras_rl_parallel.sweeps.agent_specs import DropInAgentSpec, NativeAgentSpec
+from keras_rl_parallel.sweeps.messages import Job, TrialSpec
+from keras_rl_parallel.sweeps.options import Scorer
 from keras_rl_parallel.sweeps.planning import closing_seconds
 from keras_rl_parallel.sweeps.records import SCORED_MODELS, Score
+from keras_rl_parallel.training.evaluate import evaluate
 from keras_rl_parallel.training.evaluations import FIRST_SEED
 from keras_rl_parallel.training.options import EvaluateOptions
 from keras_rl_parallel.training.results import History
@@ -32,13 +33,11 @@ _AVERAGED_EPISODES = 50
 _NOT_FOR_SCRIPTS = ("envs_per_actor", "eval_every", "eval_episodes")
 
 
-class Clock(BuiltIn):
+class JobTimer(BuiltInCallback):
     """Times the training, and ends it early enough for the job to be over in its time."""
 
-    _is_of_a_sweep = True
-
     def __init__(self, job: Job, tell: Callable[[int], None]) -> None:
-        self.has_rung = False
+        self.has_expired = False
         self._job = job
         self._tell = tell
         self._started = time.monotonic()
@@ -50,33 +49,38 @@ class Clock(BuiltIn):
         seconds = self._marks[-1][0] - self._marks[0][0] if self._marks else 0.0
         return (self._marks[1][1] - self._marks[0][1]) / seconds if seconds > 0.5 else None
 
+    def set_run(self, run_info: RunInfo) -> None:
+        """The sweep has a random policy's score already, and writes its own HParams view."""
+        super().set_run(run_info)
+        run_info.plays_baseline, run_info.hparams = False, {}
+
     def on_train_begin(self, logs: Logs) -> None:
         self._first_step = logs["step"]
 
-    def _on_progress(self, progress: Progress) -> None:
+    def on_progress(self, progress: Progress) -> None:
         now, job, history = time.monotonic(), self._job, self.agent.history
         if progress.step > (self._marks[-1][1] if self._marks else self._first_step):
             self._marks[1:] = [(now, progress.step)]
             self._tell(progress.step)
         if job.seconds is not None and self._marks:
-            recent = history.history["episode_length"][-10:] or [job.arena.episode_length]
+            recent = history.history["episode_length"][-10:] or [job.profile.episode_length]
             greedy = history.evaluations[-1]["lengths"] if history.evaluations else [0]
             length = max(statistics.fmean(recent), statistics.fmean(greedy))
-            closing = closing_seconds(job.arena, job.actors, length, is_final=job.is_final)
+            closing = closing_seconds(job.profile, job.actors, length, is_final=job.is_final)
             if now - self._started + closing >= job.seconds:
-                self._run.stop_reason = "the sweep's clock"
-                self.has_rung = self._run.is_paused = self.agent.stop_training = True
+                self.run_info.stop_reason = "the sweep's clock"
+                self.has_expired = self.run_info.is_paused = self.agent.stop_training = True
 
 
-class _BestByMeasure(BestModels):
-    """Writes its files only now and then: a round may be short beside the time for a save."""
+class _BestByScore(BestModels):
+    """Ranks by the sweep's score. It writes only now and then, as a round may be short."""
 
-    measure: Measure
+    scorer: Scorer
 
     def on_evaluation_end(self, logs: Logs) -> None:
-        values = list(map(self.measure, logs["returns"], logs["lengths"], logs["infos"]))
+        values = list(map(self.scorer, logs["returns"], logs["lengths"], logs["infos"]))
         self.agent.history.evaluations[-1]["scores"] = values
-        self._offer(logs["step"], "evaluation", statistics.fmean(values))
+        self.offer(logs["step"], "evaluation", statistics.fmean(values))
 
 
 class Runner(abc.ABC):
@@ -84,28 +88,28 @@ class Runner(abc.ABC):
 
     is_reusable = False
 
-    def run(self, kit: Kit, job: Job, clock: Clock) -> tuple[History, Score | None]:
+    def run(self, spec: TrialSpec, job: Job, timer: JobTimer) -> tuple[History, Score | None]:
         options: dict[str, Any] = {"actors": job.actors, "verbose": 0, "keep_best": 1}
-        options |= {name: value for name, value in kit.fit_options.items() if value != "auto"}
+        options |= {name: value for name, value in spec.fit_options.items() if value != "auto"}
         options |= {"steps": job.steps, "run_dir": job.folder, "resume": True}
         if job.earlier and not job.earlier.is_final:
             _keep_model(job, job.earlier, "dropped", overwrite=False)
-        history = self._train(kit, job, options | {"callbacks": [*options["callbacks"], clock]})
-        score = self._score(kit, job, history)
-        return history, self._final(kit, job, score) if score and job.is_final else score
+        history = self._train(spec, job, options | {"callbacks": [*options["callbacks"], timer]})
+        score = self._score(spec, job, history)
+        return history, self._final(spec, job, score) if score and job.is_final else score
 
     @abc.abstractmethod
-    def _train(self, kit: Kit, job: Job, options: dict[str, Any]) -> History: ...
+    def _train(self, spec: TrialSpec, job: Job, options: dict[str, Any]) -> History: ...
 
     @abc.abstractmethod
-    def _score(self, kit: Kit, job: Job, history: History) -> Score | None: ...
+    def _score(self, spec: TrialSpec, job: Job, history: History) -> Score | None: ...
 
     @abc.abstractmethod
-    def _score_again(self, kit: Kit, job: Job, score: Score) -> None: ...
+    def _score_again(self, spec: TrialSpec, job: Job, score: Score) -> None: ...
 
-    def _final(self, kit: Kit, job: Job, score: Score) -> Score:
+    def _final(self, spec: TrialSpec, job: Job, score: Score) -> Score:
         """The model gets a file that nothing overwrites, and an earlier, better one stays."""
-        self._score_again(kit, job, score)
+        self._score_again(spec, job, score)
         earlier, name = job.earlier, self._model_name(job)
         if earlier and (Path(earlier.model).stem == name or earlier.mean > score.mean):
             earlier.latest, earlier.overall = score.latest, score.overall
@@ -120,26 +124,27 @@ class Runner(abc.ABC):
 class NativeRunner(Runner):
     is_reusable = True
 
-    def __init__(self, entrant: NativeEntrant, kit: Kit, job: Job) -> None:
-        self._agent = entrant.build(kit.env, job.seed, kit.settings)
-        if kit.has_format_1_defaults:
-            self._agent._keep_settings(format_1_defaults(self._agent.config, kit.env.spaces))
+    def __init__(self, agent_spec: NativeAgentSpec, spec: TrialSpec, job: Job) -> None:
+        self._agent = agent_spec.build(spec.env, job.seed, spec.settings)
+        self._run = run_of(self._agent)
+        if spec.has_format_1_defaults:
+            self._run.keep_settings(format_1_defaults(self._agent.config, spec.env.spaces))
 
-    def _train(self, kit: Kit, job: Job, options: dict[str, Any]) -> History:
+    def _train(self, spec: TrialSpec, job: Job, options: dict[str, Any]) -> History:
         users = [c for c in options["callbacks"] if isinstance(c, BestModels)]
-        best = _BestByMeasure(*[users[0].k, users[0].format] if users else [options["keep_best"]])
-        best.measure = kit.measure
+        best = _BestByScore(*[users[0].k, users[0].format] if users else [options["keep_best"]])
+        best.scorer = spec.scorer
         options["callbacks"] = [best, *(c for c in options["callbacks"] if c not in users)]
         if options.get("eval_every", "auto") is None:
             options["eval_every"] = job.steps + 1  # A round's end always has an evaluation.
-        self._agent._fix_terms(job.arena.horizon, job.arena.cap)
-        options["eval_episodes"] = job.arena.ranking_episodes
-        return self._agent.fit(**options, eval_env=kit.eval_env and kit.eval_env.source.target)
+        self._run.state.fix_terms(job.profile.schedule_steps, job.profile.cap)
+        options["eval_episodes"] = job.profile.ranking_episodes
+        return self._agent.fit(**options, eval_env=spec.eval_env and spec.eval_env.source.target)
 
-    def _score(self, kit: Kit, job: Job, history: History) -> Score:
+    def _score(self, spec: TrialSpec, job: Job, history: History) -> Score:
         if not history.evaluations:
             raise EnvError("Faults broke every evaluation episode, so the trial has no score.")
-        best = self._agent._state.ranking.candidates[0]
+        best = self._run.state.ranking.candidates[0]
         means = [statistics.fmean(logs["scores"]) for logs in history.evaluations]
         # A best model may be newer than the checkpoint that a killed run went on from.
         found: Any = {"scores": [best.score], "mean": best.score}
@@ -149,33 +154,34 @@ class NativeRunner(Runner):
         overall = statistics.fmean(means)
         return Score(found["scores"], found["mean"], means[-1], overall, "shared", model)
 
-    def _score_again(self, kit: Kit, job: Job, score: Score) -> None:
+    def _score_again(self, spec: TrialSpec, job: Job, score: Score) -> None:
         options = EvaluateOptions(
-            episodes=job.arena.fresh_episodes,
+            episodes=job.profile.fresh_episodes,
             actors=job.actors,
             seed=FIRST_FRESH_SEED,
-            max_episode_steps=job.arena.cap,
-            step_timeout=kit.fit_options.get("step_timeout", "auto"),
+            max_episode_steps=job.profile.cap,
+            step_timeout=spec.fit_options.get("step_timeout", "auto"),
             verbose=0,
         )
-        env = kit.eval_env or self._agent._require_env("evaluate")
-        result = self._agent.restore_best()._evaluate_on(env, options)
-        score.values = list(map(kit.measure, result.returns, result.lengths, result.infos))
+        env = spec.eval_env or self._run.require_env("evaluate")
+        self._agent.restore_best()
+        result = evaluate(self._run, env, options)
+        score.values = list(map(spec.scorer, result.returns, result.lengths, result.infos))
         score.mean_return, score.basis = result.mean, "fresh"
 
     def _model_name(self, job: Job) -> str:
-        return f"step-{self._agent._state.ranking.candidates[0].step}"
+        return f"step-{self._run.state.ranking.candidates[0].step}"
 
 
-class _MeasuredEpisodes(Callback):
+class _ScoredEpisodes(Callback):
     """A history has no `info`, so what the user's measure makes of it is kept in a file."""
 
-    def __init__(self, job: Job, measure: Measure) -> None:
+    def __init__(self, job: Job, scorer: Scorer) -> None:
         self._file = RunFolder(job.folder).logs / "scores.jsonl"
-        self._measure = measure
+        self._scorer = scorer
 
     def on_episode_end(self, episode: int, logs: Logs) -> None:
-        value = self._measure(logs["episode_return"], logs["episode_length"], logs["info"])
+        value = self._scorer(logs["episode_return"], logs["episode_length"], logs["info"])
         append_to_journal(self._file, {"episode": episode, "score": value})
 
     def read(self, episodes: int) -> list[float]:
@@ -184,24 +190,24 @@ class _MeasuredEpisodes(Callback):
 
 
 class DropInRunner(Runner):
-    """Only the user's loop knows how to play, so its score is that of its training episodes."""
+    """Runs a PyLessons agent. Only its loop can play, so its training episodes are its score."""
 
-    def __init__(self, entrant: DropInEntrant, kit: Kit, job: Job) -> None:
+    def __init__(self, agent_spec: DropInAgentSpec, spec: TrialSpec, job: Job) -> None:
         keras.utils.set_random_seed(job.seed % 2**32)
-        self._agent = entrant.build(kit.env, kit.settings)
-        self._agent._output_folder = job.folder / "files"
-        self._measured = _MeasuredEpisodes(job, kit.measure)
+        self._agent = agent_spec.build(spec.env, spec.settings)
+        self._agent.output_folder = job.folder / "files"
+        self._scored = _ScoredEpisodes(job, spec.scorer)
         self._steps = 0
 
-    def _train(self, kit: Kit, job: Job, options: dict[str, Any]) -> History:
+    def _train(self, spec: TrialSpec, job: Job, options: dict[str, Any]) -> History:
         options = {name: value for name, value in options.items() if name not in _NOT_FOR_SCRIPTS}
-        options["callbacks"] += [self._measured] if kit.measure.name else []
+        options["callbacks"] += [self._scored] if spec.scorer.name else []
         with contextlib.closing(self._agent.env):
             return self._agent.run_parallel(**options)
 
-    def _score(self, kit: Kit, job: Job, history: History) -> Score | None:
+    def _score(self, spec: TrialSpec, job: Job, history: History) -> Score | None:
         returns, self._steps = history.history["episode_return"], history.steps
-        values = self._measured.read(len(returns)) if kit.measure.name else returns
+        values = self._scored.read(len(returns)) if spec.scorer.name else returns
         if not values:
             return None
         count = min(_AVERAGED_EPISODES, (len(values) + 1) // 2)
@@ -209,7 +215,7 @@ class DropInRunner(Runner):
         means = map(statistics.fmean, (returns[-count:], recent, values))
         return Score(recent, next(means), next(means), next(means), "training", model)
 
-    def _score_again(self, kit: Kit, job: Job, score: Score) -> None:
+    def _score_again(self, spec: TrialSpec, job: Job, score: Score) -> None:
         """Nothing was selected on those episodes, so they are as good as fresh."""
 
     def _model_name(self, job: Job) -> str:
@@ -228,8 +234,8 @@ def _keep_model(job: Job, score: Score, name: str, *, overwrite: bool = True) ->
             shutil.copyfile(best, temporary)
 
 
-def new_runner(kit: Kit, job: Job) -> Runner:
-    if isinstance(kit.entrant, DropInEntrant):
-        return DropInRunner(kit.entrant, kit, job)
-    assert isinstance(kit.entrant, NativeEntrant)
-    return NativeRunner(kit.entrant, kit, job)
+def new_runner(spec: TrialSpec, job: Job) -> Runner:
+    if isinstance(spec.agent_spec, DropInAgentSpec):
+        return DropInRunner(spec.agent_spec, spec, job)
+    assert isinstance(spec.agent_spec, NativeAgentSpec)
+    return NativeRunner(spec.agent_spec, spec, job)

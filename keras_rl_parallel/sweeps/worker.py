@@ -18,17 +18,24 @@ from typing import IO
 
 import psutil
 
-from keras_rl_parallel.agents.adoption import Misfit
+from keras_rl_parallel.common.backend import tf
 from keras_rl_parallel.common.errors import DivergenceError, EnvError, RunError, users_traceback
-from keras_rl_parallel.common.shipped import SCRATCH_VARIABLE
+from keras_rl_parallel.common.user_code import SCRATCH_VARIABLE
 from keras_rl_parallel.envs import indices
 from keras_rl_parallel.envs.registry import import_registrations
-from keras_rl_parallel.learner.runtime import tf
-from keras_rl_parallel.processes import channel
-from keras_rl_parallel.sweeps.messages import Beat, Hello, IndexRequest, Job, Kit, Outcome, Ready
-from keras_rl_parallel.sweeps.mirror import Piece, Whole
-from keras_rl_parallel.sweeps.outpost import Outpost
-from keras_rl_parallel.sweeps.trial import Clock, Runner, new_runner
+from keras_rl_parallel.networks.validation import SpaceMismatch
+from keras_rl_parallel.runtime import channel
+from keras_rl_parallel.sweeps.folder_sync import Piece, RemoteFolders, Whole
+from keras_rl_parallel.sweeps.messages import (
+    Hello,
+    IndexRequest,
+    Job,
+    Outcome,
+    Ready,
+    StepCount,
+    TrialSpec,
+)
+from keras_rl_parallel.sweeps.trial import JobTimer, Runner, new_runner
 
 LAST_CHECKPOINT_SECONDS = 60.0
 _MOST_KEPT_AGENTS = 12
@@ -38,8 +45,8 @@ _BEAT_SECONDS = 0.5
 _UNWANTED_WARNINGS = ("(?s).*The actor is restarted", "The run ended .* before `run` returned")
 
 
-class Bench:
-    """Keeps the latest agents, which spares their next round the compiling."""
+class JobRunner:
+    """Runs jobs, and keeps the latest agents, which spares their next round the start-up."""
 
     def __init__(self) -> None:
         self._kept: dict[str, tuple[Runner, int]] = {}
@@ -50,12 +57,17 @@ class Bench:
             for message in _UNWANTED_WARNINGS:
                 warnings.filterwarnings("ignore", message)
             try:
-                self._run(job, Clock(job, tell), outcome)
+                self._run(job, JobTimer(job, tell), outcome)
             except Exception as error:
                 traceback.print_exc()
-                is_explained = isinstance(error, EnvError | DivergenceError | RunError | Misfit)
+                is_explained = isinstance(
+                    error, EnvError | DivergenceError | RunError | SpaceMismatch
+                )
                 outcome.error = str(error) if is_explained else users_traceback(error)
-                outcome.is_misfit, is_ours = isinstance(error, Misfit), isinstance(error, RunError)
+                outcome.is_mismatch, is_ours = (
+                    isinstance(error, SpaceMismatch),
+                    isinstance(error, RunError),
+                )
         gc.collect()
         outcome.warnings = [str(each.message) for each in caught if each.category is UserWarning]
         # Its model or checkpoint may be missing, so the job is run again once there is room.
@@ -64,15 +76,15 @@ class Bench:
         outcome.kept, outcome.bytes = tuple(self._kept), psutil.Process().memory_info().rss
         return outcome
 
-    def _run(self, job: Job, clock: Clock, outcome: Outcome) -> None:
-        kit: Kit = pickle.loads(job.pickled_kit)
-        runner = self._kept.pop(job.key)[0] if job.key in self._kept else new_runner(kit, job)
-        history, outcome.score = runner.run(kit, job, clock)
+    def _run(self, job: Job, timer: JobTimer, outcome: Outcome) -> None:
+        spec: TrialSpec = pickle.loads(job.pickled_spec)
+        runner = self._kept.pop(job.key)[0] if job.key in self._kept else new_runner(spec, job)
+        history, outcome.score = runner.run(spec, job, timer)
         outcome.steps, outcome.restarts = history.steps, history.restarts
-        outcome.was_cut = clock.has_rung and history.steps < job.steps
-        outcome.steps_per_second = clock.steps_per_second
+        outcome.was_cut = timer.has_expired and history.steps < job.steps
+        outcome.steps_per_second = timer.steps_per_second
         if runner.is_reusable:
-            self._kept[job.key] = runner, kit.entrant.costs(kit.settings, kit.env.spaces)[1]
+            self._kept[job.key] = runner, spec.agent_spec.costs(spec.settings, spec.env.spaces)[1]
         while (
             len(self._kept) > _MOST_KEPT_AGENTS
             or sum(size for _, size in self._kept.values()) > _MOST_KEPT_BYTES
@@ -108,31 +120,37 @@ def main() -> None:
         nonlocal told_at
         if time.monotonic() - told_at >= _BEAT_SECONDS:
             told_at = time.monotonic()
-            send(Beat(steps))
+            send(StepCount(steps))
 
-    outpost = None
+    remote_folders = None
     if hello.is_remote:
-        outpost = Outpost(Path(os.environ[SCRATCH_VARIABLE], "trials"), send)
-    threading.Thread(target=_listen, args=(incoming, jobs, grants, outpost), daemon=True).start()
+        remote_folders = RemoteFolders(Path(os.environ[SCRATCH_VARIABLE], "trials"), send)
+    threading.Thread(
+        target=_listen, args=(incoming, jobs, grants, remote_folders), daemon=True
+    ).start()
     indices.draw_from(ask)
     import_registrations(hello.registrations)
-    send(start_runtime(hello.place))
+    send(start_runtime(hello.slot))
     gc.freeze()  # Collecting after each job need not look through TensorFlow's modules.
-    bench = Bench()
+    job_runner = JobRunner()
     with contextlib.suppress(SystemExit):
         while job := jobs.get():
-            with outpost.hosting(job) if outpost else contextlib.nullcontext(job) as job_here:
-                outcome = bench.run(job_here, tell)
-            if outpost:
-                outpost.keep_only(outcome.kept)
+            with (
+                remote_folders.hosting(job)
+                if remote_folders
+                else contextlib.nullcontext(job) as job_here
+            ):
+                outcome = job_runner.run(job_here, tell)
+            if remote_folders:
+                remote_folders.keep_only(outcome.kept)
             send(outcome)
     os._exit(1)
 
 
-def start_runtime(place: int) -> Ready:
+def start_runtime(slot: int) -> Ready:
     gpus = tf.config.list_physical_devices("GPU")
     if gpus:
-        tf.config.set_visible_devices(gpus[place % len(gpus)], "GPU")
+        tf.config.set_visible_devices(gpus[slot % len(gpus)], "GPU")
     return Ready(len(gpus), time.process_time(), psutil.Process().memory_info().rss)
 
 
@@ -140,7 +158,7 @@ def _listen(
     incoming: IO[bytes],
     jobs: queue.SimpleQueue[Job | None],
     grants: queue.SimpleQueue[tuple[int, ...]],
-    outpost: Outpost | None,
+    remote_folders: RemoteFolders | None,
 ) -> None:
     """When the sweep ends or dies, a trial in training gets to write its checkpoint."""
     try:
@@ -148,8 +166,8 @@ def _listen(
             message = channel.receive(incoming)
             if isinstance(message, Job):
                 jobs.put(message)
-            elif outpost and isinstance(message, Piece | Whole):
-                outpost.take(message)
+            elif remote_folders and isinstance(message, Piece | Whole):
+                remote_folders.take(message)
             else:
                 grants.put(message)
     except EOFError:

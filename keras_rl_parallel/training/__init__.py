@@ -1,1 +1,1 @@
-"""Internal: the run loop, its plan and its evaluations."""
+"""Internal: a run's state, and the trainer that advances it."""

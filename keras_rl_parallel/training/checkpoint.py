@@ -8,101 +8,107 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from keras_rl_parallel.algorithms.config import to_json
+from keras_rl_parallel.algorithms.schedules import EpisodeVariation
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.envs.spaces import Spaces
-from keras_rl_parallel.learner.loop import Learner
-from keras_rl_parallel.learner.weights import Snapshot
+from keras_rl_parallel.io.best_models import BestFiles, RankedModel, Ranking
+from keras_rl_parallel.io.checkpoints import CheckpointFiles, Damaged
+from keras_rl_parallel.io.files import set_aside
+from keras_rl_parallel.io.model_file import metadata_if_whole
+from keras_rl_parallel.io.run_folder import RunFolder
+from keras_rl_parallel.io.run_lock import read_status
+from keras_rl_parallel.networks.weights import Snapshot
 from keras_rl_parallel.replay.storage import Storage
-from keras_rl_parallel.storage.atomic import set_aside
-from keras_rl_parallel.storage.best_files import BestFiles
-from keras_rl_parallel.storage.checkpoints import CheckpointFiles, Damaged
-from keras_rl_parallel.storage.model_file import note_if_whole
-from keras_rl_parallel.storage.ownership import read_status
-from keras_rl_parallel.storage.ranking import Candidate, Ranking
-from keras_rl_parallel.storage.run_folder import RunFolder
-from keras_rl_parallel.training.baseline import Baseline
 from keras_rl_parallel.training.results import History
-from keras_rl_parallel.training.state import SavedSoFar, ScoredOn, Trainee, Variety
+from keras_rl_parallel.training.run import Run
+from keras_rl_parallel.training.state import SavedSoFar, ScoredOn
+from keras_rl_parallel.training.verdict import Baseline
 
 # A smaller last segment is rewritten with the new rows, so that a slow run makes few files.
 _SMALL_SEGMENT_BYTES = 1 << 20
 _LARGEST_SEGMENT_BYTES = 64 << 20
-_PLAIN_STATE = ("seed", "horizon_is_open", "evaluation_cap", "step_seconds", "finished_budget")
+# Attributes of a `RunState`, by the names that they have in files.
+_PLAIN_STATE = {
+    name: name for name in ("seed", "evaluation_cap", "step_seconds", "finished_budget")
+}
+_PLAIN_STATE["horizon_is_open"] = "schedule_is_open"
 _PLAIN_HISTORY = ("steps", "restarts", "broken_episodes", "seconds", "stop_reason", "evaluations")
 
 
-def save(trainee: Trainee, learner: Learner, folder: RunFolder, unbooked_updates: int) -> None:
+def save(run: Run, folder: RunFolder, uncounted_updates: int) -> None:
     """Write a checkpoint while the learner is idle. It changes nothing that the run decides by.
 
-    `unbooked_updates` have run, but the run has not taken in their results yet.
+    `uncounted_updates` have run, but the run has not taken in their results yet.
     """
-    state, history, saved = trainee.state, trainee.state.history, trainee.state.saved
-    arrays = learner.get_state()
+    assert run.learner and run.buffer and run.schedule
+    state, history, saved, storage = run.state, run.history, run.state.saved, run.buffer.storage
+    arrays = run.learner.get_state()
     if not all(np.isfinite(array).all() for array in arrays.values()):
         return  # The run is about to find that out. The last good checkpoint must stay.
     files = CheckpointFiles(folder.checkpoints)
     number = files.newest() + 1
     try:
-        save_architecture(trainee, files, arrays["weights"], is_new=not saved.number)
-        segments = _save_new_rows(trainee, files, number)
-        sampler, sampler_arrays = trainee.replay.get_state()
+        save_architecture(run, files, arrays["weights"], is_new=not saved.number)
+        segments = _save_new_rows(run, storage, files, number)
+        sampler, sampler_arrays = run.buffer.get_state()
         arrays |= sampler_arrays
         arrays |= {f"episodes_{name}": np.array(c) for name, c in history.history.items()}
         ranked = state.ranking.candidates
         arrays |= {f"best_{place}": c.snapshot.weights for place, c in enumerate(ranked)}
-        limiter = dataclasses.replace(
-            trainee.limiter, updates=trainee.limiter.updates + unbooked_updates
+        schedule = dataclasses.replace(
+            run.schedule, updates=run.schedule.updates + uncounted_updates
         )
         description = {
-            **identity(trainee, learner),
-            "settings": trainee.settings(),
-            "state": {name: getattr(state, name) for name in _PLAIN_STATE},
-            "horizon": state.stored_horizon,
+            **identity(run),
+            "settings": to_json(run.config),
+            "state": {key: getattr(state, name) for key, name in _PLAIN_STATE.items()},
+            "horizon": state.stored_schedule_steps,
             "scored_on": state.scored_on and dataclasses.asdict(state.scored_on),
             "uses_masks": state.uses_masks,
             "history": {name: getattr(history, name) for name in _PLAIN_HISTORY},
             "baseline": dataclasses.asdict(state.baseline),
-            "variety": dataclasses.asdict(state.variety),
+            "variety": dataclasses.asdict(state.variation),
             "verdict": history.verdict,
-            "updates": history.updates + unbooked_updates,
-            "limiter": dataclasses.asdict(limiter),
+            "updates": history.updates + uncounted_updates,
+            "limiter": dataclasses.asdict(schedule),
             "best": [[c.snapshot.updates, c.step, c.monitor, c.score] for c in ranked],
             "best_env": state.ranking.env,
             "sampler": sampler,
-            "rows": [trainee.replay.storage.oldest, trainee.replay.storage.written],
+            "rows": [storage.oldest, storage.written],
             "segments": segments,
-            "script": trainee.host and trainee.host.get_state(),
+            "script": run.actor_program.get_state(),
         }
         files.commit(number, description | {"arrays": files.write_arrays(f"{number:06}", arrays)})
     except RunError:
         files.keep_only(files.numbers())  # Free the space that the broken save took.
         raise
     files.keep_only([number, saved.number])
-    storage = trainee.replay.storage
     state.saved = SavedSoFar(number, number, storage.written, storage.open_serials(), segments)
 
 
 def save_architecture(
-    trainee: Trainee, files: CheckpointFiles, weights: Array, *, is_new: bool = False
+    run: Run, files: CheckpointFiles, weights: Array, *, is_new: bool = False
 ) -> None:
     """Write the model that `krp.load` builds the networks from, unless it is there and whole."""
     is_ours = holds_architecture(files)
     if files.model.exists() and not is_ours:
         set_aside(files.model, "is not as this run wrote it")
     if is_new or not is_ours:
-        trainee.save(Candidate(Snapshot(weights, 0), 0, "last"), files.model, {"step": 0})
+        run.save_model(RankedModel(Snapshot(weights, 0), 0, "last"), files.model, {"step": 0})
 
 
 def holds_architecture(files: CheckpointFiles) -> bool:
-    note = note_if_whole(files.model)
-    return "rank" in note or (note.get("format_version"), note.get("steps")) == (1, 0)
+    metadata = metadata_if_whole(files.model)
+    return "rank" in metadata or (metadata.get("format_version"), metadata.get("steps")) == (1, 0)
 
 
-def _save_new_rows(trainee: Trainee, files: CheckpointFiles, number: int) -> list[dict[str, Any]]:
-    """Old rows never change, except those that awaited their step at the last save."""
-    storage, saved = trainee.replay.storage, trainee.state.saved
-    row_bytes = Storage.row_bytes(trainee.env.spaces)
+def _save_new_rows(
+    run: Run, storage: Storage, files: CheckpointFiles, number: int
+) -> list[dict[str, Any]]:
+    """Return all segments. Old rows never change, but for those that awaited their step."""
+    saved, row_bytes = run.state.saved, Storage.row_bytes(run.algorithm.spaces)
     segments = [segment for segment in saved.segments if segment["end"] > storage.oldest]
     if not all((files.folder / segment["file"]).is_file() for segment in segments):
         saved, segments = SavedSoFar(), []  # They were deleted meanwhile.
@@ -139,13 +145,12 @@ def free_replay(folder: RunFolder) -> None:
     files.keep_only([number])
 
 
-def identity(trainee: Trainee, learner: Learner) -> dict[str, Any]:
+def identity(run: Run) -> dict[str, Any]:
     """What must be the same for a checkpoint to fit."""
     return {
-        "algorithm": trainee.name,
-        "spaces": dataclasses.asdict(trainee.env.spaces),
-        "network": learner.describe_networks(),
-        "optimizer": learner.describe_optimizers(),
+        "algorithm": run.algorithm.name,
+        "spaces": dataclasses.asdict(run.algorithm.spaces),
+        **(run.learner or run.prepare_learner()).describe(),
     }
 
 
@@ -165,7 +170,7 @@ def stored_settings(folder: RunFolder, algorithm: str) -> dict[str, Any] | None:
     return stored.get("settings") if stored.get("algorithm") == algorithm else None
 
 
-def check_fits(trainee: Trainee, folder: RunFolder) -> None:
+def check_fits(run: Run, folder: RunFolder) -> None:
     """Raise a RunError that names the difference. It only reads."""
     stored = newest_description(folder) or folder.read_config()
     if "spaces" not in stored:
@@ -177,14 +182,14 @@ def check_fits(trainee: Trainee, folder: RunFolder) -> None:
             f"has: {ours}. Make the agent as before, or choose another `run_dir`."
         )
 
-    if stored.get("algorithm", trainee.name) != trainee.name:
-        refuse("algorithm", stored["algorithm"], trainee.name)
+    if stored.get("algorithm", run.algorithm.name) != run.algorithm.name:
+        refuse("algorithm", stored["algorithm"], run.algorithm.name)
     spaces = Spaces.from_dict(stored["spaces"])
-    if not spaces.shares_storage_with(trainee.env.spaces):
+    if not spaces.shares_storage_with(run.algorithm.spaces):
         # The stored replay is in the run's dtypes, which a space's short text leaves out.
-        text = repr if spaces.fits(trainee.env.spaces) else str
-        refuse("spaces", text(spaces), text(trainee.env.spaces))
-    ours = identity(trainee, trainee.prepare()[0])
+        text = repr if spaces.fits(run.algorithm.spaces) else str
+        refuse("spaces", text(spaces), text(run.algorithm.spaces))
+    ours = identity(run)
     for name in ("network", "optimizer"):
         if stored.get(name, ours[name]) != ours[name]:
             refuse(name, stored[name], ours[name])
@@ -203,9 +208,9 @@ def check_has_one(folder: RunFolder) -> None:
     )
 
 
-def restore(trainee: Trainee, folder: RunFolder) -> None:
+def restore(run: Run, folder: RunFolder) -> None:
     """Take on the newest whole checkpoint, if there is any, and any best models saved since."""
-    files, damage, state = CheckpointFiles(folder.checkpoints), [], trainee.state
+    files, damage, state = CheckpointFiles(folder.checkpoints), [], run.state
     numbers = files.numbers()
     for number in numbers:
         try:
@@ -214,8 +219,8 @@ def restore(trainee: Trainee, folder: RunFolder) -> None:
         except Damaged as error:
             damage.append(str(error))
             continue
-        _take_on(trainee, description, arrays)
-        is_whole = _take_on_replay(trainee, files, number, description, arrays)
+        _take_on(run, description, arrays)
+        is_whole = _take_on_replay(run, files, number, description, arrays)
         written, segments = (
             (description["rows"][1], description["segments"]) if is_whole else (0, [])
         )
@@ -236,40 +241,41 @@ def restore(trainee: Trainee, folder: RunFolder) -> None:
         state.saved = SavedSoFar()
     state.folder = folder
     state.history.run_dir = folder.path
-    BestFiles(folder).add_to(state.ranking, trainee.read_snapshot)
+    BestFiles(folder).add_to(state.ranking)
 
 
-def _take_on(trainee: Trainee, description: dict[str, Any], arrays: dict[str, Array]) -> None:
-    state = trainee.state
-    learner, _ = trainee.prepare()
-    learner.set_state(arrays, description["updates"])
-    for name in _PLAIN_STATE:
-        setattr(state, name, description["state"][name])
-    state.horizon = description["horizon"]
+def _take_on(run: Run, description: dict[str, Any], arrays: dict[str, Array]) -> None:
+    assert run.schedule is not None
+    state = run.state
+    run.prepare_learner().set_state(arrays, description["updates"])
+    for key, name in _PLAIN_STATE.items():
+        setattr(state, name, description["state"][key])
+    state.schedule_steps = description["horizon"]
     state.scored_on, state.has_unscored_weights = _scored_on(description), False
     state.latest = Snapshot(arrays["weights"], description["updates"])
     state.history = History(updates=description["updates"], **description["history"])
-    state.variety = Variety.from_stored(description.get("variety"))
+    state.variation = EpisodeVariation.from_stored(description.get("variety"))
     state.baseline = Baseline(**description.get("baseline", {}))
     state.history.baseline, state.history.verdict = state.baseline.mean, description.get("verdict")
     for name, column in state.history.history.items():
         column += arrays[f"episodes_{name}"].tolist()
     state.ranking = _ranking(description, arrays)
 
-    if trainee.host and description["script"]:
-        trainee.host.set_state(description["script"])
-    trainee.limiter.set_state(description["limiter"])
+    if description["script"]:
+        run.actor_program.set_state(description["script"])
+    run.schedule.set_state(description["limiter"])
 
 
 def _take_on_replay(
-    trainee: Trainee,
+    run: Run,
     files: CheckpointFiles,
     number: int,
     description: dict[str, Any],
     arrays: dict[str, Array],
 ) -> bool:
-    """Say whether it was whole. A damaged segment costs only the rows that no other file has."""
-    storage, damage = trainee.replay.storage, list[str]()
+    """Restore the replay, and say whether it was whole. Damage costs only the rows it held."""
+    assert run.buffer and run.schedule
+    storage, damage = run.buffer.storage, list[str]()
 
     def read(entries: list[dict[str, Any]]) -> Iterator[dict[str, Array]]:
         for entry in entries:
@@ -288,14 +294,14 @@ def _take_on_replay(
                     s for s in files.read(other)["segments"] if s["end"] <= written
                 ] + earlier
         storage.import_rows(oldest, written, read(earlier + segments))
-        trainee.limiter.refill_from(storage.steps)
+        run.schedule.refill_from(storage.steps)
         warnings.warn(
             f"A part of the stored replay is damaged ({damage[0]}). The run goes on with the "
             f"{storage.steps:,} steps of the rest.",
             stacklevel=1,
         )
-    trainee.replay.set_state(description["sampler"], arrays)
-    trainee.state.uses_masks = description.get("uses_masks", storage.has_masks)
+    run.buffer.set_state(description["sampler"], arrays)
+    run.state.uses_masks = description.get("uses_masks", storage.has_masks)  # Format 1 lacks it.
     return not damage
 
 
@@ -309,7 +315,7 @@ def _ranking(description: dict[str, Any], arrays: dict[str, Array]) -> Ranking:
     ranking = Ranking()
     ranking.env = description.get("best_env")
     ranking.candidates = [
-        Candidate(Snapshot(arrays[f"best_{place}"], updates), step, monitor, score)
+        RankedModel(Snapshot(arrays[f"best_{place}"], updates), step, monitor, score)
         for place, (updates, step, monitor, score) in enumerate(description["best"])
     ]
     return ranking

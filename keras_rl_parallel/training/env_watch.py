@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 
 from keras_rl_parallel.actors.messages import EnvChanges
-from keras_rl_parallel.envs.changes import Change, Picture, name_of
+from keras_rl_parallel.envs.changes import Change, EnvSnapshot, name_of
 from keras_rl_parallel.envs.object_graph import Route
 from keras_rl_parallel.envs.source import InspectedEnv
 
@@ -29,15 +29,15 @@ class EnvWatch:
         self._on_change = on_change
         self._is_stepped_here = is_stepped_here  # Then it also changes between callbacks.
         self._may_put_off = may_use_clock and not is_stepped_here
-        self._pictures: list[Picture] = []
+        self._snapshots: list[EnvSnapshot] = []
         self._has_news = False
         self._due_at = 0.0
         self._unsent: set[str] = set()
 
     @contextlib.contextmanager
     def around_callbacks(self) -> Iterator[None]:
-        if self._is_stepped_here or not self._pictures:
-            self._pictures = self._take_pictures()
+        if self._is_stepped_here or not self._snapshots:
+            self._snapshots = self._take_snapshots()
         yield
         self._has_news = True
         self.look()
@@ -46,9 +46,9 @@ class EnvWatch:
         started = time.monotonic()
         if not self._has_news or (self._may_put_off and not now and started < self._due_at):
             return
-        earlier, self._pictures, self._has_news = self._pictures, self._take_pictures(), False
+        earlier, self._snapshots, self._has_news = self._snapshots, self._take_snapshots(), False
         changes, alters_task = [], []
-        for before, after in zip(earlier, self._pictures, strict=True):
+        for before, after in zip(earlier, self._snapshots, strict=True):
             routes = after.differences_from(before)
             changes.append(self._changes_at(routes, before, after))
             alters_task.append(not all(after.is_bookkeeping(route, before) for route in routes))
@@ -56,11 +56,11 @@ class EnvWatch:
             self._on_change(EnvChanges(*changes), alters_task)
         self._due_at = started + (time.monotonic() - started) / _SHARE_OF_TIME
 
-    def _take_pictures(self) -> list[Picture]:
-        return [Picture(env.source.recipe) for env in self._envs if env]
+    def _take_snapshots(self) -> list[EnvSnapshot]:
+        return [EnvSnapshot(env.source.recipe) for env in self._envs if env]
 
     def _changes_at(
-        self, routes: list[Route], before: Picture, after: Picture
+        self, routes: list[Route], before: EnvSnapshot, after: EnvSnapshot
     ) -> tuple[Change, ...]:
         changes = []
         for route in routes:

@@ -3,33 +3,31 @@
 import collections
 import contextlib
 import hashlib
-import itertools
 import secrets
 from pathlib import Path
 
-from keras_rl_parallel.actors.exploration import Exploration
 from keras_rl_parallel.actors.messages import (
+    ActorSetup,
     EvaluatedEpisode,
     EvaluationJob,
     Fault,
-    Order,
-    Report,
-    Setup,
+    Request,
+    Result,
 )
-from keras_rl_parallel.actors.policy import Policy
 from keras_rl_parallel.actors.pool import ActorPool
+from keras_rl_parallel.common.console import ProgressLine, forgiving_output
 from keras_rl_parallel.common.errors import EnvError, RunError
 from keras_rl_parallel.common.machine import usable_cores
-from keras_rl_parallel.common.output import forgiving_output
-from keras_rl_parallel.common.screen import ProgressLine
+from keras_rl_parallel.common.settings import given_or
 from keras_rl_parallel.common.text import number
 from keras_rl_parallel.envs.identity import note_stepped
 from keras_rl_parallel.envs.source import InspectedEnv
-from keras_rl_parallel.storage.journal import append_to_journal, read_journal
+from keras_rl_parallel.io.files import append_to_journal, read_journal
 from keras_rl_parallel.training import evaluations
 from keras_rl_parallel.training.faults import FaultLog
-from keras_rl_parallel.training.options import EvaluateOptions, given_or
+from keras_rl_parallel.training.options import EvaluateOptions
 from keras_rl_parallel.training.results import Evaluation
+from keras_rl_parallel.training.run import Run
 
 _FORMAT_VERSION = 1
 _STORED = ("evaluation", "seed", "episode_return", "length", "capped")
@@ -37,19 +35,17 @@ _TRIES_PER_EPISODE = 4
 _FAULTS_BEFORE_ANY_EPISODE = 12
 
 
-def evaluate(
-    env: InspectedEnv,
-    policy: Policy,
-    exploration: Exploration,
-    options: EvaluateOptions,
-    longest_episode: int = 0,
-) -> Evaluation:
-    """`longest_episode` is of those in training."""
-    cap = evaluations.cap_beyond(evaluations.LONGEST_EPISODE, longest_episode)
+def evaluate(run: Run, env: InspectedEnv, options: EvaluateOptions) -> Evaluation:
+    """Play a run's latest weights."""
+    longest = max(run.history.history["episode_length"], default=0)
+    cap = evaluations.cap_beyond(evaluations.LONGEST_EPISODE, longest)
     cap = options.max_episode_steps or env.limit or cap
-    job = EvaluationJob(0, policy, exploration, (), cap)
-    setup = Setup(env.source, env.spaces, max_episode_steps=options.max_episode_steps)
+    policy = run.policy(greedy=options.deterministic)
+    job = EvaluationJob(0, run.models.live.for_actors(), policy, (), cap)
+    setup = ActorSetup(env.source, env.spaces, max_episode_steps=options.max_episode_steps)
     pool = ActorPool(setup, local=options.actors == 0, step_timeout=options.step_timeout)
+    may_check = options.actors == "auto" and run.may_act_at_random
+    pool.checks_processes = may_check and env.may_share_simulator
     scorecard = _Scorecard(digest := env.identity().digest, job, options)
     line = ProgressLine(bar=options.verbose == 1, unit="episodes")
     with forgiving_output(), contextlib.ExitStack() as endings:
@@ -58,7 +54,9 @@ def evaluate(
         endings.callback(pool.close)
         endings.callback(line.close)
         if scorecard.unplayed:
-            pool.staff(min(given_or(options.actors, usable_cores()), len(scorecard.unplayed)), 1, 0)
+            pool.resize(
+                min(given_or(options.actors, usable_cores()), len(scorecard.unplayed)), 1, 0
+            )
             _play(pool, job, scorecard, options.episodes, line if options.verbose else None)
     result = evaluations.gather(scorecard.played, options.episodes)
     evaluations.warn_of_gaps(result)
@@ -71,14 +69,14 @@ def evaluate(
 
 
 class _Scorecard:
-    """The finished episodes. With a `run_dir` they are on disk, under what was evaluated."""
+    """An evaluation's finished episodes. With a `run_dir` they are also on disk."""
 
     def __init__(self, env_digest: str, job: EvaluationJob, options: EvaluateOptions) -> None:
         self._file = None
         entries = []
         if options.run_dir is not None:
-            terms = repr((env_digest, job.exploration, job.cap, options.seed)).encode()
-            name = hashlib.sha256(terms + job.policy.weights.tobytes()).hexdigest()[:16]
+            terms = repr((env_digest, job.policy, job.cap, options.seed)).encode()
+            name = hashlib.sha256(terms + job.model.weights.tobytes()).hexdigest()[:16]
             self._file = Path(options.run_dir).expanduser() / "evaluations" / f"{name}.jsonl"
             entries = read_journal(self._file)
         if entries and entries[0]["format_version"] > _FORMAT_VERSION:
@@ -104,7 +102,7 @@ class _Scorecard:
 def _play(
     pool: ActorPool, job: EvaluationJob, card: _Scorecard, episodes: int, line: ProgressLine | None
 ) -> None:
-    tickets, faults = itertools.count(), FaultLog(None)
+    faults = FaultLog(None)
     playing: dict[int, int] = {}  # From an actor to its seed.
     tries: collections.Counter[int] = collections.Counter()
     while card.unplayed or playing:
@@ -112,20 +110,22 @@ def _play(
             if card.unplayed and actor not in playing and pool.is_up(actor):
                 playing[actor] = card.unplayed.popleft()
                 jobs = (job.with_seeds([playing[actor]]),)
-                pool.send(actor, Order(next(tickets), evaluations=jobs, finish_evaluations=True))
-        event = pool.receive()
-        if isinstance(event, Report) and event.evaluated:
-            card.add(event.evaluated[0])
-            del playing[event.actor]
-        elif isinstance(event, Fault):
-            faults.add(event, 0)
-            if event.unfinished:
-                seed = playing.pop(event.actor)
-                tries[seed] += 1
-                card.unplayed += [seed] if tries[seed] < _TRIES_PER_EPISODE else []
-            is_over = tries.total() >= _FAULTS_BEFORE_ANY_EPISODE or not (card.unplayed or playing)
-            if is_over and not card.played:
-                raise EnvError(f"No evaluation episode could be finished. {event.message}")
+                pool.send(actor, Request(evaluations=jobs, finish_evaluations=True))
+        for event, _ in pool.receive():
+            if isinstance(event, Result) and event.evaluated:
+                card.add(event.evaluated[0])
+                del playing[event.actor]
+            elif isinstance(event, Fault):
+                faults.add(event, 0)
+                if event.unfinished:
+                    seed = playing.pop(event.actor)
+                    tries[seed] += 1
+                    card.unplayed += [seed] if tries[seed] < _TRIES_PER_EPISODE else []
+                is_over = tries.total() >= _FAULTS_BEFORE_ANY_EPISODE or not (
+                    card.unplayed or playing
+                )
+                if is_over and not card.played:
+                    raise EnvError(f"No evaluation episode could be finished. {event.message}")
         if line:
             done = len(card.played)
             line.update(done / episodes, done, f"episode {done}/{episodes}")

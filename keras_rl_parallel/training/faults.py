@@ -7,8 +7,8 @@ import warnings
 
 from keras_rl_parallel.actors.messages import Fault
 from keras_rl_parallel.common.errors import RunError
-from keras_rl_parallel.storage.journal import append_to_journal
-from keras_rl_parallel.storage.run_folder import RunFolder
+from keras_rl_parallel.io.files import append_to_journal
+from keras_rl_parallel.io.run_folder import RunFolder
 
 
 class FaultLog:

@@ -1,156 +1,175 @@
-"""Sets one call of `fit` up, and takes it down again whatever happens."""
+"""Sets one call of `fit` up around its trainer, and takes it down again whatever happens."""
 
 import contextlib
 import dataclasses
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from keras_rl_parallel.actors.messages import EnvChanges, Setup
+from keras_rl_parallel.actors.messages import ActorSetup, EnvChanges, Request
+from keras_rl_parallel.actors.policies import random_policy
 from keras_rl_parallel.actors.pool import ActorPool
-from keras_rl_parallel.callbacks.base import Callback, RunView
-from keras_rl_parallel.cluster.address import require_ray
-from keras_rl_parallel.cluster.luggage import files_listed_as
-from keras_rl_parallel.cluster.site import Cluster
+from keras_rl_parallel.actors.programs import Program, blank_model
+from keras_rl_parallel.algorithms.config import to_json
+from keras_rl_parallel.callbacks.base import RunInfo
+from keras_rl_parallel.common.backend import is_loaded, refuse_forked_tensorflow
+from keras_rl_parallel.common.console import say
 from keras_rl_parallel.common.errors import DivergenceError, RunError
 from keras_rl_parallel.common.machine import CLOSE_SECONDS, total_memory
-from keras_rl_parallel.common.screen import ProgressLine
+from keras_rl_parallel.common.settings import given_or
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
-from keras_rl_parallel.learner import devices
-from keras_rl_parallel.storage.checkpoints import CheckpointFiles
+from keras_rl_parallel.io.checkpoints import CheckpointFiles
+from keras_rl_parallel.io.files import set_aside
+from keras_rl_parallel.io.run_folder import RunFolder
+from keras_rl_parallel.learner.base import LearnerThread
+from keras_rl_parallel.learner.devices import describe_devices
+from keras_rl_parallel.networks.portability import loading_advice
+from keras_rl_parallel.runtime.cluster.address import require_ray
+from keras_rl_parallel.runtime.cluster.code_bundle import files_listed_as
+from keras_rl_parallel.runtime.cluster.launcher import ClusterLauncher
 from keras_rl_parallel.training import checkpoint
-from keras_rl_parallel.training.budget import Budget
+from keras_rl_parallel.training.callback_list import CallbackList
 from keras_rl_parallel.training.env_watch import EnvWatch
-from keras_rl_parallel.training.evaluations import FIRST_SEED
-from keras_rl_parallel.training.head_start import give_head_start
-from keras_rl_parallel.training.interrupts import Interrupts, Terminated
-from keras_rl_parallel.training.observers import Observers
-from keras_rl_parallel.training.options import FitOptions, given_or
-from keras_rl_parallel.training.placement import cores_of, first_actors
-from keras_rl_parallel.training.recorder import Recorder
-from keras_rl_parallel.training.run import Controls, Run, StopRequested
+from keras_rl_parallel.training.evaluations import FIRST_SEED, Evaluations
+from keras_rl_parallel.training.metrics import has_action_shares
+from keras_rl_parallel.training.options import Budget, FitOptions, episodes_begun
+from keras_rl_parallel.training.run import Run
 from keras_rl_parallel.training.scoring import Scoring, is_finished_on
-from keras_rl_parallel.training.script import share_out
-from keras_rl_parallel.training.state import Trainee
-from keras_rl_parallel.training.tenancy import tenancy
+from keras_rl_parallel.training.session import Session
+from keras_rl_parallel.training.state import SavedSoFar
+from keras_rl_parallel.training.trainer import Collecting, Trainer
 
 _LEAST_ACTOR_BYTES = 30_000_000
-_STOP_REASONS = {
-    KeyboardInterrupt: "interrupted",
-    Terminated: "terminated",
-    StopRequested: "stopped",
-}
 
 
 class Fit:
-    """Making one checks the arguments, and starts nothing."""
+    """One call of `fit`. Making it checks the arguments, and `run` does the rest."""
 
     def __init__(
-        self,
-        trainee: Trainee,
-        options: FitOptions,
-        eval_env: Any,
-        callbacks: Iterable[Callback] | None,
+        self, run: Run, options: FitOptions, eval_env: Any, callbacks: Any, agent: Any
     ) -> None:
+        """`agent` is only for the callbacks, which have it as `self.agent`."""
         self._started = time.monotonic()
-        self._trainee = trainee
-        self._state = trainee.state
-        self._options = options
-        self._interrupts = Interrupts()
-        self._observers = Observers(callbacks, options, self._interrupts)
-        self._eval_env = _inspect_eval_env(eval_env, trainee.env)
+        self._run, self._state, self._options = run, run.state, options
+        self._env = env = run.require_env("fit")
+        refuse_forked_tensorflow()
+        buffer = run.open_replay(options.steps, options.episodes)
+        self._session = Session()
+        self._callbacks = CallbackList(callbacks, options, agent, self._session.interrupts)
+        self._eval_env = _inspect_eval_env(eval_env, env)
         self._budget = Budget(options.steps, options.episodes)
-        self._stop_reason: str | None = None
-        self._envs = given_or(options.envs_per_actor, 1)
+        self._folder: RunFolder | None = None
+        self._trainer: Trainer | None = None
         if options.cluster:
             require_ray()
             for name in options.cluster_files:
                 files_listed_as(name)
-        if isinstance(options.actors, int) and not options.cluster:
+        elif isinstance(options.actors, int):
             _check_room_for(options.actors)
-        if 2 * self._envs > trainee.replay.storage.capacity:
+        if 2 * (envs := given_or(options.envs_per_actor, 1)) > buffer.storage.capacity:
             raise ValueError(
-                f"With envs_per_actor={self._envs}, `buffer_size` must be at least "
-                f"{2 * self._envs}."
+                f"With envs_per_actor={envs}, `buffer_size` must be at least {2 * envs}."
             )
-        setup = Setup(
-            env=trainee.env.source,
-            spaces=trainee.env.spaces,
+        setup = ActorSetup(
+            env=env.source,
+            spaces=env.spaces,
             eval_env=self._eval_env.source if self._eval_env else None,
             max_episode_steps=options.max_episode_steps,
             reproducible=options.is_sync,
             is_remote=bool(options.cluster),
-            copies_are_asked_for=self._envs > 1,
-            may_act_at_random=trainee.may_act_at_random(),
-            filmed_seed=FIRST_SEED if self._observers.wants_clips else None,
+            copies_are_asked_for=envs > 1,
+            may_act_at_random=run.may_act_at_random,
+            recorded_seed=FIRST_SEED if self._callbacks.wants_clips else None,
         )
         self._pool = ActorPool(
             setup,
             local=options.actors == 0,
-            copies=self._envs > 1,
             step_timeout=options.step_timeout,
             may_shed_envs=options.envs_per_actor == "auto",
+            marker=self._session.marker,
         )
+        is_automatic = options.actors == "auto" and not (options.is_sync or options.cluster)
+        may_check = is_automatic and setup.may_act_at_random
+        self._pool.checks_processes = may_check and env.may_share_simulator
 
     def run(self) -> None:
-        options = self._options
-        with (
-            self._interrupts.installed(),
-            tenancy(
-                self._trainee, options, self._pool.marker, self._interrupts, self._status
-            ) as held,
-            contextlib.closing(self._pool),
-        ):
-            self._folder = held.folder if held else None
-            self._stop_requested = lambda: bool(held and held.ownership.stop_requested)
-            if options.resume and self._resume_budget():
-                is_same = is_finished_on(self._state, self._trainee.env, self._eval_env)
+        options, session = self._options, self._session
+        with session.interrupts.installed(), self._in_folder(), contextlib.closing(self._pool):
+            earlier_reason = None
+            if options.resume and self._is_finished():
+                is_same = is_finished_on(self._state, self._env, self._eval_env)
                 if is_same or options.eval_every is None:
-                    self._end_finished_run()
+                    self._repair_finished_run()
                     return
-                self._trainee.agent.stop_training = True  # Its models are only scored again.
-                self._stop_reason = self._state.history.stop_reason
+                self._callbacks.agent.stop_training = True  # Its models are only scored again.
+                earlier_reason = self._state.history.stop_reason
             self._open_history()
             try:
-                self._start_actors()
-                with self._interrupts:
-                    self._learner, self._program = self._trainee.prepare()
-            except BaseException as raised:
-                self._state.history.stop_reason = _STOP_REASONS.get(type(raised), "error")
-                raise
+                with session.recording_end():
+                    self._start_actors()
+                    with session.interrupts:
+                        self._run.prepare_learner()
+                        program = self._run.models.live.program
+            finally:
+                self._state.history.stop_reason = session.stop_reason
             self._write_config()
-            self._train_and_end()
+            self._train_and_end(program, earlier_reason)
 
-    def _resume_budget(self) -> bool:
-        """Make the budget the run's total, and say whether nothing is left to do."""
-        history, budget, finished = self._state.history, self._budget, self._state.finished_budget
-        budget.steps_spent = history.steps
-        budget.episodes_spent = len(history.history["step"]) + history.broken_episodes
+    @contextlib.contextmanager
+    def _in_folder(self) -> Iterator[None]:
+        """Find and lock the run's folder, and resume what it holds."""
+        if self._options.run_dir is None:
+            yield
+            return
+        state = self._state
+        earlier, first_step = (state.folder, state.saved), state.history.steps
+        with self._session.interrupts:
+            folder, is_new = _find_folder(self._run, self._options)
+        self._folder = folder
+        try:
+            with self._session.locked(folder, self._status):
+                if is_new:
+                    state.folder, state.saved = folder, SavedSoFar()
+                elif self._options.resume:
+                    checkpoint.restore(self._run, folder)
+                    if not state.history.steps and folder.episodes.exists() and folder.has_results:
+                        reason = "is of a start that ended before its first checkpoint"
+                        set_aside(folder.episodes, reason)
+                yield
+        finally:
+            if is_new and state.history.steps == first_step:
+                folder.give_up()
+                state.folder, state.saved = earlier
+
+    def _is_finished(self) -> bool:
+        """Whether a resumed run has nothing left to do."""
+        budget = self._budget = dataclasses.replace(self._budget, history=self._state.history)
+        finished = self._state.finished_budget
         # A callback may have ended the run early, and would again.
         is_same_call = finished == [budget.steps, budget.episodes]
         return finished is not None and (is_same_call or budget.exhausted is not None)
 
-    def _end_finished_run(self) -> None:
+    def _repair_finished_run(self) -> None:
         assert self._folder is not None and self._state.latest is not None
         try:
-            self._observers.repair(self._trainee.agent, self._new_view([]))
+            self._callbacks.set_run(self._new_run_info([]))
+            self._callbacks.on_finished_run()
             files = CheckpointFiles(self._folder.checkpoints)
-            checkpoint.save_architecture(self._trainee, files, self._state.latest.weights)
+            checkpoint.save_architecture(self._run, files, self._state.latest.weights)
             if not self._folder.read_config():
-                self._learner, _ = self._trainee.prepare()
                 self._write_config()
         except RunError as error:
             warnings.warn(f"A lost file of the run could not be made again. {error}", stacklevel=1)
         if self._options.verbose:
-            steps = self._state.history.steps
-            ProgressLine(bar=False).say(f"This run is finished, at {steps:,} steps.")
+            say(f"This run is finished, at {self._state.history.steps:,} steps.")
 
     def _open_history(self) -> None:
         """Go on in a copy, so that the History which an earlier call returned stays as it was."""
-        earlier = self._state.history
+        earlier, options = self._state.history, self._options
         self._state.finished_budget = None
-        self._state.history = dataclasses.replace(
+        self._state.history = history = dataclasses.replace(
             earlier,
             history={name: list(column) for name, column in earlier.history.items()},
             evaluations=list(earlier.evaluations),
@@ -158,183 +177,184 @@ class Fit:
             verdict=None,
             run_dir=self._folder.path if self._folder else None,
         )
+        self._seconds_at_start = history.seconds
+        spent = () if options.resume else (history.steps, episodes_begun(history))
+        self._budget = Budget(options.steps, options.episodes, history, *spent)
 
     def _start_actors(self) -> None:
-        pool, options, state = self._pool, self._options, self._state
-        envs = self._envs if pool.can_copy else 1
-        is_single = envs == 1 and (pool.is_local or options.actors == options.envs_per_actor == 1)
+        pool, options, state, run = self._pool, self._options, self._state, self._run
+        has_one_env = given_or(options.envs_per_actor, 1) == 1 or not pool.can_copy
+        is_single = has_one_env and (pool.is_local or options.actors == options.envs_per_actor == 1)
         state.single_env_actors = int(not pool.is_local) if is_single else None
         pool.logs = self._folder.logs if self._folder else None
-        pool.entropy = (state.seed, state.history.steps)
-        host = self._trainee.host
-        pool.script = host.script() if host else None
+        pool.setup = dataclasses.replace(pool.setup, entropy=(state.seed, state.history.steps))
         if options.cluster:
-            with self._interrupts:
-                pool.site = self._join(options.cluster)
-        if host:
-            actors = given_or(options.actors, cores_of(pool.site))
-            if self._budget.episodes is not None:
-                pool.shares = share_out(max(0, int(self._budget.episodes_left)), actors)
-            self._options = options = dataclasses.replace(
-                options, actors=len(pool.shares) or actors
-            )
-        pool.staff(first_actors(options, pool.site, is_script=bool(host)), envs, 0)
-        # A head start would come before what the user's `on_train_begin` changes in the env.
-        is_early = not self._observers.changes_before_training
-        self._head_start = give_head_start(self._trainee, options, pool) if is_early else []
+            code = [env.source.code for env in (self._env, self._eval_env) if env]
+            code += run.actor_program.code()
+            log = pool.logs and pool.logs / "ray.log"
+            with self._session.interrupts:
+                pool.supervisor.launcher = ClusterLauncher(
+                    options.cluster, code, options.cluster_files, log, "actor"
+                )
+        self._options = run.actor_program.start_actors(pool, options, self._budget)
+        # Early steps would come before what the user's `on_train_begin` changes in the env.
+        if not self._callbacks.changes_before_training:
+            self._start_warmup_early()
 
-    def _join(self, address: str) -> Cluster:
-        envs = filter(None, [self._trainee.env, self._eval_env])
-        code = [env.source.code for env in envs]
-        code += [self._trainee.host.users_code()] if self._trainee.host else []
-        log = self._folder.logs / "ray.log" if self._folder else None
-        return Cluster(address, code, self._options.cluster_files, log, "actor")
+    def _start_warmup_early(self) -> None:
+        """Let actors take random steps while TensorFlow loads. Their results wait in the pool.
+
+        How far they get depends on a clock, and nothing can end them at a count of episodes.
+        """
+        run, options, pool, actions = self._run, self._options, self._pool, self._env.spaces.action
+        is_fresh = not (is_loaded() or run.history.steps or pool.is_local or options.cluster)
+        if not is_fresh or options.is_sync or options.episodes or not options.steps:
+            return
+        assert run.buffer and run.schedule
+        progress = run.progress(0)
+        progress = progress._replace(schedule_steps=progress.schedule_steps or options.steps)
+        most = min(
+            options.steps,
+            given_or(options.eval_every, options.steps),
+            run.schedule.warmup_steps,
+            run.buffer.storage.capacity // 2,
+            run.algorithm.random_steps(progress),
+        )
+        steps, model = int(most // len(pool)), blank_model(actions.size)
+        for actor in range(len(pool) if steps else 0):
+            request = Request(steps, model, random_policy(actions), is_head_start=True)
+            pool.send(actor, request, Collecting(None, is_random=True))
 
     def _write_config(self) -> None:
         if self._folder:
-            if advice := self._trainee.loading_advice():
+            if advice := loading_advice(self._run.models.by_role):
                 warnings.warn(advice, stacklevel=1)
-            self._folder.write_config(
-                {
-                    **checkpoint.identity(self._trainee, self._learner),
-                    "env": self._trainee.env.source.name,
-                    "seed": self._state.seed,
-                    "settings": self._trainee.settings(),
-                    "fit": self._options.as_dict(),
-                }
-            )
+            described = {"env": self._env.source.name, "seed": self._state.seed}
+            described |= {"settings": to_json(self._run.config), "fit": self._options.as_dict()}
+            self._folder.write_config(checkpoint.identity(self._run) | described)
 
-    def _new_view(self, notices: list[str | None]) -> RunView:
-        trainee, state = self._trainee, self._state
+    def _new_run_info(self, notices: list[str]) -> RunInfo:
+        run, state, env = self._run, self._state, self._env.source.name
         assert state.latest is not None
-        names = {"algorithm": trainee.name, "env": trainee.env.source.name, "seed": state.seed}
-        hparams = names | trainee.settings()
-        return RunView(
-            title=f"{trainee.name} on {trainee.env.source.name}, seed {state.seed}",
+        hparams = {"algorithm": run.algorithm.name, "env": env, "seed": state.seed}
+        hparams |= to_json(run.config)
+        return RunInfo(
+            title=f"{run.algorithm.name} on {env}, seed {state.seed}",
             folder=self._folder,
             evaluates=self._options.eval_every is not None,
             ranking=state.ranking,
-            save=trainee.save,
+            save=run.save_model,
+            optimizer=lambda: run.learning_rates.stand_in,
             weights=state.latest,
             notices=[*filter(None, notices)],
             settings=hparams | self._options.as_dict(),
-            hparams={} if self._observers.is_trial else hparams,  # A sweep writes its own.
+            hparams=hparams,
+            has_action_shares=has_action_shares(self._env.spaces.action),
         )
 
-    def _train_and_end(self) -> None:
-        trainee, state, history = self._trainee, self._state, self._state.history
-        assert state.latest is not None
-        view = self._new_view(
-            [self._program.notice, *self._learner.engine.notices, *trainee.notices()]
-        )
-        view.stop_reason = self._stop_reason or view.stop_reason
-        self._scoring = Scoring(state, trainee.env, self._eval_env, evaluates=view.evaluates)
-        self._recorder = Recorder(trainee, self._budget, self._observers, view, self._started)
-        first_step, error = history.steps, None
+    def _train_and_end(self, program: Program, earlier_reason: str | None) -> None:
+        run, state, budget, session = self._run, self._state, self._budget, self._session
+        assert run.learner is not None
+        notices = [program.notice, *run.learner.execution.notices, *run.models.units.notices]
+        info, history, first_step = self._new_run_info(notices), state.history, run.history.steps
+        info.stop_reason = earlier_reason or info.stop_reason
+        self._callbacks.set_run(info)
+        self._scoring = Scoring(state, self._env, self._eval_env, evaluates=info.evaluates)
         try:
-            state.has_live_envs = True
-            self._train(view)
-            is_own_end = trainee.host and not trainee.agent.stop_training
-            history.stop_reason = self._budget.exhausted or (
-                "returned" if is_own_end else view.stop_reason
-            )
-            if self._budget.exhausted or not view.is_paused:
-                state.finished_budget = [self._budget.steps, self._budget.episodes]
-        except BaseException as raised:
-            history.stop_reason = _STOP_REASONS.get(type(raised), "error")
-            error = raised if history.stop_reason == "error" else None
-            if not isinstance(raised, StopRequested):
-                raise
+            with session.recording_end():
+                state.has_live_envs = True
+                self._train(program)
+                own_end = info.stop_reason if self._callbacks.should_stop else "returned"
+                session.stop_reason = budget.exhausted or own_end
+                if budget.exhausted or not info.is_paused:
+                    state.finished_budget = [budget.steps, budget.episodes]
         finally:
-            state.has_live_envs = False
-            view.weights = state.latest
+            history.stop_reason, state.has_live_envs = session.stop_reason, False
+            info.weights = state.latest or info.weights
             with contextlib.ExitStack() as steps:  # Each runs even if an earlier one raises.
                 steps.callback(self._keep_restored_weights)
-                steps.callback(self._tell_end, error)
+                steps.callback(self._tell_end)
                 steps.callback(self._close_pool)  # Before `on_train_end`, which may want the env.
-                self._pool.dismiss()
+                self._pool.supervisor.dismiss()
                 has_news = history.steps > first_step or state.finished_budget is not None
-                if has_news and self._interrupts.count < 2:
-                    if not isinstance(error, DivergenceError):
+                if has_news and session.interrupts.count < 2 and self._trainer:
+                    if not isinstance(session.error, DivergenceError):
                         steps.callback(self._checkpoint, 0)
-                    self._recorder.finish()
+                    self._trainer.metrics.finish()
 
-    def _train(self, view: RunView) -> None:
-        history, budget = self._state.history, self._budget
-        logs = {
-            "step": history.steps,
-            "updates": history.updates,
-            "steps": budget.steps and max(0, budget.steps - budget.steps_spent),
-            "episodes": budget.episodes and max(0, budget.episodes - budget.episodes_spent),
-            "run_dir": history.run_dir,
-            "devices": devices.describe(self._learner.strategy),
-        }
-        watch = self._new_env_watch()
-        with watch.around_callbacks() if watch else contextlib.nullcontext():
-            self._observers.begin(self._trainee.agent, view, logs)
-        self._trainee.prepare()  # Again, for weights that `on_train_begin` has set.
-        run = Run(
-            self._trainee,
-            self._options,
-            self._eval_env,
-            budget,
-            self._pool,
-            self._learner,
-            self._program,
-            self._recorder,
-            Controls(self._interrupts, self._stop_requested, self._checkpoint),
-            self._scoring,
-            watch,
-            plays_baseline=not self._observers.is_trial,  # A sweep has surveyed the env.
-        )
-        with contextlib.closing(run):
-            run.train(self._head_start)
+    def _train(self, program: Program) -> None:
+        run, budget, callbacks, pool = self._run, self._budget, self._callbacks, self._pool
+        assert run.learner is not None
 
-    def _new_env_watch(self) -> EnvWatch | None:
         def pass_on(changes: EnvChanges, alters_task: list[bool]) -> None:
-            self._pool.change_envs(changes)
+            pool.change_envs(changes)
             self._scoring.follow(alters_task)
 
-        if self._trainee.host or not self._observers.has_users:
-            return None
-        return EnvWatch(
-            (self._trainee.env, self._eval_env),
-            pass_on,
-            is_stepped_here=self._pool.is_local,
-            may_use_clock=not self._options.is_sync,
+        if callbacks.has_users:
+            callbacks.env_watch = EnvWatch(
+                (self._env, self._eval_env),
+                pass_on,
+                is_stepped_here=pool.is_local,
+                may_use_clock=not self._options.is_sync,
+            )
+        logs = {
+            "step": run.history.steps,
+            "updates": run.history.updates,
+            "steps": budget.steps and max(0, int(budget.steps_left)),
+            "episodes": budget.episodes and max(0, int(budget.episodes_left)),
+            "run_dir": run.history.run_dir,
+            "devices": describe_devices(run.learner.strategy),
+        }
+        with callbacks.calling(callbacks.run_info.weights):
+            callbacks.on_train_begin(logs)
+        learner = run.prepare_learner()  # Again, for weights that `on_train_begin` has set.
+        limit = self._options.max_episode_steps or (self._eval_env or self._env).limit
+        evaluations = Evaluations(run, self._options, budget, self._scoring, callbacks, limit)
+        thread = LearnerThread(learner, pool.supervisor.post)
+        self._update_seconds()
+        self._trainer = Trainer(
+            run,
+            self._options,
+            budget,
+            pool,
+            thread,
+            program,
+            evaluations,
+            callbacks,
+            self._session,
+            self._checkpoint,
         )
+        self._trainer.train()
 
     def _keep_restored_weights(self) -> None:
         """Keras's `EarlyStopping` sets them after the last checkpoint."""
-        if self._observers.restores_weights and self._state.finished_budget is not None:
-            self._trainee.prepare()
+        if self._callbacks.restores_weights and self._state.finished_budget is not None:
+            self._run.prepare_learner()
             self._checkpoint(0)
 
     def _close_pool(self) -> None:
-        self._pool.close(CLOSE_SECONDS if self._interrupts.count < 2 else 0)
+        self._pool.close(CLOSE_SECONDS if self._session.interrupts.count < 2 else 0)
         if self._pool.is_local:
             self._scoring.note_stepped()
+        if self._pool.shares_simulator:
+            self._state.single_env_actors = 1
 
-    def _tell_end(self, error: BaseException | None) -> None:
+    def _update_seconds(self) -> None:
+        self._state.history.seconds = self._seconds_at_start + time.monotonic() - self._started
+
+    def _tell_end(self) -> None:
+        self._update_seconds()
         history = self._state.history
-        self._recorder.update_seconds()
-        self._observers.end(
-            {
-                "step": history.steps,
-                "updates": history.updates,
-                "seconds": history.seconds,
-                "stop_reason": history.stop_reason,
-                "error": error,
-            }
-        )
+        logs = {name: getattr(history, name) for name in ("updates", "seconds", "stop_reason")}
+        self._callbacks.on_train_end({"step": history.steps, **logs, "error": self._session.error})
 
-    def _checkpoint(self, unbooked_updates: int) -> None:
+    def _checkpoint(self, uncounted_updates: int) -> None:
         if self._folder is None or self._options.checkpoint_every is None:
             return
         try:
-            self._recorder.update_seconds()
-            self._observers.flush()
-            checkpoint.save(self._trainee, self._learner, self._folder, unbooked_updates)
+            self._update_seconds()
+            self._callbacks.on_checkpoint()
+            checkpoint.save(self._run, self._folder, uncounted_updates)
         except RunError as error:
             warnings.warn(
                 f"A checkpoint could not be written, so the one before it stays. {error}",
@@ -354,6 +374,30 @@ class Fit:
             "verdict": history.verdict,
             "best": [{"score": c.score, "step": c.step, "monitor": c.monitor} for c in best],
         }
+
+
+def _find_folder(run: Run, options: FitOptions) -> tuple[RunFolder, bool]:
+    """The folder, and whether it was claimed just now."""
+    state, run_dir = run.state, str(options.run_dir)
+    own = state.folder if state.folder and state.folder.holds_run else None
+    if run_dir == "auto" and own is None:
+        name = f"{run.require_env('fit').source.name}-{run.algorithm.name}"
+        return RunFolder.claim_new(name), True
+    folder = own if own and run_dir == "auto" else RunFolder.at(run_dir)
+    is_own = own is not None and own.path.resolve() == folder.path.resolve()
+    if options.resume and folder.holds_run:
+        checkpoint.check_fits(run, folder)
+        if not is_own:
+            checkpoint.check_has_one(folder)
+        return folder, False
+    if own is None or not is_own:
+        return RunFolder.claim(Path(run_dir)), True
+    if CheckpointFiles(own.checkpoints).newest() > state.saved.newest_seen:
+        raise RunError(
+            f"Another run has trained on in {own.path} since this agent did. Pass `resume=True` "
+            "to go on from there, or choose another `run_dir`."
+        )
+    return own, False
 
 
 def _check_room_for(actors: int) -> None:

@@ -1,8 +1,8 @@
-"""The arguments of `fit` and `evaluate`, checked."""
+"""The arguments of `fit` and `evaluate`, checked, and the budget that they set."""
 
 import dataclasses
+import math
 
-from keras_rl_parallel.cluster.address import ADDRESS
 from keras_rl_parallel.common import limits
 from keras_rl_parallel.common.settings import (
     FLAG,
@@ -14,6 +14,8 @@ from keras_rl_parallel.common.settings import (
     setting,
     whole,
 )
+from keras_rl_parallel.runtime.cluster.address import ADDRESS
+from keras_rl_parallel.training.results import History
 
 _ACTORS = whole(0, limits.MOST_ACTORS).or_("auto")
 _EPISODES = whole(1, limits.MOST_EPISODES_TO_EVALUATE)
@@ -22,6 +24,8 @@ _TIMEOUT = POSITIVE.or_("auto")
 _TIMEOUT_HELP = "Seconds before a silent `step` or `reset` counts as hung. Auto learns the pace."
 _VERBOSE = one_of(0, 1, 2)
 _VERBOSE_HELP = "0 is silent, 1 shows a progress bar, 2 prints plain lines."
+# Only for sizing things before any episode has ended, so it errs on the short side.
+_GUESSED_EPISODE_LENGTH = 50
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -110,5 +114,64 @@ class EvaluateOptions(EpisodeOptions):
     verbose: int = setting(1, _VERBOSE, _VERBOSE_HELP)
 
 
-def given_or(value: int | str | None, automatic: int) -> int:
-    return value if isinstance(value, int) else automatic
+@dataclasses.dataclass
+class Budget:
+    """One call's steps and episodes, which are counted in the run's history from the first ones."""
+
+    steps: int | None
+    episodes: int | None
+    history: History = dataclasses.field(default_factory=History)
+    first_step: int = 0
+    first_episode: int = 0
+
+    @property
+    def steps_spent(self) -> int:
+        return self.history.steps - self.first_step
+
+    @property
+    def episodes_spent(self) -> int:
+        return episodes_begun(self.history) - self.first_episode
+
+    @property
+    def steps_left(self) -> float:
+        return math.inf if self.steps is None else self.steps - self.steps_spent
+
+    @property
+    def episodes_left(self) -> float:
+        return math.inf if self.episodes is None else self.episodes - self.episodes_spent
+
+    def make_room_for(self, episodes: int) -> None:
+        """For an actor's program that may play more episodes than it is asked to."""
+        if self.episodes is not None:
+            self.episodes = max(self.episodes, self.episodes_spent + episodes)
+
+    @property
+    def exhausted(self) -> str | None:
+        """Which part has run out, if any."""
+        if self.episodes_left <= 0:
+            return "episodes"
+        return "steps" if self.steps_left <= 0 else None
+
+    @property
+    def fraction(self) -> float:
+        return max(
+            self.steps_spent / (self.steps or math.inf),
+            self.episodes_spent / (self.episodes or math.inf),
+        )
+
+    @property
+    def guessed_steps(self) -> int:
+        by_episodes = (self.episodes or math.inf) * _GUESSED_EPISODE_LENGTH
+        return int(min(self.steps or math.inf, by_episodes))
+
+    @property
+    def projected_steps(self) -> float:
+        """The total at the pace so far. A schedule spread over it follows `fraction`."""
+        if self.episodes is None or not self.episodes_spent:
+            return self.steps or math.inf
+        return self.steps_spent / self.fraction
+
+
+def episodes_begun(history: History) -> int:
+    """Those that are over, whether finished or broken by a fault."""
+    return len(history.history["step"]) + history.broken_episodes

@@ -1,15 +1,18 @@
-"""Turns "auto" into numbers."""
+"""Turns the "auto" of `actors`, `envs_per_actor`, `send_every` and evaluation into numbers."""
 
 import dataclasses
 import math
 
-from keras_rl_parallel.training.budget import Budget
-from keras_rl_parallel.training.options import FitOptions, given_or
+from keras_rl_parallel.common.machine import usable_cores
+from keras_rl_parallel.common.settings import given_or
+from keras_rl_parallel.learner.execution import FORWARD_SECONDS
+from keras_rl_parallel.runtime.cluster.launcher import ClusterLauncher
+from keras_rl_parallel.runtime.process import Launcher, Resources
+from keras_rl_parallel.training.options import Budget, FitOptions
 
 # Below these step times, the forward pass is a large part of a step, and worth batching.
 _ENVS_BY_STEP_SECONDS = ((100e-6, 64), (400e-6, 8))
 SLOW_STEP_SECONDS = 5e-3
-_FORWARD_SECONDS = 25e-6
 _TURN_SECONDS = 50e-6  # The forward pass, and all else that a turn of an actor's envs costs once.
 _ACTOR_SHARE = 0.6  # Of the learner's time for a step, which leaves room for evaluation.
 _EPISODES_PER_ENV = 4
@@ -22,17 +25,19 @@ _LEAD_SHARE = 0.015
 # An actor that takes less of a core than this mostly waits, and several can share one.
 WAITING_SHARE = 0.4
 MOST_WAITING_ACTORS = 32
+_LEAST_CPUS = 0.1
+_RELAY_BYTES = 100_000_000
 _SYNC_MAX_ACTORS = 8
 _SYNC_MAX_SEND_EVERY = 128
 
 
 @dataclasses.dataclass(frozen=True)
 class Facts:
-    """What a plan rests on. `step_seconds` is None in sync mode, which may not consult a clock."""
+    """The measurements that a plan rests on."""
 
     budget: Budget
     episode_limit: int | None
-    step_seconds: float | None
+    step_seconds: float | None  # None in sync mode, which may not consult a clock.
     busy_share: float  # Of a core, for one stepping actor and its children.
     learner_seconds_per_step: float
     steps_per_block: int
@@ -121,7 +126,7 @@ def _useful_actors(facts: Facts, envs: int) -> int:
     if facts.step_seconds is None:
         return max(1, min(facts.cores - 1, _SYNC_MAX_ACTORS))
     actors_per_learner = (
-        facts.step_seconds + _FORWARD_SECONDS / envs
+        facts.step_seconds + FORWARD_SECONDS / envs
     ) / facts.learner_seconds_per_step
     # The learner needs a core to itself unless it would mostly wait.
     has_all = facts.is_remote or actors_per_learner > 2 * facts.cores
@@ -145,3 +150,38 @@ def _send_every(options: FitOptions, facts: Facts, actors: int, envs: int) -> in
     # Every actor must get a share of the budget, and every env a turn in each order.
     turns = max(1, min(wanted, steps // actors, facts.buffer_size // 2) // envs)
     return turns * envs
+
+
+def cores_of(launcher: Launcher) -> int:
+    return max(
+        1, launcher.room(Resources()) if isinstance(launcher, ClusterLauncher) else usable_cores()
+    )
+
+
+def first_actors(options: FitOptions, launcher: Launcher) -> int:
+    """How many actors start before the env is measured.
+
+    Each takes a CPU of a cluster. If there may be too few for that, one goes ahead to find out
+    whether the env only waits, and so needs less.
+    """
+    actors = given_or(options.actors, 1)
+    if not isinstance(launcher, ClusterLauncher):
+        return actors
+    room = launcher.room(Resources())
+    if options.is_sync and actors > room:
+        raise ValueError(
+            f'With mode="sync" every actor must run, but the cluster has room for {room} '
+            f"of {actors}. Lower `actors`, or add nodes."
+        )
+    if options.is_sync or (options.actors != "auto" and actors <= room):
+        return actors
+    launcher.resources = Resources(_LEAST_CPUS)
+    return 1
+
+
+def actor_resources(busy_share: float, actor_bytes: int) -> Resources:
+    """What each actor asks of a cluster."""
+    cpus = 1.0
+    if busy_share < WAITING_SHARE:
+        cpus = max(1, math.ceil(busy_share / 0.8 / _LEAST_CPUS)) * _LEAST_CPUS
+    return Resources(round(cpus, 2), 0, actor_bytes + _RELAY_BYTES)

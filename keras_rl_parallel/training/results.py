@@ -9,11 +9,10 @@ import statistics
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from keras_rl_parallel.callbacks import curve
-from keras_rl_parallel.common.markup import facts
+from keras_rl_parallel.callbacks.plots import CURVE_SIZE, draw_curve, shown_figure
 from keras_rl_parallel.common.settings import as_path
-from keras_rl_parallel.common.text import short_path
-from keras_rl_parallel.storage.atomic import replacing
+from keras_rl_parallel.common.text import facts, short_path
+from keras_rl_parallel.io.files import replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -78,8 +77,8 @@ class History:
         Args:
             path: A picture to write it to, such as "curve.png".
         """
-        figure = curve.shown_figure(curve.SIZE)
-        curve.draw_curve(figure.subplots(), self)
+        figure = shown_figure(CURVE_SIZE)
+        draw_curve(figure.subplots(), self)
         if path is not None:
             file = as_path(path)
             with replacing(file) as temporary:

@@ -5,7 +5,7 @@ import warnings
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.envs.identity import note_stepped
 from keras_rl_parallel.envs.source import InspectedEnv
-from keras_rl_parallel.learner.weights import Snapshot
+from keras_rl_parallel.networks.weights import Snapshot
 from keras_rl_parallel.training.state import RunState, ScoredOn
 
 

@@ -3,9 +3,8 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from keras_rl_parallel.training.meter import Meter
 from keras_rl_parallel.training.plan import SLOW_STEP_SECONDS, WAITING_SHARE
 
 PARTS = ("env", "transport", "sampling", "update", "evaluation", "callbacks")
@@ -26,10 +25,10 @@ class Situation:
 
 
 class TimeSplit:
-    """The parts run side by side, so each has a share of the whole time, and they do not add up."""
+    """The time for which each part is at work. They run side by side, so shares do not add up."""
 
-    def __init__(self, meter: Meter) -> None:
-        self._meter = meter
+    def __init__(self, count: Callable[[str, float], None]) -> None:
+        self._count = count
         self._seconds = dict.fromkeys(PARTS, 0.0)
         self._started = self._ended = time.monotonic()
         for part in PARTS:
@@ -38,7 +37,7 @@ class TimeSplit:
     def add(self, part: str, seconds: float) -> None:
         self._seconds[part] += seconds
         self._ended = time.monotonic()
-        self._meter.count(f"busy/{part}", seconds)
+        self._count(f"busy/{part}", seconds)
 
     @contextlib.contextmanager
     def timing(self, part: str) -> Iterator[None]:

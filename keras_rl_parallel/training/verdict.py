@@ -1,5 +1,6 @@
 """Whether a run's best model beats a random policy, and if not, the likely cause."""
 
+import dataclasses
 import math
 import statistics
 from collections.abc import Sequence
@@ -7,14 +8,60 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_rl_parallel.actors.messages import Episode
 from keras_rl_parallel.common.text import counted, number
-from keras_rl_parallel.storage.ranking import Candidate
-from keras_rl_parallel.training.baseline import Baseline
+from keras_rl_parallel.io.best_models import RankedModel
 from keras_rl_parallel.training.results import History, student_t
 
+# With more of the warm-up in unfinished episodes, the finished ones would be the short ones.
+_LEAST_SHARE_IN_EPISODES = 0.6
 _RECENT_SHARE, _MOST_RECENT_EPISODES = 0.25, 2000
 _FEW_EPISODES, _EPISODES_FOR_A_SPREAD = 30, 10
 _ROUNDING = 1e-9
+
+
+@dataclasses.dataclass
+class Baseline:
+    """A random policy's episodes: those of the warm-up, and any played beside evaluations."""
+
+    returns: list[float] = dataclasses.field(default_factory=list)
+    lengths: list[int] = dataclasses.field(default_factory=list)
+    random_steps: int = 0  # The run's first steps, as far as they were all random.
+    is_played: bool = False  # Whether it includes an evaluation of the random policy.
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.returns) if self.returns else None
+
+    @property
+    def is_of_training_env(self) -> bool:
+        """Whether training episodes may be compared with it."""
+        return self.random_steps >= 0
+
+    def add_training(self, first_step: int, steps: int, episodes: Sequence[Episode]) -> None:
+        """Take in a chunk of random steps, if every step before it was random too."""
+        if first_step == self.random_steps:
+            self.random_steps += steps
+            self.returns += [episode.episode_return for episode in episodes]
+            self.lengths += [episode.length for episode in episodes]
+
+    def suffices(self, episodes: int, cap: int) -> bool:
+        """Whether it can stand beside evaluations of so many episodes, cut at `cap` steps."""
+        return self.is_played or (self._is_fair(cap) and len(self.returns) >= episodes)
+
+    def add_played(self, returns: list[float], lengths: list[int], cap: int) -> None:
+        if not self._is_fair(cap):
+            self.returns, self.lengths = [], []
+        self.returns, self.lengths = self.returns + returns, self.lengths + lengths
+        self.is_played = True
+
+    def forget(self) -> None:
+        """For when models are scored on other terms than these episodes had."""
+        self.returns, self.lengths, self.random_steps, self.is_played = [], [], -1, False
+
+    def _is_fair(self, cap: int) -> bool:
+        is_whole = sum(self.lengths) >= _LEAST_SHARE_IN_EPISODES * self.random_steps
+        return is_whole and max(self.lengths, default=0) <= cap
 
 
 class Verdict(NamedTuple):
@@ -30,7 +77,7 @@ class _Episodes(NamedTuple):
     only_action: Any = None
 
 
-def judge(history: History, baseline: Baseline, best: Candidate | None) -> Verdict:
+def judge(history: History, baseline: Baseline, best: RankedModel | None) -> Verdict:
     recent = _recent_training(history, baseline)
     scored = _best_evaluation(history, best) or recent
     if not history.updates and not history.evaluations:
@@ -75,7 +122,7 @@ def judge(history: History, baseline: Baseline, best: Candidate | None) -> Verdi
     return Verdict(f"{scored.subject} {standing} a random policy ({scores}): {cause}.", True)
 
 
-def _best_evaluation(history: History, best: Candidate | None) -> _Episodes | None:
+def _best_evaluation(history: History, best: RankedModel | None) -> _Episodes | None:
     """None if the best model was not chosen by evaluation."""
     evaluations, subject = history.evaluations, "The best model"
     if best is None:

@@ -5,16 +5,15 @@ from typing import Any, overload
 
 import numpy as np
 
-from keras_rl_parallel.actors.script import Link
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.randomness import draw_seed
 from keras_rl_parallel.common.settings import whole
 from keras_rl_parallel.compat._common.old_env import OldApiEnv
+from keras_rl_parallel.compat._common.script import Link, Step, separate_steps
 from keras_rl_parallel.envs.actions import BoxActions, DiscreteActions
 from keras_rl_parallel.envs.observations import ArraySpec, NestedSpec, ObservationSpec
 from keras_rl_parallel.envs.spaces import Spaces
-from keras_rl_parallel.replay.buffers import UniformReplay
-from keras_rl_parallel.replay.chunk import Step, separate_steps
+from keras_rl_parallel.replay.buffers import ReplayBuffer
 from keras_rl_parallel.replay.storage import Storage
 
 Transition = tuple[Any, Any, float, Any, bool]
@@ -37,7 +36,7 @@ class TransitionMemory(Sequence[Transition]):
         self.shows_batches = False  # Whether a state is read back with a leading axis of 1.
         self.spaces: Spaces | None = None
         self._before_clearing: Callable[[], None] | None = None  # Runs updates that are owed.
-        self._replay: UniformReplay | None = None
+        self._replay: ReplayBuffer | None = None
         self._unstored: list[Step] = []
         self._length_at_step_0 = 0
         self.extend(transitions)
@@ -94,7 +93,7 @@ class TransitionMemory(Sequence[Transition]):
             self._replay, self._unstored = None, steps
 
     @property
-    def replay(self) -> UniformReplay:
+    def replay(self) -> ReplayBuffer:
         self._store()
         assert self._replay is not None
         return self._replay
@@ -138,8 +137,8 @@ class TransitionMemory(Sequence[Transition]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} with {len(self):,} of {self.maxlen:,} transitions>"
 
-    def _new_replay(self, storage: Storage, rng: np.random.Generator) -> UniformReplay:
-        return UniformReplay(storage, rng)
+    def _new_replay(self, storage: Storage, rng: np.random.Generator) -> ReplayBuffer:
+        return ReplayBuffer(storage, rng)
 
     @property
     def _stored(self) -> int:

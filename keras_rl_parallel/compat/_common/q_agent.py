@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.common.settings import FRACTION, as_path, whole
-from keras_rl_parallel.compat._common.files import Name, load_all_or_none
+from keras_rl_parallel.compat._common.algorithms import Hyperparameters, UpdateSpec
 from keras_rl_parallel.compat._common.memory import TransitionMemory
+from keras_rl_parallel.compat._common.models import DropInModels, Name, load_all_or_none
 from keras_rl_parallel.compat._common.shipping import Shippable
-from keras_rl_parallel.compat._common.trainer import Trainer
-from keras_rl_parallel.compat._common.updates import Dials, Rule
-from keras_rl_parallel.learner.runtime import keras
 
 
 class QAgent(Shippable, abc.ABC):
@@ -25,7 +24,7 @@ class QAgent(Shippable, abc.ABC):
     action_size: Any
     gamma: float
 
-    _built: Trainer | None = None
+    _built: DropInModels | None = None
     _built_for: object = None  # What shaped the model, unless the user gave it.
     _spare_optimizer: keras.Optimizer | None = None
 
@@ -42,26 +41,26 @@ class QAgent(Shippable, abc.ABC):
     @property
     def model(self) -> keras.Model:
         """The Q-network, built on first use. Updates use its optimizer and its loss."""
-        self._trainer.refresh_models()
-        return self._trainer.models[0]
+        self._models.refresh_models()
+        return self._models.models[0]
 
     @model.setter
     def model(self, model: keras.Model) -> None:
         if not self._link and not (self._built and self._built.models[0] is model):
             shape = None if self.state_size is None else tuple(np.ravel(self.state_size).tolist())
-            self._built, self._built_for = Trainer([model], shape), None
+            self._built, self._built_for = DropInModels([model], shape), None
             self._spare_optimizer = None
 
     @property
     def target_model(self) -> keras.Model:
-        return self._trainer.targets[0]
+        return self._models.targets[0]
 
     @target_model.setter
     def target_model(self, model: keras.Model) -> None:
         if not self._link:
-            self._trainer.targets = [model]
-            if not self._trainer.engine:  # Nothing is learned yet, so this is its construction.
-                self._trainer.move_targets(1)
+            self._models.targets = [model]
+            if not self._models.run:  # Nothing is learned yet, so this is its construction.
+                self._models.move_targets(1)
 
     @property
     def memory(self) -> TransitionMemory:
@@ -79,10 +78,10 @@ class QAgent(Shippable, abc.ABC):
         self._refuse_in_actor("load weights")
         load_all_or_none([self.model], [as_path(name)])
         self._built_for = None
-        self._trainer.move_targets(1)
+        self._models.move_targets(1)
 
     @property
-    def _trainer(self) -> Trainer:
+    def _models(self) -> DropInModels:
         if self._built and not self._link and self._built_for not in (None, self._model_settings):
             self._built, self._built_for = None if self._built.is_untouched else self._built, None
         if self._built is None:
@@ -104,20 +103,22 @@ class QAgent(Shippable, abc.ABC):
             self._link.begin_step()
         if np.random.random() < epsilon:
             return random.randrange(self.action_size)
-        return int(self._trainer.act(state)[0].argmax())
+        return int(self._models.act(state)[0].argmax())
 
     def _ready(self, memory: TransitionMemory) -> TransitionMemory:
-        memory.expect(self._trainer.spaces)
+        memory.expect(self._models.spaces)
         return memory
 
-    def _rule(self, batch_size: int, bootstrap: str) -> Rule:
-        model = self._trainer.models[0]
+    def _rule(self, batch_size: int, bootstrap: str) -> UpdateSpec:
+        model = self._models.models[0]
         optimizer, loss = getattr(model, "optimizer", None), getattr(model, "loss", None) or "mse"
         if optimizer is None:
             optimizer = self._spare_optimizer = self._spare_optimizer or self._new_optimizer()
         batch_size = whole(1).check("batch_size", batch_size)
-        return Rule((model,), (optimizer,), keras.tree.flatten(loss)[0], batch_size, bootstrap)
+        return UpdateSpec(
+            (model,), (optimizer,), keras.tree.flatten(loss)[0], batch_size, bootstrap
+        )
 
     @property
-    def _dials(self) -> Dials:
-        return Dials(FRACTION.check("gamma", self.gamma))
+    def _hyperparameters(self) -> Hyperparameters:
+        return Hyperparameters(FRACTION.check("gamma", self.gamma))

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from keras_rl_parallel.actors.script import Link
 from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.compat._common.memory import TransitionMemory
+from keras_rl_parallel.compat._common.models import Acting, DropInModels
 from keras_rl_parallel.compat._common.old_env import OldApiEnv
-from keras_rl_parallel.compat._common.trainer import Acting, Trainer
+from keras_rl_parallel.compat._common.script import Link
 from keras_rl_parallel.envs.checked import layers_of
 from keras_rl_parallel.envs.observations import ObservationSpec
 from keras_rl_parallel.envs.spaces import Spaces
@@ -77,13 +77,13 @@ class _Absent:
         raise _not_in_actors(f"`{name}` of {vars(self).get('_what')}")
 
 
-class ActingTrainer:
-    """Stands in for a `Trainer` in an actor."""
+class ActingModels:
+    """Stands in for a `DropInModels` in an actor."""
 
     def __init__(self, link: Link, spaces: Spaces, models: Any, targets: Any) -> None:
         self.spaces, self.models, self.targets = spaces, models, targets
         self.act = Acting(spaces.observation, link.outputs)
-        self.engine = self.agenda = None
+        self.run = self.trainer = None
 
     def refresh_models(self) -> None:
         """An actor's weights are refreshed with its orders."""
@@ -99,7 +99,7 @@ def _not_in_actors(what: str) -> AttributeError:
 
 def ship(
     agent: Shippable,
-    trainer: Trainer,
+    models: DropInModels,
     start: Callable[[Any, Link], None],
     steps: int,
     left_out: Sequence[Any],
@@ -109,7 +109,7 @@ def ship(
     arguments = state.pop("_arguments")
 
     def dumps(value: Any, agent_state: dict[str, Any]) -> bytes:
-        pickler = _Pickler(file := io.BytesIO(), agent, agent_state, trainer, steps, left_out)
+        pickler = _Pickler(file := io.BytesIO(), agent, agent_state, models, steps, left_out)
         pickler.dump(value)
         return file.getvalue()
 
@@ -144,15 +144,15 @@ class _Pickler(pickling.Pickler):
         file: io.BytesIO,
         agent: Shippable,
         state: dict[str, Any],
-        trainer: Trainer,
+        models: DropInModels,
         steps: int,
         left_out: Sequence[Any],
     ) -> None:
         super().__init__(file)
         self._steps = steps
         self._link = link = object()
-        targets = [_Absent("the target model") for _ in trainer.models]
-        absent = [*trainer.models[1:], *trainer.made_targets, *left_out]
+        targets = [_Absent("the target model") for _ in models.models]
+        absent = [*models.models[1:], *models.made_targets, *left_out]
         self._reductions: dict[int, Any] = {
             **{id(value): (_Absent, (f"a {type(value).__name__}",)) for value in absent},
             **{
@@ -162,8 +162,8 @@ class _Pickler(pickling.Pickler):
                 for depth, layer in enumerate(layers_of(env.original))
             },
             id(agent): (object.__new__, (type(agent),), state | {"_link": link}),
-            id(trainer): (ActingTrainer, (link, trainer.spaces, trainer.models, targets)),
-            id(trainer.models[0]): (ActingModel, (link, trainer.spaces.observation)),
+            id(models): (ActingModels, (link, models.spaces, models.models, targets)),
+            id(models.models[0]): (ActingModel, (link, models.spaces.observation)),
         }
 
     def persistent_id(self, value: Any) -> str | None:

@@ -12,20 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from keras_rl_parallel.agents.config import cloned_optimizer
+from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.common.settings import FRACTION, as_path, one_of
-from keras_rl_parallel.compat._common.files import Name
+from keras_rl_parallel.compat._common.algorithms import UpdateSpec
 from keras_rl_parallel.compat._common.memory import TransitionMemory
+from keras_rl_parallel.compat._common.models import Name
 from keras_rl_parallel.compat._common.old_env import OldApiEnv, as_old_api
 from keras_rl_parallel.compat._common.q_agent import QAgent
-from keras_rl_parallel.compat._common.updates import Rule
 from keras_rl_parallel.compat.pylessons import _model, _parallel
 from keras_rl_parallel.compat.pylessons._per import Memory
 from keras_rl_parallel.compat.pylessons._plot import ScorePlot
 from keras_rl_parallel.envs.checked import parameters_of
 from keras_rl_parallel.envs.source import EnvSource
-from keras_rl_parallel.learner.runtime import keras
-from keras_rl_parallel.storage.weights_file import WeightsMismatch
+from keras_rl_parallel.io.weights_file import WeightsMismatch
+from keras_rl_parallel.learner.optimizers import new_optimizer
 from keras_rl_parallel.training.results import History
 
 _FIRST_TUTORIALS_DECAY = 0.999
@@ -49,7 +49,7 @@ class DQNAgent(QAgent):
         variant: The tutorial, 1 to 5, whose defaults to take. By default 4, or 1 with no env.
     """
 
-    _output_folder: Path | None = None  # Set by a sweep, whose trials all use the same names.
+    output_folder: Path | None = None  # If set, saves and plots go there, as in a sweep's trial.
 
     def __init__(self, env_name: Any = None, *, variant: int | None = None) -> None:
         if self._link:  # An actor's copy has its attributes already.
@@ -170,7 +170,7 @@ class DQNAgent(QAgent):
         if self._link:
             self._link.call("update_target_model")
         elif self.ddqn:
-            self._trainer.move_targets(FRACTION.check("TAU", self.TAU) if self.Soft_Update else 1)
+            self._models.move_targets(FRACTION.check("TAU", self.TAU) if self.Soft_Update else 1)
 
     def PlotModel(self, score: Any, episode: int) -> str:
         """Record an episode's score. Returns the average of the last 50, cut to 5 characters."""
@@ -188,9 +188,9 @@ class DQNAgent(QAgent):
 
     def save(self, name: Name) -> None:
         """Write the whole model."""
-        self._trainer.refresh_models()
-        _model.write_whole_model(self._trainer, self.gamma, self._output(name))
-        if not self._trainer.agenda:
+        self._models.refresh_models()
+        _model.write_whole_model(self._models, self.gamma, self._output(name))
+        if not self._models.trainer:
             self._plot.draw()
 
     def load(self, name: Name) -> None:
@@ -211,7 +211,7 @@ class DQNAgent(QAgent):
                 f"{fitting[0]} and {fitting[1]}. Load it with the env that it was trained on."
             )
         rule = self._current_rule if ours else None
-        optimizer = cloned_optimizer(rule.optimizers[0]) if rule else self._new_optimizer()
+        optimizer = new_optimizer(rule.optimizers[0]) if rule else self._new_optimizer()
         model.compile(optimizer, rule.loss if rule else "mean_squared_error")
         self.model = model
 
@@ -245,7 +245,7 @@ class DQNAgent(QAgent):
             state, done, score = self.env.reset(), False, 0
             while not done:
                 self.env.render()
-                action = int(self._trainer.act(np.reshape(state, (1, -1))).argmax())
+                action = int(self._models.act(np.reshape(state, (1, -1))).argmax())
                 state, _, done, _ = self.env.step(action)
                 score += 1
             print(f"episode: {episode}/{self.EPISODES}, score: {score}")
@@ -260,7 +260,7 @@ class DQNAgent(QAgent):
 
     def _output(self, name: Name) -> Path:
         path = as_path(name)
-        return self._output_folder / path.name if self._output_folder else path
+        return self.output_folder / path.name if self.output_folder else path
 
     def _build_model(self) -> keras.Model:
         for name in ("state_size", "action_size"):
@@ -280,7 +280,7 @@ class DQNAgent(QAgent):
         return *super()._model_settings, self.dueling
 
     @property
-    def _current_rule(self) -> Rule:
+    def _current_rule(self) -> UpdateSpec:
         return self._rule(self.batch_size, "double" if self.ddqn else "online")
 
     @property
@@ -290,7 +290,7 @@ class DQNAgent(QAgent):
         return memory
 
     def _learn(self) -> None:
-        self._trainer.update_soon(self._current_rule, self._dials, self._used_memory)
+        self._models.update_soon(self._current_rule, self._hyperparameters, self._used_memory)
 
     @property
     def _is_first_form(self) -> bool:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_rl_parallel.agents.adoption import KnownNetwork
-from keras_rl_parallel.agents.d3qn import D3QN
+from keras_rl_parallel.agents.builtin import D3QN
+from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.common.errors import RunError
-from keras_rl_parallel.compat._common.trainer import Trainer
-from keras_rl_parallel.learner.dueling import dueling_sum
-from keras_rl_parallel.learner.runtime import keras
-from keras_rl_parallel.storage import model_file
-from keras_rl_parallel.storage.atomic import replacing
+from keras_rl_parallel.compat._common.models import DropInModels
+from keras_rl_parallel.io import model_file
+from keras_rl_parallel.io.files import replacing
+from keras_rl_parallel.networks.defaults import dueling_sum
+from keras_rl_parallel.networks.validation import KnownNetwork
 
 _ADVICE = "Build the network, assign it to `agent.model`, and call `agent.load_weights(name)`."
 
@@ -38,9 +38,9 @@ def new_optimizer() -> keras.Optimizer:
     return keras.optimizers.RMSprop(0.00025, rho=0.95, epsilon=0.01)
 
 
-def write_whole_model(trainer: Trainer, gamma: float, path: Path) -> None:
+def write_whole_model(models: DropInModels, gamma: float, path: Path) -> None:
     """A file that `krp.load` reads too. A name with another ending gets the .h5 format."""
-    agent = D3QN(trainer.spaces, model=KnownNetwork(trainer.models[0]), gamma=gamma)
+    agent = D3QN(models.spaces, model=KnownNetwork(models.models[0]), gamma=gamma)
     if path.suffix in (".h5", ".keras"):
         agent.save(path)
         return
@@ -53,10 +53,10 @@ def read_whole_model(path: Path) -> keras.Model | None:
     """None if the file can only give weights to a model that exists."""
     if not model_file.holds_model(path):
         return None
-    note = model_file.read_note(path)
+    metadata = model_file.read_metadata(path)
     try:
         return model_file.read_model(path, None, _ADVICE)
     except RunError:
-        if note is None:
+        if metadata is None:
             raise
     return None  # We saved a model with code of its own, which the agent has again.

@@ -7,14 +7,14 @@ import functools
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from keras_rl_parallel.actors.script import Link
-from keras_rl_parallel.compat._common.engines import Hosted
-from keras_rl_parallel.compat._common.host import Host, checked_fit_arguments
+from keras_rl_parallel.compat._common.script import Link
+from keras_rl_parallel.compat._common.script_program import ScriptProgram, checked_fit_arguments
 from keras_rl_parallel.compat._common.shipping import ship
 from keras_rl_parallel.compat.pylessons._model import write_whole_model
 from keras_rl_parallel.envs.checked import parameters_of
-from keras_rl_parallel.storage.weights_file import write_weights_file
+from keras_rl_parallel.io.weights_file import write_weights_file
 from keras_rl_parallel.training.results import History
+from keras_rl_parallel.training.run import Run
 
 if TYPE_CHECKING:
     from keras_rl_parallel.compat.pylessons._agent import DQNAgent
@@ -23,10 +23,12 @@ if TYPE_CHECKING:
 def run_parallel(agent: DQNAgent, given: dict[str, Any]) -> History:
     arguments = checked_fit_arguments({"episodes": agent.EPISODES} | given, "`run_parallel`")
     limit = arguments.pop("max_episode_steps", None)
-    engine = agent._trainer.prepare(agent._current_rule, agent._dials.gamma)
-    host = _Host(agent, engine, limit)
+    run = agent._models.prepare(agent._current_rule, agent._hyperparameters.gamma)
+    program, replay = _Program(agent, run, limit), agent._used_memory.replay
     try:
-        history = host.run(agent._used_memory.replay, str(agent.env_name), arguments)
+        history = program.fit(
+            str(agent.env_name), arguments, replay, epsilon=lambda: agent._explore_probability
+        )
     finally:
         agent._plot.draw()
     if history.stop_reason not in ("episodes", "returned"):
@@ -44,23 +46,22 @@ def _stock() -> type[DQNAgent]:
     return DQNAgent
 
 
-class _Host(Host):
-    def __init__(self, agent: DQNAgent, engine: Hosted, limit: int | None) -> None:
-        super().__init__(agent._trainer, engine)
+class _Program(ScriptProgram):
+    def __init__(self, agent: DQNAgent, run: Run, limit: int | None) -> None:
+        super().__init__(agent._models, run)
         self._agent = agent
         self._limit = limit
         self._epsilon_step = 0
         self._plotted = len(agent.scores)
-        engine.epsilon = lambda: agent._explore_probability
 
     def script(self) -> bytes:
-        agent, steps = self._agent, self._engine.history.steps
+        agent, steps = self._agent, self._run.history.steps
         agent._decayed_until = steps
         start = functools.partial(_run_in_actor, self._limit)
-        return ship(agent, self._trainer, start, steps, self._engine.rule.optimizers)
+        return ship(agent, self._models, start, steps, agent._current_rule.optimizers)
 
-    def users_code(self) -> object:
-        return type(self._agent), self._agent._arguments
+    def code(self) -> list[object]:
+        return [type(self._agent), self._agent._arguments]
 
     def get_state(self) -> Any:
         agent = self._agent
@@ -97,12 +98,12 @@ class _Host(Host):
                 self._save_in_turn(repr((*given, *keywords.values())), save)
             case "model.save", (file,):
                 save = functools.partial(
-                    write_whole_model, self._trainer, agent.gamma, agent._output(file)
+                    write_whole_model, self._models, agent.gamma, agent._output(file)
                 )
                 self._save_in_turn(file, save)
             case "model.save_weights", (file,):
                 save = functools.partial(
-                    write_weights_file, self._trainer.models[0], agent._output(file)
+                    write_weights_file, self._models.models[0], agent._output(file)
                 )
                 self._save_in_turn(file, save)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.compat._common.memory import Transition, TransitionMemory
-from keras_rl_parallel.replay.buffers import PrioritizedReplay, Sample
+from keras_rl_parallel.replay.buffers import PrioritizedReplayBuffer, Sample
 from keras_rl_parallel.replay.storage import Storage
 
 
@@ -70,20 +70,20 @@ class SumTree:
     def _tree(self) -> Any:
         replay = self._memory.replay
         assert isinstance(replay, _CappedReplay)
-        return replay._tree
+        return replay.tree
 
 
-class _CappedReplay(PrioritizedReplay):
+class _CappedReplay(PrioritizedReplayBuffer):
     def __init__(self, storage: Storage, rng: np.random.Generator, memory: Memory) -> None:
         super().__init__(storage, rng, alpha=memory.PER_a, beta=memory.PER_b)
         self._memory = memory
 
-    def record_errors(self, sample: Sample, errors: Array) -> None:
+    def update_priorities(self, sample: Sample, errors: Array) -> None:
         kept = self.storage.unchanged_since(sample.rows, sample.written)
-        self._tree.set(sample.rows[kept], self._memory._priorities(errors[kept]))
+        self.tree.set(sample.rows[kept], self._memory._priorities(errors[kept]))
 
     def _note_rows(self, rows: Array, bare_rows: Array) -> None:
-        self._top_priority = self._tree.priorities.max() or self._memory.absolute_error_upper
+        self._top_priority = self.tree.priorities.max() or self._memory.absolute_error_upper
         super()._note_rows(rows, bare_rows)
 
     def _draw(self, batches: int, batch_size: int) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_rl_parallel.common.errors import RunError
-from keras_rl_parallel.storage.atomic import replacing
+from keras_rl_parallel.io.files import replacing
 
 _LEAST_SECONDS_APART = 10.0
 

@@ -9,19 +9,19 @@ import string
 from typing import TYPE_CHECKING, Any
 
 from keras_rl_parallel import callbacks as native
-from keras_rl_parallel.actors.messages import Report
-from keras_rl_parallel.actors.script import Link
-from keras_rl_parallel.callbacks.base import BuiltIn, Logs, Progress
-from keras_rl_parallel.compat._common.engines import Hosted
-from keras_rl_parallel.compat._common.host import Host, checked_fit_arguments
+from keras_rl_parallel.actors.messages import Result
+from keras_rl_parallel.callbacks.base import BuiltInCallback, Logs, Progress
 from keras_rl_parallel.compat._common.old_env import OldApiEnv
+from keras_rl_parallel.compat._common.script import Link
+from keras_rl_parallel.compat._common.script_program import ScriptProgram, checked_fit_arguments
 from keras_rl_parallel.compat._common.shipping import ship
 from keras_rl_parallel.compat.rl import callbacks, core
 from keras_rl_parallel.compat.rl.policy import LinearAnnealedPolicy
 from keras_rl_parallel.compat.rl.random import AnnealedGaussianProcess
 from keras_rl_parallel.envs.source import EnvSource
-from keras_rl_parallel.training.script import Agenda
+from keras_rl_parallel.training.run import Run
 from keras_rl_parallel.training.state import RunState
+from keras_rl_parallel.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from keras_rl_parallel.compat.rl._replay_agent import ReplayAgent
@@ -46,24 +46,22 @@ def fit_in_actors(
         observation = agent._processor.process_observation(old_env.reset())
         agent._claim_memory(observation)
         agent._outputs([agent.memory.get_recent_state(observation)])  # A wrong shape fails here.
-    engine = agent._trainer.prepare(agent._current_rule, agent.gamma)
-    engine._state = RunState(engine.seed)  # Each `fit` counts its steps from 0.
-    engine._experience = None
+    run = agent._models.prepare(agent._current_rule, agent.gamma)
+    run.state, run.buffer = RunState(run.state.seed), None  # Each `fit` counts its steps from 0.
     told, history = agent._begin(hooks, _EnvInActors(), {"nb_steps": arguments["steps"]})
     relay = _Relay(agent, told)
-    host = _Host(agent, engine, functools.partial(_train_in_actor, old_env, terms, limit))
+    program = _Program(agent, run, functools.partial(_train_in_actor, old_env, terms, limit))
     did_abort = False
     try:
-        host.run(
-            agent._replay, EnvSource.of(env).name, arguments | {"callbacks": [relay, *natives]}
-        )
+        arguments["callbacks"] = [relay, *natives]
+        program.fit(EnvSource.of(env).name, arguments, agent._replay)
     except KeyboardInterrupt:
         did_abort = True
-    history.run, agent.step = engine.history, engine.history.steps
+    history.run, agent.step = run.history, run.history.steps
     # From the run, which also has the episodes from before it was resumed.
     names = {"episode_reward": "episode_return", "nb_episode_steps": "episode_length"}
     for name, column in (names | {"nb_steps": "step"}).items():
-        history.history[name] = list(engine.history.history[column])
+        history.history[name] = list(run.history.history[column])
     history.epoch = list(range(len(history.history["nb_steps"])))
     told.on_train_end({"did_abort": did_abort})
     return history
@@ -105,41 +103,35 @@ class _EnvInActors:
         self.__getattr__(name)
 
 
-class _Host(Host):
-    def __init__(self, agent: ReplayAgent, engine: Hosted, start: Any) -> None:
-        super().__init__(agent._trainer, engine)
+class _Program(ScriptProgram):
+    def __init__(self, agent: ReplayAgent, run: Run, start: Any) -> None:
+        super().__init__(agent._models, run)
         self._agent = agent
         self._start = start
 
     def script(self) -> bytes:
         agent = self._agent
-        agent.step = self._engine.history.steps
+        agent.step = self._run.history.steps
         others = [getattr(agent, name, "") for name in ("history", "critic_action_input")]
         parts = [*agent._optimizers, *agent._metrics, *others]
         left_out = [part for part in parts if not isinstance(part, str)]
-        return ship(agent, self._trainer, self._start, agent.step, left_out)
+        return ship(agent, self._models, self._start, agent.step, left_out)
 
-    def users_code(self) -> object:
-        return type(self._agent), self._start
+    def code(self) -> list[object]:
+        return [type(self._agent), self._start]
 
-    def take(self, report: Report, agenda: Agenda) -> None:
-        super().take(report, agenda)
+    def on_result(self, result: Result, trainer: Trainer) -> None:
+        super().on_result(result, trainer)
         agent = self._agent
-        for _ in range(len(report.chunk or ())):
+        for _ in range(len(result.chunk or ())):
             agent._learn_at(agent.step)
             agent.step += 1
-
-    def get_state(self) -> None:
-        """Its schedules follow the step count, which the run keeps."""
-
-    def set_state(self, state: None) -> None:
-        """See `get_state`."""
 
     def _answer(self, name: str, *arguments: Any) -> None:
         raise RuntimeError("An actor cannot save the model. Use a callback's `on_episode_end`.")
 
 
-class _Relay(BuiltIn):
+class _Relay(BuiltInCallback):
     """Tells keras-rl's callbacks what the run tells ours."""
 
     def __init__(self, agent: ReplayAgent, told: callbacks.CallbackList) -> None:
@@ -156,7 +148,7 @@ class _Relay(BuiltIn):
         self._told.on_episode_end(episode, result | {"nb_steps": logs["step"]})
         self.agent.stop_training |= self._theirs.stop_training
 
-    def _on_progress(self, progress: Progress) -> None:
+    def on_progress(self, progress: Progress) -> None:
         means = {name: v for name, v in progress.scalars.items() if name.startswith("learner/")}
         if means:
             policy = getattr(self._theirs, "policy", None)

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.envs.observations import NestedSpec, ObservationSpec
-from keras_rl_parallel.replay.buffers import Sample, UniformReplay
+from keras_rl_parallel.replay.buffers import ReplayBuffer, Sample
 
 
 def zeros_like(observation: Any) -> Any:
@@ -53,19 +53,19 @@ def _has_parts(observation: Any) -> bool:
     return is_sequence and len({np.shape(part) for part in observation}) > 1
 
 
-class ProcessedReplay(UniformReplay):
+class ProcessedReplay(ReplayBuffer):
     """Another replay's steps, with each sampled batch of states as the models take it."""
 
     def __init__(
         self,
-        replay: UniformReplay,
+        replay: ReplayBuffer,
         stored: ObservationSpec,
         taken: ObservationSpec,
         process: Callable[[Any], Any],
         *,
         holds_integers: bool,
     ) -> None:
-        super().__init__(replay.storage, replay._rng)
+        super().__init__(replay.storage, replay.rng)
         self._stored, self._taken, self._process = stored, taken, process
         self._holds_integers = holds_integers
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from keras_rl_parallel.callbacks.from_keras import keras_classes
 from keras_rl_parallel.common.settings import as_path, whole
-from keras_rl_parallel.compat._common.files import Name
-from keras_rl_parallel.storage.atomic import replacing
+from keras_rl_parallel.compat._common.models import Name
+from keras_rl_parallel.io.files import replacing
 
 __all__ = [
     "Callback",

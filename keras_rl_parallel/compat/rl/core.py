@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.common.settings import whole
 from keras_rl_parallel.compat._common.old_env import OldApiEnv, as_old_api
 from keras_rl_parallel.compat._common.shipping import Shippable
@@ -19,7 +20,6 @@ from keras_rl_parallel.compat.rl import callbacks as builtin
 from keras_rl_parallel.compat.rl._processor import Processor
 from keras_rl_parallel.compat.rl.callbacks import CallbackList, Logs
 from keras_rl_parallel.envs.object_graph import is_env
-from keras_rl_parallel.learner.runtime import keras
 
 __all__ = ["Agent", "Env", "Processor", "Space"]
 

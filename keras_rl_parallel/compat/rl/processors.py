@@ -7,7 +7,7 @@ import numpy as np
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.compat.rl._processor import Processor
 from keras_rl_parallel.envs.observations import ArraySpec
-from keras_rl_parallel.replay.moments import Moments
+from keras_rl_parallel.replay.statistics import Moments
 
 __all__ = ["MultiInputProcessor", "Processor", "WhiteningNormalizerProcessor"]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from keras_rl_parallel.common.text import counted, gist
 from keras_rl_parallel.sweeps.folder import SweepFolder
-from keras_rl_parallel.sweeps.ranking import score_of, standings, title, verdict, winners
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
 from keras_rl_parallel.sweeps.space import as_param
+from keras_rl_parallel.sweeps.standings import score_of, standings, title, verdict, winners
 
 _CSV_COLUMNS = (
     *("env", "rank", "number", "agent", "status", "score", "ci95", "random_score"),
@@ -21,7 +21,7 @@ _UNEVEN_STEPS = 0.5
 def leaderboard(record: SweepRecord, folder: SweepFolder) -> list[dict[str, Any]]:
     rows = []
     for env in record.terms["envs"]:
-        arena = record.arenas.get(env)
+        profile = record.profiles.get(env)
         for place, standing in enumerate(standings(record, env), 1):
             candidate = standing.candidate
             rows.append(
@@ -37,7 +37,7 @@ def leaderboard(record: SweepRecord, folder: SweepFolder) -> list[dict[str, Any]
                     "rank": None if standing.score is None else place,
                     "number": candidate.number,
                     "parent": candidate.parent,
-                    "random_score": arena and arena.random_score,
+                    "random_score": profile and profile.random_score,
                     "mean_return": score_of(candidate, "mean_return"),
                     "scored_on": basis_of(candidate),
                     "seed_scores": {t.seed: t.score.mean for t in candidate.trials if t.score},

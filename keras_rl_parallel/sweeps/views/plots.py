@@ -14,10 +14,10 @@ import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.text import printable
-from keras_rl_parallel.storage.run_folder import RunFolder
+from keras_rl_parallel.io.run_folder import RunFolder
 from keras_rl_parallel.sweeps.folder import SweepFolder
-from keras_rl_parallel.sweeps.ranking import Standing, standings, title
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
+from keras_rl_parallel.sweeps.standings import Standing, standings, title
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,7 +33,7 @@ def draw(
 ) -> Figure:
     ranked = {
         env: [each for each in standings(record, env) if each.score is not None][:_MOST_SHOWN]
-        for env in envs or record.arenas
+        for env in envs or record.profiles
     }
     heights = [max(_HEIGHT, 1 + _HEIGHT_PER_ROW * len(shown)) for shown in ranked.values()]
     figure.set_size_inches(_WIDTH, sum(heights))
@@ -90,7 +90,7 @@ def _colour(place: int) -> str:
 
 
 def _draw_ranking(axes: Any, record: SweepRecord, env: str, shown: list[Standing]) -> None:
-    random = record.arenas[env].random_score
+    random = record.profiles[env].random_score
     seeds = [score.mean for each in shown for score in each.candidate.scores]
     for place, each in enumerate(shown):
         colour, scores = _colour(place), [score.mean for score in each.candidate.scores]
@@ -106,8 +106,8 @@ def _draw_ranking(axes: Any, record: SweepRecord, env: str, shown: list[Standing
         axes.set_xlim(max(low, min(values) - margin), min(high, max(values) + margin))
     axes.set_yticks(range(len(shown)), [_label(title(each.candidate)) for each in shown])
     axes.set_ylim(max(len(shown), 1) - 0.5, -0.5)
-    measure = _label(record.terms["score"] or "return")
-    axes.set(title=_label(env), xlabel=f"{measure}, with its 95% interval; ticks are seeds")
+    scorer = _label(record.terms["score"] or "return")
+    axes.set(title=_label(env), xlabel=f"{scorer}, with its 95% interval; ticks are seeds")
     axes.grid(axis="x", alpha=0.3)
 
 
@@ -126,7 +126,7 @@ def _draw_curves(
             if is_coloured:
                 band = returns.min(axis=0), returns.max(axis=0)
                 axes.fill_between(steps, *band, alpha=0.15, linewidth=0, **style)
-    if (random := record.arenas[env].random_return) is not None:
+    if (random := record.profiles[env].random_return) is not None:
         axes.axhline(random, color="0.3", linestyle=":", label="random policy")
     axes.set(xlabel="env steps", ylabel="training return", title="Mean and range over seeds")
     axes.set_xlim(left=0)

@@ -3,14 +3,11 @@
 import base64
 from collections.abc import Iterable
 
-from tqdm import tqdm
-
-from keras_rl_parallel.common.markup import Html, tag
-from keras_rl_parallel.common.text import counted, gist
+from keras_rl_parallel.common.text import Html, counted, duration, gist, tag
 from keras_rl_parallel.sweeps.folder import SweepFolder
-from keras_rl_parallel.sweeps.ranking import Standing, show_score, standings, title, verdict
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
 from keras_rl_parallel.sweeps.space import describe_settings, shown
+from keras_rl_parallel.sweeps.standings import Standing, show_score, standings, title, verdict
 from keras_rl_parallel.sweeps.views import plots
 from keras_rl_parallel.sweeps.views.leaderboard import basis_of, notes, overall, reason_of, title_of
 
@@ -62,7 +59,7 @@ def page(record: SweepRecord, folder: SweepFolder) -> str:
         tag("h1", title_of(record)),
         tag(
             "p",
-            f"{state}, after {rounds} and {tqdm.format_interval(record.seconds)}.",
+            f"{state}, after {rounds} and {duration(record.seconds)}.",
             kind="quiet",
         ),
         *(tag("p", line) for line in overall(record)),
@@ -113,9 +110,9 @@ def _grid(record: SweepRecord) -> Html:
         return tag("td", score, Html("<br>"), tag("small", about), kind=kind)
 
     rows = [_row(agent, *(cell(agent, env) for env in envs)) for agent in record.terms["agents"]]
-    arenas = [record.arenas.get(env) for env in envs]
-    random = [show_score(arena.random_score) if arena else "" for arena in arenas]
-    pace = [f"{1000 * arena.step_seconds:,.3g} ms" if arena else "" for arena in arenas]
+    profiles = [record.profiles.get(env) for env in envs]
+    random = [show_score(profile.random_score) if profile else "" for profile in profiles]
+    pace = [f"{1000 * profile.step_seconds:,.3g} ms" if profile else "" for profile in profiles]
     rows += [_row("random policy", *random, kind="quiet"), _row("one step", *pace, kind="quiet")]
     name = record.terms["score"]
     about = f"Each agent's best score, by {name}." if name else "Each agent's best return."

@@ -7,15 +7,12 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from tqdm import tqdm
-
-from keras_rl_parallel.common.notebook import Panel, is_in_notebook
-from keras_rl_parallel.common.screen import ProgressLine
-from keras_rl_parallel.common.text import counted, gist, printable, short_path
+from keras_rl_parallel.common.console import Panel, is_in_notebook, say
+from keras_rl_parallel.common.text import counted, duration, gist, printable, short_path
 from keras_rl_parallel.sweeps.folder import SweepFolder
-from keras_rl_parallel.sweeps.ranking import Standing, show_score, standings, title
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord, Trial
 from keras_rl_parallel.sweeps.space import describe_settings
+from keras_rl_parallel.sweeps.standings import Standing, show_score, standings, title
 from keras_rl_parallel.sweeps.views.leaderboard import notes, reason_of, summary, title_of
 from keras_rl_parallel.sweeps.views.report import live_table
 
@@ -87,7 +84,7 @@ class Screen:
                 show(self._record, [], _CLOSING_ROWS)
             endings = {"finished": "Finished", "stopped": "Stopped on request"}
             ending = endings.get(str(stop_reason), f"Stopped ({stop_reason})")
-            seconds = tqdm.format_interval(self._record.seconds)
+            seconds = duration(self._record.seconds)
             self._say(f"{ending} after {seconds}. Report: {short_path(self._folder.report)}")
 
     def _as_media(self, running: list[list[int]]) -> dict[str, str]:
@@ -96,7 +93,7 @@ class Screen:
 
     def _say(self, *lines: str) -> None:
         for line in lines if self._verbose else ():
-            ProgressLine(bar=False).say(printable(line))
+            say(printable(line))
 
 
 def show(record: SweepRecord, running: list[list[int]], rows_per_env: int) -> None:
@@ -106,7 +103,6 @@ def show(record: SweepRecord, running: list[list[int]], rows_per_env: int) -> No
     console = Console(width=width, force_jupyter=False)
     with console.capture() as captured:
         console.print(table(record, running, rows_per_env))
-    say = ProgressLine(bar=False).say
     say("\n".join(line.rstrip() for line in captured.get().splitlines()))
     for line in _conclusions(record):
         say(printable(line))
@@ -117,13 +113,13 @@ def _conclusions(record: SweepRecord) -> list[str]:
 
 
 def progress(record: SweepRecord) -> str:
-    budget, words = record.terms["seconds"], tqdm.format_interval(record.seconds)
+    budget, words = record.terms["seconds"], duration(record.seconds)
     if not (round := record.open_round):
         return words
     trials = [t for c in record.candidates if c.status == "training" for t in c.trials]
     done = sum(trial.round == round.number or bool(trial.error) for trial in trials)
     stage = f"round {round.number + 1} of {max(len(record.shares), round.number + 1)}"
-    words += f" of {tqdm.format_interval(budget)}" if budget and not round.refinement else ""
+    words += f" of {duration(budget)}" if budget and not round.refinement else ""
     return f"{words}, {'refining' if round.refinement else stage}, {done}/{len(trials)} trials"
 
 
@@ -154,7 +150,7 @@ def _rows(record: SweepRecord, running: list[list[int]], rows_per_env: int) -> I
 
 
 def _cells(record: SweepRecord, standing: Standing, live_steps: int | None) -> list[str]:
-    candidate, arena = standing.candidate, record.arenas.get(standing.candidate.env)
+    candidate, profile = standing.candidate, record.profiles.get(standing.candidate.env)
     status = candidate.status.replace("training", "waiting" if live_steps is None else "training")
     if (reason := reason_of(candidate)) and (status != "dropped" or "failed" in reason):
         status += f": {gist(reason)[:120]}"
@@ -163,7 +159,7 @@ def _cells(record: SweepRecord, standing: Standing, live_steps: int | None) -> l
         title(candidate),
         describe_settings(candidate.latest_settings),
         show_score(standing.score, standing.ci95),
-        show_score(arena.random_score if arena else None),
+        show_score(profile.random_score if profile else None),
         f"{live_steps or candidate.steps:,}" if candidate.trials else "",
         status,
     ]

@@ -10,20 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from keras_rl_parallel.agents.actor_critic import refuse_shared_weights
+from keras_rl_parallel.algorithms.actor_critic import refuse_shared_weights
 from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.common.settings import as_path
-from keras_rl_parallel.compat._common.files import Name
-from keras_rl_parallel.compat._common.trainer import Trainer
-from keras_rl_parallel.compat._common.updates import Rule
+from keras_rl_parallel.compat._common.algorithms import UpdateSpec
+from keras_rl_parallel.compat._common.models import DropInModels, Name
 from keras_rl_parallel.compat.rl._replay_agent import ReplayAgent
 from keras_rl_parallel.compat.rl.core import Processor
 from keras_rl_parallel.compat.rl.memory import SequentialMemory
 from keras_rl_parallel.compat.rl.random import RandomProcess
-from keras_rl_parallel.learner.runtime import keras
-from keras_rl_parallel.learner.weights import write_weights
-from keras_rl_parallel.storage import model_file
-from keras_rl_parallel.storage.weights_file import WeightsMismatch
+from keras_rl_parallel.io import model_file
+from keras_rl_parallel.io.weights_file import WeightsMismatch
+from keras_rl_parallel.networks.weights import write_weights
 
 __all__ = ["DDPGAgent"]
 
@@ -76,27 +75,27 @@ class DDPGAgent(ReplayAgent):
         if not any(places):
             raise ValueError("Expected `critic_action_input` to be one of the critic's inputs.")
         self.critic_action_input_idx = places.index(True)
-        self._trainer = Trainer([actor, critic])
+        self._models = DropInModels([actor, critic])
         self._check_shapes()
         refuse_shared_weights(actor, critic)
 
     @property
     def actor(self) -> keras.Model:
-        self._trainer.refresh_models()
-        return self._trainer.models[0]
+        self._models.refresh_models()
+        return self._models.models[0]
 
     @property
     def critic(self) -> keras.Model:
-        self._trainer.refresh_models()
-        return self._trainer.models[1]
+        self._models.refresh_models()
+        return self._models.models[1]
 
     @property
     def target_actor(self) -> keras.Model:
-        return self._trainer.targets[0]
+        return self._models.targets[0]
 
     @property
     def target_critic(self) -> keras.Model:
-        return self._trainer.targets[1]
+        return self._models.targets[1]
 
     def compile(self, optimizer: Any, metrics: Sequence[Any] = ()) -> None:
         """Each argument is for both networks, or a list of the actor's and the critic's."""
@@ -124,27 +123,27 @@ class DDPGAgent(ReplayAgent):
             self.random_process.reset_states()
 
     def update_target_models_hard(self) -> None:
-        self._trainer.move_targets(1)
+        self._models.move_targets(1)
 
     def load_weights(self, filepath: Name) -> None:
         """`w.h5f` stands for `w_actor.h5f` and `w_critic.h5f`. A run's best model has both."""
         path = as_path(filepath)
-        note = model_file.read_note(path) if model_file.holds_model(path) else None
-        if not note or (weights := model_file.read_flat_weights(path)) is None:
+        metadata = model_file.read_metadata(path) if model_file.holds_model(path) else None
+        if not metadata or (weights := model_file.read_flat_weights(path)) is None:
             super().load_weights(path)
             return
-        models = dict(zip(("actor", "critic"), self._trainer.models, strict=True))
+        models = dict(zip(("actor", "critic"), self._models.models, strict=True))
         shapes = {role: [list(w.shape) for w in model.weights] for role, model in models.items()}
-        if note["algorithm"] != "DDPGAgent" or note["weight_shapes"] != shapes:
+        if metadata["algorithm"] != "DDPGAgent" or metadata["weight_shapes"] != shapes:
             raise WeightsMismatch(
-                f"{path} holds a {note['algorithm']} with weights of shapes "
-                f"{note['weight_shapes']}, but this DDPGAgent has {shapes}."
+                f"{path} holds a {metadata['algorithm']} with weights of shapes "
+                f"{metadata['weight_shapes']}, but this DDPGAgent has {shapes}."
             )
         write_weights([weight for model in models.values() for weight in model.weights], weights)
-        self._trainer.move_targets(1)
+        self._models.move_targets(1)
 
     def _check_shapes(self) -> None:
-        spaces, critic = self._trainer.spaces, self._trainer.models[1]
+        spaces, critic = self._models.spaces, self._models.models[1]
         if spaces.action.size != self.nb_actions:
             raise ValueError(
                 f"Expected the actor's output shape to be {(None, self.nb_actions)}. "
@@ -159,7 +158,7 @@ class DDPGAgent(ReplayAgent):
                 f"Received: from {given[0]} to {given[1]}"
             )
 
-    def _rule(self, shared: Rule) -> Rule:
+    def _rule(self, shared: UpdateSpec) -> UpdateSpec:
         return dataclasses.replace(shared, action_input=self.critic_action_input_idx)
 
     def _is_warm(self, step: int) -> tuple[bool, bool]:

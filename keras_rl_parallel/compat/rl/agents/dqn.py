@@ -8,17 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_rl_parallel.agents.adoption import graph_of
 from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.backend import keras
+from keras_rl_parallel.common.internals import graph_of, producer_of
 from keras_rl_parallel.common.settings import one_of
-from keras_rl_parallel.compat._common.trainer import Trainer
-from keras_rl_parallel.compat._common.updates import Rule
+from keras_rl_parallel.compat._common.algorithms import UpdateSpec
+from keras_rl_parallel.compat._common.models import DropInModels
 from keras_rl_parallel.compat.rl._left_out import left_out
 from keras_rl_parallel.compat.rl._replay_agent import ReplayAgent
 from keras_rl_parallel.compat.rl.core import Processor
 from keras_rl_parallel.compat.rl.policy import EpsGreedyQPolicy, GreedyQPolicy, Policy
-from keras_rl_parallel.learner.dueling import dueling_sum
-from keras_rl_parallel.learner.runtime import keras
+from keras_rl_parallel.networks.defaults import dueling_sum
 
 __all__ = ["DQNAgent"]
 
@@ -77,22 +77,22 @@ class DQNAgent(ReplayAgent):
 
     @property
     def model(self) -> keras.Model:
-        self._trainer.refresh_models()
-        return self._trainer.models[0]
+        self._models.refresh_models()
+        return self._models.models[0]
 
     @model.setter
     def model(self, model: keras.Model) -> None:
-        trainer = Trainer([model])
-        if (outputs := trainer.spaces.action.size) != self.nb_actions:
+        models = DropInModels([model])
+        if (outputs := models.spaces.action.size) != self.nb_actions:
             raise ValueError(
                 f"Expected the model's output shape to be {(None, self.nb_actions)}, a Q-value "
                 f"for each action. Received: {(None, outputs)}"
             )
-        self._trainer = trainer
+        self._models = models
 
     @property
     def target_model(self) -> keras.Model:
-        return self._trainer.targets[0]
+        return self._models.targets[0]
 
     @property
     def policy(self) -> Policy:
@@ -130,13 +130,13 @@ class DQNAgent(ReplayAgent):
         return self._outputs(state_batch)
 
     def update_target_model_hard(self) -> None:
-        self._trainer.move_targets(1)
+        self._models.move_targets(1)
 
     @property
     def _observers(self) -> list[Any]:
         return [self.policy, self._processor]
 
-    def _rule(self, shared: Rule) -> Rule:
+    def _rule(self, shared: UpdateSpec) -> UpdateSpec:
         return dataclasses.replace(
             shared, bootstrap="double" if self.enable_double_dqn else "target"
         )
@@ -152,8 +152,7 @@ def _with_dueling_head(model: keras.Model, actions: int, centre: str) -> keras.M
     """In place of the last layer, one whose first output is V and whose others are A."""
     if (graph := graph_of(model)) is None:
         raise ValueError("`enable_dueling_network` needs a Sequential or functional model.")
-    last, node, _ = graph.outputs[0]._keras_history
-    features, layers = last._inbound_nodes[node].input_tensors[0], keras.layers
+    features, layers = producer_of(graph.outputs[0])[1].input_tensors[0], keras.layers
     column = layers.Reshape((actions + 1, 1))(layers.Dense(actions + 1)(features))
     value, advantages = (
         layers.Flatten("channels_last")(layers.Cropping1D(cropping)(column))

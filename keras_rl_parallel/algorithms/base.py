@@ -1,0 +1,225 @@
+"""The base class of algorithms, and the register of their names."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import numpy as np
+
+from keras_rl_parallel.actors.policies import Policy
+from keras_rl_parallel.algorithms.config import AgentConfig
+from keras_rl_parallel.algorithms.format_1 import upgraded
+from keras_rl_parallel.algorithms.schedules import RunProgress, gamma_at
+from keras_rl_parallel.common.backend import keras
+from keras_rl_parallel.common.machine import total_memory
+from keras_rl_parallel.common.settings import given_or
+from keras_rl_parallel.envs.actions import ActionSpec, BoxActions, DiscreteActions
+from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.learner.gradient_step import GradientStep, Update
+from keras_rl_parallel.learner.optimizers import new_optimizer
+from keras_rl_parallel.learner.parameters import Parameters
+from keras_rl_parallel.networks.bound import BoundModel
+from keras_rl_parallel.networks.validation import SpaceMismatch, validate_model
+from keras_rl_parallel.replay.buffers import PrioritizedReplayBuffer, ReplayBuffer
+from keras_rl_parallel.replay.scaling import Scaling
+from keras_rl_parallel.replay.schedules import UpdateSchedule
+from keras_rl_parallel.replay.storage import Storage
+
+Config = TypeVar("Config", bound=AgentConfig)
+AlgorithmType = TypeVar("AlgorithmType", bound="type[Algorithm[Any]]")
+
+_AUTO_BUFFER_SIZE = 100_000
+_AUTO_WARMUP_STEPS, _PRESET_WARMUP_STEPS = 1000, 250
+AUTO_WARMUP_SHARE = 0.1
+_AUTO_N_STEP = 3
+_PRIORITY_BYTES = 16
+_MAX_ROWS = 2**31 - 1  # Rows link to each other by int32.
+
+ALGORITHMS: dict[str, type[Algorithm[Any]]] = {}  # By their names in lower case.
+
+
+@dataclasses.dataclass(frozen=True)
+class Algorithm(abc.ABC, Generic[Config]):
+    """Supplies the parts of one way to learn. It has no state, as a run keeps all of that.
+
+    Attributes:
+        config: The settings, an instance of `config_type`.
+        spaces: The env's observations and actions.
+        seed: The run's seed.
+        config_type: A frozen dataclass that extends `AgentConfig`. Its fields become flags.
+        action_type: `DiscreteActions` or `BoxActions`.
+        roles: The networks, by the argument that takes each: ("model",) or ("actor", "critic").
+        network_settings: Its own settings that shape a network, and so cannot change later.
+        sample_efficient: The settings of that preset.
+        network_copies: How many networks an update holds, with targets. Sweeps plan by it.
+    """
+
+    config: Config
+    spaces: Spaces
+    seed: int
+
+    name: ClassVar[str]
+    config_type: ClassVar[Any] = AgentConfig
+    action_type: ClassVar[type[ActionSpec]] = DiscreteActions
+    roles: ClassVar[tuple[str, ...]] = ("model",)
+    network_settings: ClassVar[tuple[str, ...]] = ()
+    sample_efficient: ClassVar[Mapping[str, Any]] = {}
+    network_copies: ClassVar[int] = 3
+
+    @abc.abstractmethod
+    def default_network(self, role: str) -> keras.Model:
+        """A new network, for a user who gives none."""
+
+    @abc.abstractmethod
+    def output_shapes(self, role: str) -> Mapping[tuple[int, ...], str]:
+        """The shapes that a network may put out for one observation, and what each means."""
+
+    @abc.abstractmethod
+    def new_update(self, networks: Mapping[str, BoundModel]) -> Update:
+        """The learning rule for the networks, which are by role."""
+
+    @abc.abstractmethod
+    def policy(self, progress: RunProgress) -> Policy:
+        """How to act at this point of a run. Evaluation uses its `greedy` form."""
+
+    def training_policy(self, progress: RunProgress) -> Policy:
+        """How actors act in training, if that differs, as in a warm-up."""
+        return self.policy(progress)
+
+    def random_steps(self, progress: RunProgress) -> float:
+        """How many of a new run's steps may be random ones, taken while TensorFlow loads."""
+        return math.inf if self.training_policy(progress).is_uniform else 0
+
+    def discount(self, progress: RunProgress) -> float | None:
+        """The gamma by which the replay sums rewards, or None if the update applies its own."""
+        return gamma_at(self.config, progress)
+
+    def head(self, outputs: Any) -> Any:
+        """Stock layers without weights, from the first network's outputs to `agent.model`'s.
+
+        With discrete actions, the policy gets what they give, which must be a value for each
+        action. With a Box, it gets the network's own outputs.
+        """
+        return outputs
+
+    @classmethod
+    def default_settings(cls, spaces: Spaces, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Settings that suit the spaces, or the given settings, better than the config's own."""
+        no_decay = {"weight_decay": 0.0} if "optimizer" in given else {}
+        return no_decay | ({"gamma_start": None} if "gamma" in given else {})
+
+    def bind_network(self, role: str, given: Any) -> BoundModel:
+        """Check a model, or a function that builds one, and find which input takes what."""
+        shapes, spec = self.output_shapes(role), self.spaces.observation
+        action_size = self.spaces.action.size if role == "critic" else None
+        seed = self.seed + self.roles.index(role)
+        return validate_model(given, role, spec, shapes, seed, action_size)
+
+    def adapted_to(
+        self, networks: Mapping[str, BoundModel], given: Mapping[str, Any]
+    ) -> Algorithm[Config]:
+        """A copy that suits the networks that were passed. `given` has the agent's arguments."""
+        return self
+
+    def new_buffer(self, scaling: Scaling) -> ReplayBuffer:
+        """The replay, which converts batches by `scaling`."""
+        config, n_step = self.config, given_or(self.config.n_step, _AUTO_N_STEP)
+        storage = Storage(self.spaces, self.buffer_size(), n_step=n_step, gamma=config.gamma)
+        parts = storage, np.random.default_rng(self.seed), scaling
+        cuts_returns = config.n_step == "auto" and isinstance(self.spaces.action, DiscreteActions)
+        if not config.prioritized:
+            return ReplayBuffer(*parts, cuts_returns=cuts_returns)
+        alpha, beta = config.priority_exponent, config.importance_exponent
+        return PrioritizedReplayBuffer(*parts, alpha=alpha, beta=beta, cuts_returns=cuts_returns)
+
+    def new_schedule(self, steps: int | None, episodes: int | None) -> UpdateSchedule:
+        """When to update, for a run whose first budget is this."""
+        config = self.config
+        longest = _PRESET_WARMUP_STEPS if config.preset else _AUTO_WARMUP_STEPS
+        automatic = int(min(longest, AUTO_WARMUP_SHARE * (steps or math.inf)))
+        # A share of the episodes is not known in steps until the run gets there.
+        may_end_early = config.warmup_steps == "auto" and episodes is not None
+        warmup = given_or(config.warmup_steps, automatic)
+        return UpdateSchedule(config.updates_per_step, warmup, may_end_early)
+
+    def buffer_size(self) -> int:
+        """The replay's rows. It raises ValueError now, and not once they have filled the memory."""
+        row_bytes = Storage.row_bytes(self.spaces) + _PRIORITY_BYTES * self.config.prioritized
+        memory = total_memory()
+        rows = given_or(self.config.buffer_size, min(_AUTO_BUFFER_SIZE, memory // 4 // row_bytes))
+        if rows * row_bytes > 0.8 * memory or rows > _MAX_ROWS:
+            raise ValueError(
+                f"buffer_size={rows:,} needs {rows * row_bytes / 1e9:,.1f} GB, but there are "
+                f"{memory / 1e9:,.1f} GB of memory. "
+                f"Try {min(_MAX_ROWS, memory // 2 // row_bytes):,}."
+            )
+        return rows
+
+    @classmethod
+    def configured(cls, spaces: Spaces, settings: Mapping[str, Any], seed: int) -> Self:
+        """The algorithm with these settings and its defaults. Raises `SpaceMismatch`."""
+        if not isinstance(actions := spaces.action, cls.action_type):
+            is_box = isinstance(actions, BoxActions)
+            others = "`krp.SAC`, `krp.TD3` or `krp.DDPG`" if is_box else "`krp.D3QN`"
+            raise SpaceMismatch(f"{cls.name} cannot take the actions {actions}. Use {others}.")
+        preset = cls.sample_efficient if settings.get("preset") else {}
+        chosen = {**cls.default_settings(spaces, settings), **preset, **settings}
+        return cls(cls.config_type(**chosen), spaces, seed)
+
+    @classmethod
+    def fixed_settings(cls) -> tuple[str, ...]:
+        """All settings that shape its networks."""
+        return "hidden", "layer_normalization", "normalize_observations", *cls.network_settings
+
+    @classmethod
+    def settings_to_keep(
+        cls, stored: Mapping[str, Any], given: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Those of a stored run's settings that the given ones, or their preset, do not replace."""
+        replaced = {*given, *["gamma_start"] * ("gamma" in given)}
+        if given.get("preset") and not stored.get("preset"):
+            replaced |= cls.sample_efficient.keys() - cls.fixed_settings()
+        stored = upgraded(stored, cls.config_type.names())
+        return {name: value for name, value in stored.items() if name not in replaced}
+
+
+def register(name: str) -> Callable[[AlgorithmType], AlgorithmType]:
+    """A decorator that names an `Algorithm`, for its files, `krp.load` and the command line."""
+    if not (isinstance(name, str) and name.isidentifier()):
+        raise ValueError(f'Expected a name, as in `@register("MyDQN")`. Received: {name!r:.100}')
+
+    def decorate(kind: AlgorithmType) -> AlgorithmType:
+        if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
+            raise TypeError(f"Expected a subclass of `krp.extend.Algorithm`. Received: {kind!r}")
+        if missing := sorted(kind.__abstractmethods__):
+            raise TypeError(f"{kind.__name__} must define {', '.join(missing)}.")
+        if kind.roles not in (("model",), ("actor", "critic")):
+            raise ValueError('Expected `roles` to be ("model",) or ("actor", "critic").')
+        # The same class may be defined again, as when a notebook's cell is rerun.
+        if (other := ALGORITHMS.get(name.lower(), kind)).__qualname__ != kind.__qualname__:
+            raise ValueError(f"The name {name!r} is taken by {other.__name__}. Choose another.")
+        kind.name, ALGORITHMS[name.lower()] = name, kind
+        return kind
+
+    return decorate
+
+
+def new_gradient_step(
+    trained: Sequence[Parameters],
+    config: AgentConfig,
+    seed: int,
+    learning_rate: Any = None,
+    **options: int,
+) -> GradientStep:
+    """A `GradientStep` with the config's optimizer. `learning_rate` replaces the config's."""
+    default_rate = config.learning_rate if isinstance(config.optimizer, str) else None
+    optimizer = new_optimizer(config.optimizer, learning_rate or default_rate)
+    step = GradientStep(
+        trained, optimizer, config.max_grad_norm, seed, config.weight_decay, **options
+    )
+    step.has_own_rate = learning_rate is not None
+    return step

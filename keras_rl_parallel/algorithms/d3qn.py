@@ -1,0 +1,206 @@
+"""Double (van Hasselt et al., 2016), dueling (Wang et al., 2016) deep Q-learning."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from keras_rl_parallel.actors.policies import EpsilonGreedy, Policy
+from keras_rl_parallel.algorithms.base import Algorithm, new_gradient_step, register
+from keras_rl_parallel.algorithms.config import AgentConfig, AgentSettings, reward_factor
+from keras_rl_parallel.algorithms.schedules import RunProgress, decay_steps, epsilon_greedy
+from keras_rl_parallel.common.backend import keras, tf
+from keras_rl_parallel.common.settings import FLAG, given_or, one_of, setting, whole
+from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.learner.gradient_step import Batch, TrainingPasses, Update
+from keras_rl_parallel.learner.parameters import NetworkParameters
+from keras_rl_parallel.networks.bound import BoundModel
+from keras_rl_parallel.networks.defaults import (
+    LARGE_IMAGE_SIDE,
+    build_network,
+    dueling_sum,
+    image_side,
+)
+
+_UPDATES_AVERAGED = 200
+# A network with more weights than this is averaged only at every few updates, to save the time.
+_MOST_WEIGHTS_TO_AVERAGE_ALWAYS, _UPDATES_BETWEEN_AVERAGING = 100_000, 8
+_NEARLY_RANDOM_SHARE = 0.1
+_AUTO_COPY_INTERVAL, _PRESET_COPY_INTERVAL = 250, 100
+# One frozen matrix is the quickest dueling head, but it grows with the square of the actions.
+_MOST_ACTIONS_FOR_ONE_MATRIX = 32
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class D3QNConfig(AgentConfig):
+    """The settings of `D3QN`. Each field's `metadata["help"]` says what it does."""
+
+    double: bool = setting(
+        True, FLAG, "Pick the next action with the online network, and value it with the target."
+    )
+    dueling: bool = setting(
+        True, FLAG, "Give the default network a state value and an advantage for each action."
+    )
+    target_update_interval: int | str = setting(
+        "auto",
+        whole(1).or_("auto"),
+        "Updates between target updates. Auto is 250, or 1 if `tau` is below 1.",
+    )
+    loss: str = setting(
+        "squared",
+        one_of("squared", "huber"),
+        "Squared learns the mean return. Huber discounts large errors, and so rare large rewards.",
+    )
+    average_weights: bool = setting(
+        True, FLAG, "Act, evaluate and save with the mean of the last 200 updates' weights."
+    )
+
+
+class D3QNSettings(AgentSettings, total=False):
+    double: bool
+    dueling: bool
+    target_update_interval: int | str
+    loss: str
+    average_weights: bool
+
+
+def td_target(
+    reward: Any, discount: Any, next_q: Any, next_q_for_choice: Any = None, masked: Any = False
+) -> Any:
+    """reward, discount: [B]; the others: [B, actions]. Returns [B]."""
+    if next_q_for_choice is None:
+        return reward + discount * tf.reduce_max(tf.where(masked, -np.inf, next_q), axis=1)
+    choice = tf.argmax(tf.where(masked, -np.inf, next_q_for_choice), 1, output_type=tf.int32)
+    return reward + discount * value_of(next_q, choice)
+
+
+def value_of(q: Any, action: Any) -> Any:
+    """q: [B, actions]; action: [B]. Returns [B]."""
+    return tf.reduce_sum(q * tf.one_hot(action, q.shape[1]), axis=1)
+
+
+def huber_loss(error: Any) -> Any:
+    """Half the square up to an error of 1, and linear beyond. error: [B]. Returns [B]."""
+    size = tf.abs(error)
+    return tf.where(size <= 1, 0.5 * tf.square(error), size - 0.5)
+
+
+def dueling_head(features: Any, actions: int) -> Any:
+    """Q = V + A - mean(A), from stock layers: `keras.ops.mean` would not load from .h5."""
+    layers, exact = keras.layers, {"dtype": "float32"}
+    if actions > _MOST_ACTIONS_FOR_ONE_MATRIX:
+        return dueling_sum(*(layers.Dense(units, **exact)(features) for units in (1, actions)))
+    value_and_advantages = layers.Dense(1 + actions, name="value_and_advantages", **exact)(features)
+    combine = layers.Dense(actions, use_bias=False, trainable=False, name="q_values", **exact)
+    q = combine(value_and_advantages)
+    combine.set_weights([np.vstack([np.ones(actions), np.eye(actions) - 1 / actions])])
+    return q
+
+
+class D3QNUpdate(Update):
+    def __init__(self, model: BoundModel, config: D3QNConfig, seed: int) -> None:
+        self._config = config
+        self._online, self._target = NetworkParameters(model), NetworkParameters(model)
+        self._gradient_step = new_gradient_step([self._online], config, seed)
+        copies = _PRESET_COPY_INTERVAL if config.preset else _AUTO_COPY_INTERVAL
+        self._interval = given_or(config.target_update_interval, copies if config.tau == 1 else 1)
+        # The average is then the policy, and loading a policy sets the other two.
+        self._average = NetworkParameters(model) if config.average_weights else None
+        policy = self._average or self._online
+        self.trained = [policy]
+        self.targets = [(n, policy) for n in (self._target, self._online) if n is not policy]
+        self.gradient_steps = [self._gradient_step]
+        self.outputs = ("td_error", "gap") if config.n_step == "auto" else ("td_error",)
+
+    def __call__(self, batch: Batch, number: Any) -> dict[str, Any]:
+        values = self._gradient_step.step(self._loss, batch, number)
+        if self._interval == 1:
+            self._move_target()
+        else:
+            tf.cond(tf.equal(number % self._interval, 0), self._move_target, lambda: None)
+        if self._average:
+            self._move_average(self._average, number)
+        return values
+
+    def _loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
+        step = batch.transitions
+        target = td_target(
+            step.reward * reward_factor(self._config),
+            step.discount,
+            self._target(*step.next_observation),
+            self._online(*step.next_observation) if self._config.double else None,
+            step.next_masked,
+        )
+        values = train(self._online, *step.observation)
+        q = value_of(values, step.action)
+        error = tf.stop_gradient(target) - q
+        loss = huber_loss(error) if self._config.loss == "huber" else 0.5 * tf.square(error)
+        results = {"td_error": error, "q": q}
+        if "gap" in self.outputs:
+            results["gap"] = tf.reduce_max(tf.where(step.masked, -np.inf, values), axis=1) - q
+        return loss, results
+
+    def _move_average(self, average: NetworkParameters, number: Any) -> None:
+        """Over a tenth of the updates so far, until that is enough. Noisy rewards then cancel."""
+        span = tf.clip_by_value(tf.cast(number, tf.float32) / 10, 1.0, _UPDATES_AVERAGED)
+        if average.size <= _MOST_WEIGHTS_TO_AVERAGE_ALWAYS:
+            average.soft_update(self._online, 1 / span)
+            return
+        apart = _UPDATES_BETWEEN_AVERAGING
+        is_due, rate = tf.equal(number % apart, 0) | (span <= apart), tf.minimum(1.0, apart / span)
+        tf.cond(is_due, lambda: average.soft_update(self._online, rate), lambda: None)
+
+    def _move_target(self) -> None:
+        self._target.soft_update(self._online, self._config.tau)
+
+
+@register("D3QN")
+class D3QNAlgorithm(Algorithm[D3QNConfig]):
+    config_type = D3QNConfig
+    network_settings: ClassVar = ("dueling",)
+    sample_efficient: ClassVar = {"updates_per_step": 2, "layer_normalization": True}
+
+    @classmethod
+    def default_settings(cls, spaces: Spaces, given: Mapping[str, Any]) -> dict[str, Any]:
+        side, chosen = image_side(spaces.observation), dict[str, Any](learning_rate=2e-3)
+        if side:
+            chosen = {"hidden": (128,), "batch_size": 64, "updates_per_step": 0.25}
+        if side >= LARGE_IMAGE_SIDE:
+            chosen |= {"hidden": (512,), "batch_size": 32, "learning_rate": 1e-4}
+        return chosen | super().default_settings(spaces, given)
+
+    def default_network(self, role: str) -> keras.Model:
+        def q_values(features: Any) -> Any:
+            if self.config.dueling:
+                return dueling_head(features, actions)
+            return keras.layers.Dense(actions, name="q_values", dtype="float32")(features)
+
+        actions = self.spaces.action.size
+        return build_network(self.spaces, self.config, q_values)
+
+    def output_shapes(self, role: str) -> Mapping[tuple[int, ...], str]:
+        return {(self.spaces.action.size,): "a Q-value for each action"}
+
+    def new_update(self, networks: Mapping[str, BoundModel]) -> Update:
+        return D3QNUpdate(networks["model"], self.config, self.seed)
+
+    def policy(self, progress: RunProgress) -> Policy:
+        return epsilon_greedy(self.config, progress)
+
+    def training_policy(self, progress: RunProgress) -> Policy:
+        is_random = self._warms_up_at_random and progress.is_warming_up
+        return EpsilonGreedy(1.0) if is_random else self.policy(progress)
+
+    def random_steps(self, progress: RunProgress) -> float:
+        if self._warms_up_at_random:
+            return math.inf
+        span = decay_steps(self.config, progress.schedule_steps or 0)
+        return _NEARLY_RANDOM_SHARE * span if self.config.epsilon_start == 1 else 0
+
+    @property
+    def _warms_up_at_random(self) -> bool:
+        return self.config.epsilon_start == 1 and self.config.epsilon_decay_steps == "auto"

@@ -1,0 +1,38 @@
+"""The settings with which runs, models and sweeps of format 1 go on training."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from keras_rl_parallel.algorithms.config import AgentConfig
+from keras_rl_parallel.envs.actions import DiscreteActions
+from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.networks.defaults import image_side
+
+_NOT_STORED = {
+    "gamma_start": None,
+    "loss": "huber",
+    "average_weights": False,
+    "weight_decay": 0.0,
+    "epsilon_start": 0.0,
+    "epsilon_end": 0.0,
+    "max_action_repeat": 1,
+    "correlated_noise": False,
+    "actor_warmup_updates": 0,
+}
+
+
+def upgraded(stored: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """Stored settings, with those of `names` that format 1 lacks as they were in effect."""
+    return {name: value for name, value in _NOT_STORED.items() if name in names} | dict(stored)
+
+
+def format_1_defaults(config: AgentConfig, spaces: Spaces) -> dict[str, Any]:
+    """For a sweep's trial that had not begun, and so has stored nothing."""
+    defaults: dict[str, Any] = {"reward_scale": 1.0, "normalize_observations": False}
+    defaults |= {"n_step": 3, "importance_exponent": 0.4}
+    if isinstance(spaces.action, DiscreteActions):
+        defaults |= {"epsilon_start": 1.0, "epsilon_end": 0.02}
+        defaults |= {} if image_side(spaces.observation) else {"learning_rate": 1e-3}
+    else:
+        defaults |= {"tau": 0.005, "noise": "gaussian"}
+    return {name: value for name, value in defaults.items() if name in config.names()}

@@ -1,0 +1,123 @@
+"""Every use of a private name of TensorFlow or Keras, so that an upgrade has one place to check."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from keras_rl_parallel.common.backend import is_loaded, keras, load, tf
+
+# Where an optimizer keeps the variables, and the pattern of names, that get no weight decay.
+_EXCLUSIONS = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
+
+
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer or model itself, and all that are nested in it."""
+    return list(layer._flatten_layers())
+
+
+def graph_of(model: keras.Model) -> keras.Model | None:
+    """The functional model that does its work, unless it is subclassed."""
+    graph = getattr(model, "_functional", None) or model
+    return graph if isinstance(graph, keras.Function) else None
+
+
+def producer_of(tensor: Any) -> tuple[Any, Any]:
+    """The layer or op that made a symbolic tensor, and the node of that call."""
+    layer, index, _ = tensor._keras_history
+    return layer, layer._inbound_nodes[index]
+
+
+def has_branches(model: keras.Model) -> bool:
+    return any(len(nodes) > 1 for nodes in getattr(model, "_nodes_by_depth", {}).values())
+
+
+def rate_holder(optimizer: Any) -> Any:
+    """The variable or the schedule that gives an optimizer's learning rate, or None."""
+    return getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
+
+
+def optimizer_like(optimizer: Any, changes: dict[str, Any]) -> Any:
+    """A new optimizer with this one's config and its exclusions from weight decay."""
+    # The config is read without the rate, as a schedule of the user's own class may have none.
+    rateless = object.__new__(type(optimizer))
+    vars(rateless).update(vars(optimizer), _learning_rate=keras.Variable(0.0))
+    clone = type(optimizer)(**rateless.get_config() | changes)
+    vars(clone).update({name: it for name, it in vars(optimizer).items() if name in _EXCLUSIONS})
+    return clone
+
+
+def decay_pattern(optimizer: Any) -> Any:
+    """The compiled pattern of the names that get no weight decay, or None."""
+    return getattr(optimizer, _EXCLUSIONS[1], None)
+
+
+def is_excluded_from_decay(optimizer: Any, variable: keras.Variable) -> bool:
+    is_listed = optimizer._var_key(variable) in (getattr(optimizer, _EXCLUSIONS[0], None) or ())
+    return is_listed or bool((names := decay_pattern(optimizer)) and names.search(variable.name))
+
+
+def wrapped_metric(metric: Any) -> Callable[[Any, Any], Any]:
+    """The function inside a `MeanMetricWrapper`."""
+    return lambda targets, predictions: metric._fn(targets, predictions, **metric._fn_kwargs)
+
+
+def safe_mode() -> contextlib.AbstractContextManager[None]:
+    """Keras's safe mode, which `enable_unsafe_deserialization` otherwise overrides for good."""
+    load()
+    return importlib.import_module("keras.src.saving.serialization_lib").SafeModeScope(True)
+
+
+def cross_device_ops(strategy: Any) -> Any:
+    return getattr(strategy.extended, "_cross_device_ops", None)
+
+
+def sums_without_merge_call() -> bool:
+    return tf.__internal__.distribute.strategy_supports_no_merge_call()
+
+
+def is_in_scope() -> bool:
+    """Whether a strategy's scope is active."""
+    return is_loaded() and tf.distribute.has_strategy()
+
+
+@contextlib.contextmanager
+def outside_any_scope() -> Iterator[None]:
+    """Leave the scope of the user's strategy, in which ours cannot be entered."""
+    if not is_in_scope():
+        yield
+        return
+    graph = tf.compat.v1.get_default_graph()
+    stacks = graph._distribution_strategy_stack, graph._variable_creator_stack
+    graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
+    try:
+        yield
+    finally:
+        graph._distribution_strategy_stack, graph._variable_creator_stack = stacks
+
+
+def take_captures(concrete: Any) -> list[Any]:
+    """The variables that a traced function uses. It then no longer keeps them alive."""
+    captures = concrete.captured_inputs
+    concrete.graph.function_captures.clear()
+    return captures
+
+
+def with_constant_captures(concrete: Any) -> Any:
+    freezer = importlib.import_module("tensorflow.python.framework.convert_to_constants")
+    return freezer.convert_variables_to_constants_v2(concrete, lower_control_flow=False)
+
+
+def python_function_registry() -> Any:
+    """Where a graph finds the functions given to `tf.numpy_function` and `tf.py_function`."""
+    return importlib.import_module("tensorflow.python.ops.script_ops")._py_funcs
+
+
+def registered_function(token: str) -> Any:
+    """One of those, without the closure in which TensorFlow keeps its own state."""
+    function = python_function_registry()._funcs[token]
+    if hasattr(function, "_func"):
+        function = type(function)(function._func.__wrapped__, function._out_dtypes, False)
+    return getattr(function, "__wrapped__", function)

@@ -1,0 +1,1 @@
+"""Internal: the run folder and the files in it."""

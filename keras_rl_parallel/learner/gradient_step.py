@@ -1,0 +1,317 @@
+"""The parts of a learning rule: an update on one batch, and a gradient step over all replicas."""
+
+from __future__ import annotations
+
+import abc
+import math
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from keras_rl_parallel.common import internals
+from keras_rl_parallel.common.backend import keras, tf
+from keras_rl_parallel.learner.parameters import NetworkParameters, Parameters
+from keras_rl_parallel.networks.weights import flatten, unflatten
+from keras_rl_parallel.replay.storage import Transitions
+
+_ELEMENTWISE_OPTIMIZERS = ("Adam", "Adamax", "Nadam", "RMSprop", "SGD")
+_MOST_WEIGHTS_TO_JOIN = 30_000  # Checkpoints depend on it: it decides the shapes of the slots.
+_LARGEST_LOSS_SCALE = 2.0**15
+_UPDATES_TO_DOUBLE_LOSS_SCALE = 2000
+
+
+class Batch(NamedTuple):
+    """One update's steps. Each observation is a list of float32 leaves, ready for networks."""
+
+    transitions: Transitions
+    weights: Any  # Importance weights, which the gradient step applies.
+    noise: Any  # [B, noise_size], standard normal.
+
+
+class TrainingPasses:
+    """Runs networks in training mode, and gathers their penalties and moving statistics."""
+
+    def __init__(self, seed: Any) -> None:
+        self.penalty: Any = 0.0
+        self.changes: list[tuple[keras.Variable, Any]] = []
+        self._seed = seed
+
+    def __call__(self, network: NetworkParameters, *inputs: Any) -> Any:
+        self._seed = self._seed + tf.constant([1, 0], tf.int64)
+        result = network.run(inputs, self._seed, training=True)
+        self.penalty += result.penalty
+        self.changes += [(network.variables[i], value) for i, value in result.new_weights.items()]
+        return result.output
+
+
+# From a replica's batch to its loss for each sample, and other values for each.
+Loss = Callable[[Batch, TrainingPasses], tuple[Any, dict[str, Any]]]
+
+
+class GradientStep:
+    """Minimises a loss over some weights. Build it inside the strategy's scope."""
+
+    def __init__(
+        self,
+        trained: Sequence[Parameters],
+        optimizer: keras.Optimizer,
+        max_grad_norm: float | None,
+        seed: int,
+        weight_decay: float = 0.0,
+        updates_apart: int = 1,
+        held_updates: int = 0,
+    ) -> None:
+        """For `held_updates` the weights stay as they are, and over as many more they speed up."""
+        self.has_own_rate = False  # Apart from the agent's learning rate.
+        self._held_updates = held_updates
+        self.optimizer = optimizer
+        self.compiles_gradients = False
+        self.compiles_optimizer = False
+        self.scales_loss = False
+        self._strategy = tf.distribute.get_strategy()
+        self._variables = [variable for weights in trained for variable in weights.trainable]
+        self._max_grad_norm = max_grad_norm
+        self._weight_decay = weight_decay
+        # Not a constant, so that agents with other seeds can share the compiled update.
+        self._seed = keras.Variable(seed % 2**20, dtype="int64", trainable=False, name="seed")
+        self._loss_scale = keras.Variable(_LARGEST_LOSS_SCALE, trainable=False, name="loss_scale")
+        self._schedule_offset = _shift_schedule(optimizer, updates_apart)
+        self._updates_apart = updates_apart
+        # One vector takes a fraction of the kernels, to compile and to run. For a large one,
+        # joining and splitting it cost more than that saves.
+        self._flat = None
+        is_small = sum(weights.size for weights in trained) <= _MOST_WEIGHTS_TO_JOIN
+        if is_small and _is_elementwise(optimizer, self._variables):
+            self._flat = keras.Variable(flatten(self._variables).numpy(), name="flat")
+        _exclude_copies_from_decay(optimizer, trained)
+        # Keras's own accumulation has a branch that cannot run on replicas.
+        self._accumulated_steps = optimizer.gradient_accumulation_steps or 1
+        optimizer.gradient_accumulation_steps = None
+        optimizer.build(optimized := self._variables if self._flat is None else [self._flat])
+        self._sums: list[keras.Variable] = []
+        if self._accumulated_steps > 1:
+            shapes = [(), *(variable.shape for variable in optimized)]  # The count comes first.
+            self._sums = [keras.Variable("zeros", shape, trainable=False) for shape in shapes]
+
+    def step(self, loss: Loss, batch: Batch, number: Any) -> dict[str, Any]:
+        """Take update `number`'s step on a per-replica batch, from the cross-replica context.
+
+        Returns the loss's other values over the whole batch, with the weighted loss as "loss".
+        """
+        changed: list[keras.Variable] = []
+
+        def gradients(batch: Batch, seed: Any) -> tuple[Any, dict[str, Any], list[Any]]:
+            passes = TrainingPasses(seed)
+            gradient, values = self._gradients(loss, batch, passes)
+            changed[:] = [variable for variable, _ in passes.changes]
+            return gradient, values, [value for _, value in passes.changes]
+
+        if self.compiles_gradients:
+            gradients = tf.function(gradients, jit_compile=True, autograph=False)
+
+        def with_own_seed(batch: Batch) -> Any:
+            replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+            stream = self._seed.value * 1024 + 16 * tf.cast(replica, tf.int64)
+            return gradients(batch, tf.stack([stream, number * 16 % 2**30]))
+
+        gradient, values, new_values = self._on_replicas(with_own_seed, batch)
+        local = self._strategy.experimental_local_results
+        if self.scales_loss:
+            gradient = self._unscaled(gradient)
+        moved = [*self._variables, *changed] if self._held_updates else []
+        before = [tf.identity(variable.value) for variable in moved]
+        (self._accumulate if self._sums else self._apply)(gradient)
+        for variable, value in zip(changed, new_values, strict=True):
+            variable.assign(local(value)[0])
+        if moved:
+            share = tf.clip_by_value(tf.cast(number, tf.float32) / self._held_updates - 1, 0, 1)
+            for variable, old in zip(moved, before, strict=True):
+                variable.assign(old + tf.cast(share, old.dtype) * (variable.value - old))
+            self.reload()
+        return {name: tf.concat(local(value), axis=0) for name, value in values.items()}
+
+    @property
+    def slots(self) -> list[keras.Variable]:
+        """The optimizer's state. Not its learning rate, which is the user's to change."""
+        rate = internals.rate_holder(self.optimizer)
+        return [each for each in [*self.optimizer.variables, *self._sums] if each is not rate]
+
+    def start_at(self, updates: int) -> None:
+        # Adam's bias correction reads the same counter, and is wrong for fresh moments unless it
+        # starts at 0. So only a schedule is shifted.
+        if self._schedule_offset is not None:
+            counted = int(self.optimizer.iterations.numpy()) * self._updates_apart
+            self._schedule_offset.assign(updates // self._accumulated_steps - counted)
+
+    def reload(self) -> None:
+        """Call after assigning to the network's weights from outside."""
+        if self._flat is not None:
+            self._flat.assign(flatten(self._variables))
+
+    def _accumulate(self, gradient: Any) -> None:
+        count, *sums = self._sums
+        by_replica = self._strategy.experimental_local_results(gradient)
+        for total, *parts in zip(sums, *by_replica, strict=True):
+            total.assign(total + tf.add_n(parts))
+        count.assign(count + 1)
+
+        def apply_mean() -> None:
+            shares = self._accumulated_steps * self._strategy.num_replicas_in_sync
+            self._apply([total / shares for total in sums])
+            for variable in self._sums:
+                variable.assign(tf.zeros(variable.shape))
+
+        tf.cond(count.value >= self._accumulated_steps, apply_mean, lambda: None)
+
+    def _apply(self, gradient: Any) -> None:
+        if self.compiles_optimizer and self._flat is None:
+            tf.function(self._optimize, jit_compile=True, autograph=False)(gradient)
+        else:
+            self._optimize(gradient)
+
+    def _optimize(self, gradient: Any) -> None:
+        if self._weight_decay:
+            self._decay_kernels()
+        with self._strategy.scope():
+            # True for one GPU inside XLA, where a replica would sum through a needless collective.
+            if internals.sums_without_merge_call() and self._strategy.num_replicas_in_sync == 1:
+                self.optimizer.apply(self._clipped(gradient))
+            else:
+                self._on_replicas(self._sum_and_apply, gradient)
+        if self._flat is not None:
+            parts = unflatten(self._flat.value, self._variables)
+            for variable, part in zip(self._variables, parts, strict=True):
+                variable.assign(part)
+
+    def _decay_kernels(self) -> None:
+        """Apart from the gradient, as in AdamW."""
+        share = self._weight_decay * tf.cast(self.optimizer.learning_rate, tf.float32)
+        if self._flat is None:
+            for variable in self._variables:
+                if len(variable.shape) > 1:
+                    variable.assign(variable * tf.cast(1 - share, variable.dtype))
+        else:
+            masks = [np.full(math.prod(v.shape), len(v.shape) > 1) for v in self._variables]
+            self._flat.assign(self._flat * (1 - share * np.concatenate(masks, dtype=np.float32)))
+
+    def _gradients(
+        self, loss: Loss, batch: Batch, passes: TrainingPasses
+    ) -> tuple[Any, dict[str, Any]]:
+        with tf.GradientTape() as tape:
+            losses, values = loss(batch, passes)
+            losses = losses * batch.weights + passes.penalty
+            share = tf.reduce_mean(losses) / self._strategy.num_replicas_in_sync
+            if self.scales_loss:
+                share *= self._loss_scale.value
+        found = zip(tape.gradient(share, self._variables), self._variables, strict=True)
+        parts = [tf.zeros(v.shape) if part is None else part for part, v in found]
+        # An embedding's is sparse.
+        parts = [tf.cast(tf.convert_to_tensor(part), tf.float32) for part in parts]
+        return parts if self._flat is None else [flatten(parts)], {**values, "loss": losses}
+
+    def _unscaled(self, gradient: Any) -> Any:
+        """Small gradients vanish in float16 unless scaled up. One that overflows is dropped."""
+        parts = tf.nest.flatten(self._strategy.experimental_local_results(gradient))
+        is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(part)) for part in parts])
+        scale = tf.convert_to_tensor(self._loss_scale.value)
+        gradient = self._on_replicas(
+            lambda own: [tf.where(is_finite, part / scale, 0.0) for part in own], gradient
+        )
+        factor = tf.where(is_finite, 2 ** (1 / _UPDATES_TO_DOUBLE_LOSS_SCALE), 0.5)
+        self._loss_scale.assign(tf.clip_by_value(scale * factor, 1.0, _LARGEST_LOSS_SCALE))
+        return gradient
+
+    def _on_replicas(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        # Wrapped, or `run` would send the function through AutoGraph, which is slow and noisy.
+        plain = tf.autograph.experimental.do_not_convert(lambda value: function(value))
+        return self._strategy.run(plain, (argument,))
+
+    def _sum_and_apply(self, gradient: Any) -> None:
+        replica = tf.distribute.get_replica_context()
+        # A sum goes to each part's device, and the arguments of a function or a branch have none.
+        gradient = [*map(tf.identity, gradient)]
+        if replica.num_replicas_in_sync == 1:
+            self.optimizer.apply(self._clipped(gradient))
+            return
+        # Keras clips on each replica and then sums. With the whole gradient on one replica, an
+        # optimizer's own clipping acts on the sum too.
+        is_first = tf.cast(tf.equal(replica.replica_id_in_sync_group, 0), tf.float32)
+        total = self._clipped(replica.all_reduce("SUM", gradient))
+        self.optimizer.apply([part * is_first for part in total])
+
+    def _clipped(self, gradient: list[Any]) -> list[Any]:
+        if (limit := self._max_grad_norm) is None:
+            return gradient
+        share = limit / tf.maximum(tf.linalg.global_norm(gradient), limit)
+        return [part * share for part in gradient]
+
+
+class Update(abc.ABC):
+    """An algorithm's learning rule: one update on one batch. It is made in the strategy's scope.
+
+    Attributes:
+        trained: The parameters that are saved with a model. First come those of each role.
+        targets: Each target network, and the one that it follows.
+        gradient_steps: Every `GradientStep` that it takes.
+        metrics: The values whose means go to TensorBoard.
+        outputs: The values that go back to the replay for each step. "td_error" sets priorities.
+            "gap" is how much less the step's action is worth than the best one.
+        noise_size: Standard normal draws that it needs for each step, as `batch.noise`.
+        extras: The shape of each field that the policy records, for `transitions.extras`.
+    """
+
+    trained: Sequence[Parameters]
+    targets: Sequence[tuple[NetworkParameters, NetworkParameters]] = ()
+    gradient_steps: Sequence[GradientStep]
+    metrics: Sequence[str] = ("loss", "q")
+    outputs: Sequence[str] = ("td_error",)
+    noise_size = 0
+    extras: Mapping[str, tuple[int, ...]] = types.MappingProxyType({})
+    # For each metric that is in the units of values: the power of the scale, and the shift's sign.
+    metric_units: ClassVar[Mapping[str, tuple[int, int]]] = {
+        "loss": (2, 0),
+        "q": (1, 1),
+        "actor_loss": (1, -1),
+        "temperature": (1, 0),
+    }
+
+    @abc.abstractmethod
+    def __call__(self, batch: Batch, number: Any) -> dict[str, Any]:
+        """Run update `number` (from 1). Return each of `metrics` and `outputs`, for each step."""
+
+
+def _exclude_copies_from_decay(optimizer: keras.Optimizer, trained: Sequence[Parameters]) -> None:
+    """The user has named their own variables, and the optimizer gets copies with other names."""
+    excluded = [
+        own
+        for weights in trained
+        for own, users in zip(weights.variables, weights.originals, strict=True)
+        if internals.is_excluded_from_decay(optimizer, users)
+    ]
+    optimizer.exclude_from_weight_decay(var_list=excluded)
+
+
+def _is_elementwise(optimizer: keras.Optimizer, variables: list[keras.Variable]) -> bool:
+    """Whether joining the variables into one leaves the optimizer's result unchanged."""
+    return (
+        type(optimizer) in [getattr(keras.optimizers, name) for name in _ELEMENTWISE_OPTIMIZERS]
+        and not (optimizer.clipnorm or optimizer.weight_decay)
+        and all(variable.constraint is None for variable in variables)
+    )
+
+
+def _shift_schedule(optimizer: keras.Optimizer, updates_apart: int) -> keras.Variable | None:
+    """Put a variable offset into the optimizer's learning-rate schedule, if it has one."""
+    base = keras.optimizers.schedules.LearningRateSchedule
+    schedule: Any = internals.rate_holder(optimizer)
+    if not isinstance(schedule, base):
+        return None
+    offset = keras.Variable(0, dtype="int64", trainable=False, name="schedule_offset")
+
+    def shifted(_: Any, step: Any) -> Any:
+        return schedule(tf.cast(step, tf.int64) * updates_apart + offset.value)
+
+    optimizer.learning_rate = type("Shifted", (base,), {"__call__": shifted})()
+    return offset

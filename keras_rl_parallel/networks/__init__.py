@@ -1,0 +1,1 @@
+"""Internal: default networks, checks of a user's model, and its translation for actors."""

@@ -1,1 +1,0 @@
-"""Internal: the run folder and model files."""

@@ -1,0 +1,170 @@
+"""Measures the env as a run starts, chooses the plan, and grows the pool to it."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable
+
+from keras_rl_parallel.actors.pool import ActorPool
+from keras_rl_parallel.common.settings import given_or
+from keras_rl_parallel.common.text import counted
+from keras_rl_parallel.replay.buffers import PrioritizedReplayBuffer
+from keras_rl_parallel.training.options import Budget, FitOptions
+from keras_rl_parallel.training.plan import (
+    CHUNK_SECONDS,
+    Facts,
+    Plan,
+    actor_resources,
+    cores_of,
+    make_plan,
+)
+from keras_rl_parallel.training.run import Run
+from keras_rl_parallel.training.time_split import Situation
+
+_EPISODES_TO_LEARN_LENGTH = 3
+_MOST_SECONDS_BETWEEN_WEIGHTS = 0.25
+
+
+class Autotuner:
+    """Chooses the number of actors and envs by timing the first steps, which are trained on too."""
+
+    def __init__(
+        self,
+        run: Run,
+        options: FitOptions,
+        budget: Budget,
+        pool: ActorPool,
+        clock: Callable[[], float],
+    ) -> None:
+        self.plan: Plan | None = None
+        self._run, self._options, self._budget = run, options, budget
+        self._pool, self._clock = pool, clock
+        self._samples: list[float] = []
+        self._measured_busy_share = 1.0
+        self._steps = 0
+        self._seconds = 0.0
+        self._first_reading: tuple[float, float] | None = None
+        self._facts_to_revise: Facts | None = None
+
+    @property
+    def request_size(self) -> int:
+        if self.plan:
+            return self.plan.send_every
+        return max(1, min(16, int(CHUNK_SECONDS / self._step_seconds))) if self._samples else 1
+
+    @property
+    def slack(self) -> int:
+        return self.plan.slack if self.plan else max(32, 2 * len(self._pool) * self.request_size)
+
+    @property
+    def has_measured(self) -> bool:
+        enough = len(self._samples) >= (2 if self._seconds > 5 else 3)
+        steps = min(96, given_or(self._options.eval_every, 96))
+        seconds = 1.0 if self._options.cluster else 0.25  # There, too short an order costs more.
+        return self._options.is_sync or (
+            enough and (self._steps >= steps or self._seconds > seconds)
+        )
+
+    @property
+    def seconds_between_weights(self) -> float:
+        """Each version is dear on a cluster, so orders that leave close together share one."""
+        if not (self._options.cluster and self.plan) or self._options.is_sync:
+            return 0.0
+        return min(self.plan.send_every * self._step_seconds / 2, _MOST_SECONDS_BETWEEN_WEIGHTS)
+
+    def time_steps(self, steps: int, seconds: float) -> None:
+        if self.plan is None:
+            self._samples.append(seconds / steps)
+            self._steps += steps
+            self._seconds += seconds
+            self._first_reading = self._first_reading or self._reading()
+
+    def choose_plan(self) -> Plan:
+        options, pool, run = self._options, self._pool, self._run
+        assert run.learner and run.buffer and run.schedule
+        ratio, longest = run.schedule.updates_per_step, max(self._episode_lengths, default=0)
+        self._run.state.step_seconds = self._step_seconds
+        self._measured_busy_share = self._busy_share()
+        nodes, actor_bytes = [n for n in pool.launcher.nodes if n.cpus], pool.bytes_per_actor()
+        if len(pool) == 1 and not options.is_sync:
+            pool.launcher.resources = actor_resources(self._measured_busy_share, actor_bytes)
+        facts = Facts(
+            budget=self._budget,
+            episode_limit=options.max_episode_steps or run.require_env("fit").limit,
+            step_seconds=None if options.is_sync else self._step_seconds,
+            busy_share=self._measured_busy_share,
+            learner_seconds_per_step=run.learner.execution.update_seconds * ratio,
+            steps_per_block=math.ceil(run.learner.block_capacity / ratio),
+            buffer_size=run.buffer.storage.capacity,
+            cores=cores_of(pool.launcher),
+            actors_that_fit=1 + sum(node.memory for node in nodes) // (2 * actor_bytes or 1),
+            is_remote=bool(options.cluster),
+            is_local=pool.is_local,
+            can_copy=pool.can_copy,
+            is_bandit=0 < longest <= 2,
+        )
+        self.plan = make_plan(options, facts)
+        if not options.is_sync:
+            self._facts_to_revise = facts
+        pool.resize(self.plan.actors, self.plan.envs_per_actor, self.plan.evaluation_envs)
+        return self.plan
+
+    def revise(self) -> None:
+        """Episodes that turn out short leave room in the budget for more actors."""
+        lengths = self._episode_lengths
+        if not (self.plan and self._facts_to_revise) or len(lengths) < _EPISODES_TO_LEARN_LENGTH:
+            return
+        facts = dataclasses.replace(self._facts_to_revise, episode_limit=max(lengths[-100:]))
+        self._facts_to_revise = None
+        actors = make_plan(self._options, facts).actors
+        if actors > self.plan.actors:
+            self.plan = dataclasses.replace(self.plan, actors=actors)
+            self._pool.resize(actors, self.plan.envs_per_actor, self.plan.evaluation_envs)
+
+    def situation(self) -> Situation:
+        run = self._run
+        may_gain_by_half = run.learner is not None and run.learner.execution.may_gain_by_half
+        return Situation(
+            actors=0 if self._pool.is_local else self._pool.running,
+            cores=cores_of(self._pool.launcher),
+            busy_share=self._measured_busy_share,
+            step_seconds=self._step_seconds,
+            is_prioritized=isinstance(run.buffer, PrioritizedReplayBuffer),
+            may_take_preset=bool(run.algorithm.sample_efficient) and not run.config.preset,
+            may_gain_by_half=may_gain_by_half and "mixed_precision" not in run.given_settings,
+        )
+
+    def describe(self) -> str:
+        if self.plan is None:
+            return ""
+        is_single = self._pool.runs_single_copies or self._pool.shares_simulator
+        envs = counted(1 if is_single else self.plan.envs_per_actor, "env")
+        actors = 1 if self._pool.shares_simulator else self.plan.actors
+        processes = counted(actors, "process", "processes")
+        where = f"{envs} in this process" if self._pool.is_local else f"{processes} x {envs}"
+        where += " on the cluster" if self._options.cluster else ""
+        steps = counted(self.plan.send_every, "step")
+        return f"{where}, sending every {steps}, {self._options.mode}"
+
+    @property
+    def _episode_lengths(self) -> list[int]:
+        return self._run.history.history["episode_length"]
+
+    @property
+    def _step_seconds(self) -> float:
+        if not self._samples:
+            return self._run.state.step_seconds or 1.0
+        return max(statistics.median_low(self._samples), 1e-7)
+
+    def _reading(self) -> tuple[float, float]:
+        return self._clock(), self._pool.cpu_seconds() if len(self._pool) == 1 else math.inf
+
+    def _busy_share(self) -> float:
+        """How much of a core the first actor took, with its children, while it was stepping."""
+        if self._first_reading is None or self._pool.is_local:
+            return 1.0
+        now, cpu = self._reading()
+        # Against the env's own time, in case the actor was kept waiting for orders.
+        seconds = min(now - self._first_reading[0], self._seconds)
+        share = (cpu - self._first_reading[1]) / seconds if seconds > 0.15 else 1.0
+        return share if 0 <= share <= 1 else 1.0
