@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from helpers import write
 
-Rows = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/rows.py"))["Rows"]
+Rows = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/common/rows.py"))["Rows"]
 
 ROW = """
     import json, pathlib, sys
@@ -29,3 +29,14 @@ def test_benchmark_resumes_after_a_failed_row_and_a_cut_off_line():
         assert [rows.measure(script, {"x": x})["inverse"] for x in (2, 4)] == [0.5, 0.25]
     Rows(file, fresh=True).measure(script, {"x": 2})
     assert Path("calls").read_text() == "2042"
+
+
+def test_a_row_is_measured_again_when_the_code_that_made_it_changes():
+    script, rows = write("row.py", ROW).absolute(), Rows(Path("rows.jsonl"), fresh=False)
+    module = write("version/keras_rl_parallel/replay/storage.py", "")
+    inputs = {"x": 2, "checkout": str(Path("version").absolute())}
+    for changed in (None, None, script, module, None):
+        if changed:
+            changed.write_text(changed.read_text() + "\nCHANGED = True\n")
+        rows.measure(script, inputs)
+    assert Path("calls").read_text() == "222"
