@@ -17,8 +17,8 @@ from keras_rl_parallel.learner.parameters import NetworkParameters, Parameters
 from keras_rl_parallel.networks.bound import BoundModel
 from keras_rl_parallel.networks.defaults import build_network
 from keras_rl_parallel.replay.buffers import ReplayBuffer
-from keras_rl_parallel.replay.schedules import UpdateSchedule
 from keras_rl_parallel.replay.storage import Transitions
+from keras_rl_parallel.replay.update_schedule import UpdateSchedule
 
 __all__ = [
     "FLAG",

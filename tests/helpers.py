@@ -21,6 +21,7 @@ from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.observations import ArraySpec
 from keras_rl_parallel.envs.spaces import Spaces
 
+ROOT = Path(__file__).parents[1]
 QUIET = {"run_dir": None, "eval_every": None, "verbose": 0}
 # In the toy envs an action pays at once, so later rewards are only noise.
 SMALL = {"gamma": 0.3, "hidden": (16,), "batch_size": 16, "warmup_steps": 20, "learning_rate": 1e-2}

@@ -56,7 +56,7 @@ def test_remote_actors_alone_learn_cartpole_and_each_version_of_the_weights_goes
             keras=list(nodes.keras),
             best=max(each["mean"] for each in history.evaluations),
             restarts=history.restarts,
-            owed=agent._run.schedule.updates_due,
+            due=agent._run.schedule.updates_due,
             puts=[len(puts), len(set(puts))],
             uses=sum(len(getattr(step, "keys", ())) for step in steps),
             drops=sum(isinstance(it, messages.Drop) for it in sent),
@@ -64,7 +64,7 @@ def test_remote_actors_alone_learn_cartpole_and_each_version_of_the_weights_goes
     """
     seen = User(lab, script).last()
 
-    assert seen["best"] >= 195 and seen["restarts"] == seen["owed"] == 0
+    assert seen["best"] >= 195 and seen["restarts"] == seen["due"] == 0
     assert set(seen["nodes"]) == {"one", "two"} and seen["keras"] == [False]
     assert seen["uses"] > seen["puts"][0] == seen["puts"][1] > 10
     assert seen["drops"] > seen["puts"][0] - 10

@@ -41,7 +41,7 @@ def test_run_outlasts_a_killed_node_and_a_cut_link_and_is_checkpointed_when_the_
         options = {"actors": 2, "cluster": "auto", "run_dir": "run", "verbose": 0}
         history = agent.fit(10**6, callbacks=[Watch()], eval_every=200, **options)
         tell(restarts=history.restarts, warned=warned, last=history.evaluations[-1]["returns"],
-             steps=history.steps, owed=agent._run.schedule.updates_due)
+             steps=history.steps, due=agent._run.schedule.updates_due)
 
         class Ready(krp.callbacks.Callback):
             def on_episode_end(self, episode, logs):
@@ -62,7 +62,7 @@ def test_run_outlasts_a_killed_node_and_a_cut_link_and_is_checkpointed_when_the_
     user.next()
     seen = user.next()
 
-    assert seen["restarts"] >= 3 and seen["owed"] == 0 and seen["last"] == [5] * 3
+    assert seen["restarts"] >= 3 and seen["due"] == 0 and seen["last"] == [5] * 3
     lost = [warning for warning in seen["warned"] if "was lost" in warning]
     assert {warning.split()[4] for warning in lost} == {"(one):", "(two):"}
     # Behind the cut, the old actors end by themselves.

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import toy_envs
 from helpers import names_in, small_agent, write
-from test_sweep_parts import defined, surveyed
+from sweep_fixtures import defined, profiled
 
 import keras_rl_parallel as krp
 from keras_rl_parallel.cli.main import main
@@ -23,7 +23,7 @@ from keras_rl_parallel.envs import lookup
 from keras_rl_parallel.runtime.cluster import code_bundle
 from keras_rl_parallel.runtime.missing_dependencies import missing_dependency
 from keras_rl_parallel.runtime.process import Node, Resources
-from keras_rl_parallel.sweeps.folder_sync import FolderSync, Piece
+from keras_rl_parallel.sweeps.folder_sync import FilePiece, FolderSync
 from keras_rl_parallel.sweeps.messages import Ready
 from keras_rl_parallel.sweeps.planning import Capacity, Planner
 from keras_rl_parallel.training.options import FitOptions
@@ -133,7 +133,7 @@ def project(tmp_path, monkeypatch):
             del sys.modules[name]
 
 
-def test_luggage_is_the_code_and_the_listed_files_and_no_more(project):
+def test_the_bundle_is_the_code_and_the_listed_files_and_no_more(project):
     source = """
         import numpy, pathlib
 
@@ -199,7 +199,7 @@ def test_synced_folders_agree_after_random_changes_on_either_side_and_send_only_
         after = contents(source.folder)
         assert contents(target.folder) == after
         changed = {name for name in after if before.get(name) != after[name]}
-        assert {message.name for message in sent if isinstance(message, Piece)} == changed
+        assert {message.name for message in sent if isinstance(message, FilePiece)} == changed
 
 
 def test_synced_folder_holds_a_whole_checkpoint_whenever_the_link_breaks_or_the_run_writes_on():
@@ -251,7 +251,7 @@ def test_trials_that_want_gpus_count_only_nodes_with_some_and_share_them_if_they
 
 def test_sweep_plans_with_the_room_that_there_is_and_again_when_a_node_goes():
     definition = defined({"gamma": [0.1, 0.2, 0.3]}, parallel=8, fit_options={"actors": 2})
-    planner = Planner(definition, surveyed(definition), cluster_of((8, 0), (4, 0), others=2))
+    planner = Planner(definition, profiled(definition), cluster_of((8, 0), (4, 0), others=2))
     assert planner.workers == 5 and planner.resources({"Match": 8}, 1).cpus == 8
     planner.refit(cluster_of((4, 0)))
     assert planner.workers == 2 and planner.resources({"Match": 8}, 1).cpus == 4

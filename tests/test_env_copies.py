@@ -327,3 +327,24 @@ def test_the_check_of_copies_takes_no_random_action_if_the_agent_may_take_none()
     agent = small_agent(Delicate, epsilon_start=0, epsilon_end=0, warmup_steps=0)
     agent.fit(20, actors=0, envs_per_actor=2, **QUIET)
     assert len(actions) == 20
+
+
+def test_copies_that_talk_to_one_simulator_are_found_and_only_one_runs(tmp_path):
+    agent = small_agent(functools.partial(toy_envs.OutsideSimulator, tmp_path / "state"))
+    with pytest.warns(UserWarning, match="even in different processes.*`index`"):
+        history = agent.fit(400, run_dir=None, verbose=0)
+    assert set(history.history["actor"]) == {0} and set(history.history["episode_return"]) == {15}
+    assert {score for each in history.evaluations for score in each["returns"]} == {15}
+    assert set(agent.evaluate(8, verbose=0).returns) == {15}
+
+
+def test_a_loaded_agent_is_evaluated_on_one_copy_of_a_shared_simulator(tmp_path):
+    agent = small_agent(functools.partial(toy_envs.OutsideSimulator, tmp_path / "state"))
+    with pytest.warns(UserWarning, match="even in different processes"):
+        assert set(agent.evaluate(60, verbose=0).returns) == {15}
+
+
+def test_copies_with_a_simulator_each_run_side_by_side(tmp_path):
+    agent = small_agent(lambda: toy_envs.OutsideSimulator(tmp_path / str(os.getpid())))
+    history = agent.fit(1500, **QUIET).history
+    assert len(set(history["actor"])) > 2 and set(history["episode_return"]) == {15}

@@ -180,8 +180,8 @@ def write_checkpoint(model, prefix):
 
 
 @pytest.mark.parametrize("name", ["w.h5f", "w.h5", "w.weights.h5", "a b/wéights", "checkpoint.h5f"])
-def test_weights_make_a_round_trip_and_a_misfit_changes_nothing(name):
-    saved, loaded, misfit = rl_dqn([3] * 11), rl_dqn([3] * 11), rl_dqn([3] * 10 + [5])
+def test_weights_make_a_round_trip_and_a_mismatch_changes_nothing(name):
+    saved, loaded, mismatched = rl_dqn([3] * 11), rl_dqn([3] * 11), rl_dqn([3] * 10 + [5])
     if name.startswith("checkpoint"):
         write_checkpoint(saved.model, name)
     else:
@@ -189,24 +189,24 @@ def test_weights_make_a_round_trip_and_a_misfit_changes_nothing(name):
     loaded.load_weights(name)
     assert weights_of(loaded).tolist() == weights_of(saved).tolist()
     assert loaded.target_model.get_weights()[0].tolist() == saved.model.get_weights()[0].tolist()
-    before, layer = weights_of(misfit), misfit.layers[-3].name
+    before, layer = weights_of(mismatched), mismatched.layers[-3].name
     with pytest.raises(krp.RunError) as raised:
-        misfit.load_weights(name)
+        mismatched.load_weights(name)
     assert all(part in str(raised.value) for part in (layer, "(3, 5)", "(3, 3)"))
-    assert weights_of(misfit).tolist() == before.tolist()
+    assert weights_of(mismatched).tolist() == before.tolist()
 
 
 def test_ddpg_files_are_a_pair_that_loads_whole_or_not_at_all():
-    saved, misfit = rl_ddpg(), rl_ddpg(critic_width=8)
+    saved, mismatched = rl_ddpg(), rl_ddpg(critic_width=8)
     saved.save_weights("w.h5f")
     assert sorted(path.name for path in Path().iterdir()) == ["w_actor.h5f", "w_critic.h5f"]
-    before = misfit.actor.get_weights()[0]
+    before = mismatched.actor.get_weights()[0]
     with pytest.raises(ValueError, match=r"w_critic"):
-        misfit.load_weights("w.h5f")
-    assert (misfit.actor.get_weights()[0] == before).all()
+        mismatched.load_weights("w.h5f")
+    assert (mismatched.actor.get_weights()[0] == before).all()
     with pytest.warns(UserWarning, match="overwrite=True"):
-        misfit.save_weights("w.h5f")
-    misfit.load_weights("new1_w.h5f")
+        mismatched.save_weights("w.h5f")
+    mismatched.load_weights("new1_w.h5f")
     saved.load_weights("w.h5f")
 
 

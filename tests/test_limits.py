@@ -54,12 +54,12 @@ def test_more_actors_than_the_memory_holds_are_refused(monkeypatch):
         small_agent().fit(10, actors=500)
 
 
-def test_an_absurd_size_in_a_models_note_is_refused():
+def test_an_absurd_size_in_a_models_metadata_is_refused():
     small_agent().save("a.keras")
     with zipfile.ZipFile("a.keras") as source, zipfile.ZipFile("b.keras", "w") as target:
-        note = json.loads(source.read("keras_rl_parallel.json"))
-        note["spaces"]["observation"]["shape"] = [10**10]
-        target.writestr("keras_rl_parallel.json", json.dumps(note))
+        metadata = json.loads(source.read("keras_rl_parallel.json"))
+        metadata["spaces"]["observation"]["shape"] = [10**10]
+        target.writestr("keras_rl_parallel.json", json.dumps(metadata))
     with pytest.raises(krp.RunError, match="the limit is 50,000,000"):
         krp.load("b.keras")
 

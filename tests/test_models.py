@@ -154,9 +154,9 @@ def test_stored_settings_cannot_name_code_to_run(shifted):
     shifted.save("model.h5")
     planted = {"module": "os", "class_name": "function", "config": "getcwd"}
     with h5py.File("model.h5", "a") as file:
-        note = json.loads(file.attrs["keras_rl_parallel.json"])
-        note["settings"]["optimizer"] = planted
-        file.attrs["keras_rl_parallel.json"] = json.dumps(note)
+        metadata = json.loads(file.attrs["keras_rl_parallel.json"])
+        metadata["settings"]["optimizer"] = planted
+        file.attrs["keras_rl_parallel.json"] = json.dumps(metadata)
         del file.attrs["keras_rl_parallel.sha256"]
     with pytest.warns(UserWarning, match="`optimizer`.*cannot be rebuilt"):
         assert krp.load("model.h5").config.optimizer == "adam"

@@ -5,11 +5,11 @@ from helpers import write
 
 from keras_rl_parallel.common import machine
 from keras_rl_parallel.training.options import Budget, FitOptions
-from keras_rl_parallel.training.plan import Facts, make_plan
+from keras_rl_parallel.training.plan import Measurements, make_plan
 
 
 def plan(step_seconds, steps=1_000_000, facts=None, **options):
-    usual = Facts(
+    usual = Measurements(
         budget=Budget(steps, None),
         episode_limit=500,
         step_seconds=step_seconds,

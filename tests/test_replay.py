@@ -7,9 +7,9 @@ from helpers import spaces_of
 
 from keras_rl_parallel.replay.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from keras_rl_parallel.replay.chunk import CUT, OPEN, TERMINATED, Chunk
-from keras_rl_parallel.replay.schedules import UpdateSchedule
 from keras_rl_parallel.replay.storage import Storage
 from keras_rl_parallel.replay.sum_tree import SumTree
+from keras_rl_parallel.replay.update_schedule import UpdateSchedule
 
 NUMBER = spaces_of((), "int64")
 
@@ -203,15 +203,15 @@ def test_new_steps_get_the_top_priority_and_late_errors_leave_them_alone():
 
 
 @pytest.mark.parametrize("ratio", [0.01, 0.3, 1, 7])
-def test_limiter_holds_both_sides_and_never_stops_both(ratio):
+def test_schedule_holds_both_sides_and_never_stops_both(ratio):
     rng = np.random.default_rng(0)
-    limiter = UpdateSchedule(ratio, warmup_steps=50)
+    schedule = UpdateSchedule(ratio, warmup_steps=50)
     for _ in range(5000):
-        may_step = limiter.allows_steps(in_flight=0, slack=1)
-        assert may_step or limiter.updates_due > 0
-        if may_step and (not limiter.updates_due or rng.random() < 0.9):
-            limiter.steps += 1
+        may_step = schedule.allows_steps(in_flight=0, slack=1)
+        assert may_step or schedule.updates_due > 0
+        if may_step and (not schedule.updates_due or rng.random() < 0.9):
+            schedule.steps += 1
         else:
-            limiter.updates += 1
-        assert 0 <= limiter.updates_due <= 2 * ratio + 2
-    assert limiter.updates + limiter.updates_due == int((limiter.steps - 50) * ratio + 1e-9) > 0
+            schedule.updates += 1
+        assert 0 <= schedule.updates_due <= 2 * ratio + 2
+    assert schedule.updates + schedule.updates_due == int((schedule.steps - 50) * ratio + 1e-9) > 0

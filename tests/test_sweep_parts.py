@@ -13,53 +13,16 @@ import pytest
 import toy_envs
 from helpers import names_in, tensorboard_on
 from optuna.distributions import FloatDistribution, IntDistribution
+from sweep_fixtures import GB, defined, planner_for, profiled, scored
 
 import keras_rl_parallel as krp
-from keras_rl_parallel.sweeps import rounds, selection
-from keras_rl_parallel.sweeps import selection as methods
-from keras_rl_parallel.sweeps import standings as ranking
-from keras_rl_parallel.sweeps.definition import Definition
+from keras_rl_parallel.sweeps import ranking, rounds, selection
 from keras_rl_parallel.sweeps.folder import SweepFolder
 from keras_rl_parallel.sweeps.messages import Outcome
-from keras_rl_parallel.sweeps.options import Scorer, SweepOptions
-from keras_rl_parallel.sweeps.planning import Capacity, Planner
-from keras_rl_parallel.sweeps.records import EnvProfile, Round, Score
+from keras_rl_parallel.sweeps.options import Scorer
+from keras_rl_parallel.sweeps.records import Round, Score
 from keras_rl_parallel.sweeps.space import Space
 from keras_rl_parallel.sweeps.views.publisher import Publisher
-
-GB = 1 << 30
-
-
-def defined(space=None, agents=None, envs=(toy_envs.Match,), fit_options=None, **options):
-    options = SweepOptions(**{"steps": 16_000} | options)
-    return Definition(agents or {"a": krp.D3QN}, envs, space, None, fit_options, options)
-
-
-def surveyed(definition, step_seconds=1e-5, busy_share=1.0):
-    record = definition.new_record()
-    for env in definition.envs:
-        record.profiles[env] = EnvProfile(
-            step_seconds, busy_share, 0.3, 20, GB // 20, [1, 3], 2, 200
-        )
-    return record
-
-
-def planner_for(definition, cores=8, memory=64 * GB, gpus=0, **pace):
-    record = surveyed(definition, **pace)
-    return Planner(definition, record, Capacity(cores, memory, gpus, GB // 2, 4.0)), record
-
-
-def scored(*candidates):
-    """Each candidate is a list of seeds, and each seed a list of episodes."""
-    definition = defined(
-        {"gamma": np.linspace(0.1, 0.9, len(candidates))}, seeds=len(candidates[0])
-    )
-    record = surveyed(definition)
-    for candidate, seeds in zip(record.candidates, candidates, strict=True):
-        candidate.status = "finished"
-        for trial, values in zip(candidate.trials, seeds, strict=True):
-            trial.steps, trial.score = 100, Score(values, 0, 0, 0, "fresh", "best.keras")
-    return definition, record
 
 
 @pytest.mark.parametrize("seeds", [1, 2, 3, 5])
@@ -96,8 +59,10 @@ def test_verdict_says_no_more_than_the_scores_allow(candidates, words):
     [(1, [1]), (2, [2]), (3, [3, 2]), (16, [16, 8, 4, 2]), (200, [200, 63, 20, 6, 2])],
 )
 def test_halving_ends_with_two_finalists(candidates, sizes):
-    rounds = methods.usual_rounds("halving", candidates, 1000, is_timed=False)
-    assert [methods.field_size("halving", candidates, n, rounds) for n in range(rounds)] == sizes
+    rounds = selection.usual_rounds("halving", candidates, 1000, is_timed=False)
+    assert [
+        selection.candidates_in_round("halving", candidates, n, rounds) for n in range(rounds)
+    ] == sizes
 
 
 def test_seed_that_fails_counts_as_a_random_policy():
@@ -111,7 +76,7 @@ def test_seed_that_fails_counts_as_a_random_policy():
 
 
 def test_resuming_on_other_terms_is_refused():
-    record = surveyed(defined(envs={"e": toy_envs.Match}))
+    record = profiled(defined(envs={"e": toy_envs.Match}))
     defined(envs={"e": toy_envs.Match}, fit_options={"actors": 3}).check_resumes(record, "s")
     with pytest.raises(krp.RunError, match="other `spaces`"):
         defined(envs={"e": "CartPole-v1"}).check_resumes(record, "s")
@@ -124,12 +89,12 @@ def test_resuming_on_other_terms_is_refused():
 def test_first_round_outlasts_a_long_warm_up():
     space = {"gamma": np.linspace(0.5, 0.9, 16)}
     planner, record = planner_for(defined(space))
-    planner.settle_terms(math.inf)
+    planner.choose_terms(math.inf)
     assert planner.next_round(math.inf).steps == {"Match": 2000} and not record.notes
     planner, record = planner_for(
         defined(space, {"a": functools.partial(krp.D3QN, warmup_steps=3000)})
     )
-    planner.settle_terms(math.inf)
+    planner.choose_terms(math.inf)
     assert planner.next_round(math.inf).steps == {"Match": 8000} and "2 rounds" in record.notes[0]
 
 
@@ -158,7 +123,7 @@ def test_env_that_takes_several_cores_runs_fewer_trials_at_once():
 def test_timed_rounds_follow_the_measured_speed():
     definition = defined(steps=None, seconds=1000, method="full", fit_options={"actors": 1})
     planner, record = planner_for(definition, step_seconds=0.1, busy_share=0.01)
-    planner.settle_terms(1000)
+    planner.choose_terms(1000)
     record.rounds.append(first := planner.next_round(1000))
     assert 1800 < first.steps["Match"] < 2000  # A fifth of the time at 10 a second, less set-up.
     for trial in record.candidates[0].trials:
@@ -301,7 +266,7 @@ def test_real_tensorboard_lists_each_candidate_with_its_latest_score():
 
 
 class OneWorker:
-    """A crew whose jobs run on a made-up clock, each candidate at its own steps a second."""
+    """A pool whose jobs run on a made-up clock, each candidate at its own steps a second."""
 
     def __init__(self, speeds):
         self.now, self.kept, self.job, self._speeds = 0.0, (), None, speeds
@@ -330,7 +295,7 @@ def played_round(speeds):
     space = {"gamma": np.linspace(0.1, 0.9, len(speeds))}
     definition = defined(space, steps=None, seconds=1000, seeds=1, parallel=1)
     planner, record = planner_for(definition)
-    planner.settle_terms(1000)
+    planner.choose_terms(1000)
     record.rounds.append(round := planner.next_round(1000))
     pool = OneWorker(speeds)
     scheduler = rounds.RoundScheduler(

@@ -102,7 +102,7 @@ def test_halving_finds_the_planted_best_and_refines_it(tmp_path):
     assert again.best().evaluate(2, actors=0, verbose=0).mean == 6
 
 
-def test_full_sweep_skips_misfits_survives_failures_and_ranks_by_the_users_score(capsys):
+def test_full_sweep_skips_mismatches_survives_failures_and_ranks_by_the_users_score(capsys):
     def broken():
         raise RuntimeError("no such layer")
 

@@ -55,12 +55,12 @@ def test_chunk_lists_each_envs_segments_in_turn():
     assert [(episode.length, episode.end) for episode in first.episodes] == [(2, 3)]
 
 
-def test_order_is_filled_exactly_when_it_does_not_divide_by_the_envs():
+def test_request_is_filled_exactly_when_it_does_not_divide_by_the_envs():
     results = request(start(toy_envs.Toy, training=(0, 1, 2), reproducible=True), 8)
     assert [(len(result.chunk), result.done) for result in results] == [(6, False), (2, True)]
 
 
-def test_slow_steps_are_sent_before_the_order_is_filled():
+def test_slow_steps_are_sent_before_the_request_is_filled():
     results = request(start(lambda: toy_envs.Sleepy(0.11)), 3)
     assert [len(result.chunk) for result in results] == [1, 1, 1]
 

@@ -446,3 +446,21 @@ class MaskedElsewhere(Masked):
 
     def info(self):
         return {"action_masks": self.mask()} if self.way == "info" else {}
+
+
+class OutsideSimulator(Toy):
+    """`SharedSimulator` with its state in a file, as if behind a port. A step takes 10 ms."""
+
+    def __init__(self, file):
+        super().__init__()
+        self.file = Path(file)
+
+    def reset(self, **options):
+        self.file.write_bytes(b"")
+        return super().reset(**options)
+
+    def reward(self, action):
+        time.sleep(0.01)
+        with self.file.open("ab") as state:
+            state.write(b".")
+            return float(state.tell())

@@ -21,7 +21,7 @@ _Commands = queue.SimpleQueue[Command | None]
 
 
 class _Sender:
-    """The pipe to the run, shared by the main thread and the pulse."""
+    """The pipe to the run, shared by the main thread and the heartbeat."""
 
     def __init__(self, pipe: IO[bytes]) -> None:
         self.phase = "starting"
@@ -35,7 +35,7 @@ class _Sender:
             channel.send(self._pipe, message)
 
     def announce(self, phase: str) -> None:
-        """At once, because C code that keeps Python's lock silences the pulse."""
+        """At once, because C code that keeps Python's lock silences the heartbeat."""
         self.phase = phase
         self.heartbeat(-1)
 
@@ -78,7 +78,7 @@ def _send_heartbeats(sender: _Sender, worker: Worker, seconds: float) -> None:
     with contextlib.suppress(OSError, ValueError):
         while not worker.dismissed:
             time.sleep(seconds)
-            if time.monotonic() - sender.sent_at > seconds:  # A report shows life too.
+            if time.monotonic() - sender.sent_at > seconds:  # A result counts as one.
                 sender.heartbeat(worker.calls)
 
 

@@ -69,7 +69,7 @@ class ActorSetup:
 
     @property
     def send_seconds(self) -> float:
-        """A chunk is sent when its order is filled or after this long, whichever comes first."""
+        """A chunk is sent when its request is filled or after this long, whichever is first."""
         return _REMOTE_SECONDS if self.is_remote else SEND_SECONDS
 
 
@@ -94,6 +94,8 @@ class EnvAssignment:
 
 @dataclasses.dataclass(frozen=True)
 class EvaluationJob:
+    """Episodes for an actor to play with a model, one for each seed, of at most `cap` steps."""
+
     evaluation: int
     model: ActorModel
     policy: Policy
@@ -109,7 +111,7 @@ class EvaluationJob:
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """Work for an actor, which does nothing unasked. That is how the limiter pauses it."""
+    """Work for an actor, which does nothing unasked. That is how the schedule pauses it."""
 
     steps: int = 0
     model: ActorModel | None = None  # None: the same as before.
@@ -130,7 +132,7 @@ class Probe(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Halt:
-    """Take no more training steps, even those already ordered."""
+    """Take no more training steps, even those already requested."""
 
 
 class Episode(NamedTuple):
@@ -160,7 +162,7 @@ class EvaluatedEpisode(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """A result of an order. `done` marks the last. With no ticket, it comes from idle time."""
+    """A reply to a request, of which `done` marks the last. One with no id is of idle time."""
 
     actor: int
     request_id: int | None
@@ -169,7 +171,7 @@ class Result:
     episodes: tuple[Episode, ...] = ()
     evaluated: tuple[EvaluatedEpisode, ...] = ()
     step_seconds: float = 0.0  # What the chunk's steps took, without the policy or resets.
-    # What the actor has spent since its last report.
+    # What the actor has spent since its last result.
     collecting_seconds: float = 0.0
     evaluating_seconds: float = 0.0
     calls: tuple[Call, ...] = ()
@@ -181,7 +183,7 @@ class Result:
 
 @dataclasses.dataclass(frozen=True)
 class Failure:
-    """An actor's last message, or what its watcher says for it."""
+    """An actor's last message, or what the pool says of one that ended without any."""
 
     message: str
     is_lost: bool = False  # With its node, through no fault of the env.

@@ -285,8 +285,8 @@ class ActorPool:
 
     def _conclude(self, found: Independence) -> None:
         """Take in a check of the copies in one process. If actors differ, the worst one holds."""
-        is_news = found is Independence.DISPROVED and self.independence is not found
-        if is_news and self.setup.copies_are_asked_for:
+        is_newly_disproved = found is Independence.DISPROVED and self.independence is not found
+        if is_newly_disproved and self.setup.copies_are_asked_for:
             warnings.warn(
                 "Copies of the env disturb each other in one process, as through a class attribute "
                 "or a global simulator. So each actor runs one, whatever `envs_per_actor` says.",

@@ -59,6 +59,8 @@ class Operation:
 
 @dataclasses.dataclass(frozen=True)
 class NumpyProgram:
+    """A model as a list of NumPy operations."""
+
     operations: tuple[Operation, ...]
     output: int
     weight_count: int

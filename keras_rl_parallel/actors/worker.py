@@ -1,4 +1,4 @@
-"""What an actor does with its orders, the same in a process of its own or in the caller's."""
+"""What an actor does with its requests, the same in a process of its own or in the caller's."""
 
 import collections
 import contextlib
@@ -61,7 +61,7 @@ class Worker:
     ) -> None:
         self.halted = False  # Training is over; evaluation may go on.
         self.dismissed = False  # Nobody is listening any more.
-        self.has_begun = False  # An order has arrived that ends a head start.
+        self.has_begun = False  # A request has arrived that ends a head start.
         self.setup = setup
         self.place = place
         self.announce = announce
@@ -361,7 +361,7 @@ class LocalActor:
             self._commands.append(command)
 
     def work(self) -> Result | Failure | None:
-        """Work for a moment, which may or may not end in a report."""
+        """Work for a moment, which may or may not end in a result."""
         if self._results is None:
             self._results = (
                 self._worker.handle(self._commands.popleft())

@@ -311,13 +311,13 @@ class Agent(Generic[Config]):
         max_episode_steps: int | None = None,
         fps: float | Auto = "auto",
     ) -> Video:
-        """Film episodes with the latest weights, in this process and with no display.
+        """Record episodes with the latest weights, in this process and with no display.
 
         Returns a `Video`.
 
         Args:
             path: A .gif or .mp4 file.
-            episodes: Episodes to film, one after the other.
+            episodes: Episodes to record, one after the other.
             seed: Episode i is reset with `seed + i`. By default the seeds are fresh.
             deterministic: Whether to act greedily.
             max_episode_steps: Cut episodes after this many steps, in place of the env's limit.
@@ -329,7 +329,7 @@ class Agent(Generic[Config]):
         if self._run.state.single_env_actors is not None and self._run.state.has_live_envs:
             raise RuntimeError(
                 "This run has a single env, and `play` would need a second. Call it after `fit`, "
-                "or pass `krp.callbacks.TensorBoard(clips=True)` to film the evaluations."
+                "or pass `krp.callbacks.TensorBoard(clips=True)` to record the evaluations."
             )
         policy = self._run.policy(greedy=options.deterministic)
         return play(source, self._run.models.live.forward, policy, as_path(path), options)

@@ -1,4 +1,4 @@
-"""Films an agent's episodes in the calling process, as a GIF or an MP4."""
+"""Records an agent's episodes in the calling process, as a GIF or an MP4."""
 
 import base64
 import contextlib
@@ -33,7 +33,7 @@ _STEPS_WITH_NO_LIMIT = 1000
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PlayOptions(EpisodeOptions):
-    episodes: int = setting(1, whole(1), "Episodes to film, one after the other.")
+    episodes: int = setting(1, whole(1), "Episodes to record, one after the other.")
     fps: float | str = setting(
         "auto", POSITIVE.or_("auto"), "Steps shown in a second. Auto is the env's `render_fps`."
     )
@@ -41,7 +41,7 @@ class PlayOptions(EpisodeOptions):
 
 @dataclasses.dataclass(frozen=True)
 class Video:
-    """What `play` filmed. A notebook shows it.
+    """What `play` recorded. A notebook shows it.
 
     Attributes:
         path: The file.

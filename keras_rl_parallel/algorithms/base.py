@@ -1,4 +1,4 @@
-"""The base class of algorithms, and the register of their names."""
+"""The base class of algorithms, and the registry of their names."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ from keras_rl_parallel.networks.bound import BoundModel
 from keras_rl_parallel.networks.validation import SpaceMismatch, validate_model
 from keras_rl_parallel.replay.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from keras_rl_parallel.replay.scaling import Scaling
-from keras_rl_parallel.replay.schedules import UpdateSchedule
 from keras_rl_parallel.replay.storage import Storage
+from keras_rl_parallel.replay.update_schedule import UpdateSchedule
 
 Config = TypeVar("Config", bound=AgentConfig)
 AlgorithmType = TypeVar("AlgorithmType", bound="type[Algorithm[Any]]")

@@ -1,4 +1,4 @@
-"""Observers of a run. Pass them to `fit(callbacks=[...])`."""
+"""Callbacks, which watch and steer a run. Pass them to `fit(callbacks=[...])`."""
 
 from keras_rl_parallel.callbacks.base import Callback
 from keras_rl_parallel.callbacks.best_models import BestModels

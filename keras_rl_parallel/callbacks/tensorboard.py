@@ -38,7 +38,7 @@ class TensorBoard(BuiltInCallback):
 
     Args:
         log_dir: Where to write. By default, `tensorboard/` in the run folder.
-        clips: Whether to film one episode of each evaluation, for the Images tab. The env must
+        clips: Whether to record one episode of each evaluation, for the Images tab. The env must
             render to "rgb_array".
     """
 

@@ -25,7 +25,7 @@ from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.devices import strategy_on
 from keras_rl_parallel.training.options import Budget, FitOptions
-from keras_rl_parallel.training.plan import Facts, make_plan
+from keras_rl_parallel.training.plan import Measurements, make_plan
 
 _PLANNED_STEPS = 100_000
 _FOUR_CHOICES = DiscreteActions((4,), (0,))
@@ -131,7 +131,7 @@ def _show_env(env: InspectedEnv) -> EnvReport:
 
 
 def _suggest_actors(env: InspectedEnv, report: EnvReport, learner_seconds_per_step: float) -> None:
-    facts = Facts(
+    facts = Measurements(
         budget=Budget(_PLANNED_STEPS, None),
         episode_limit=env.limit or max(report.episode_lengths, default=None),
         step_seconds=report.step_seconds,

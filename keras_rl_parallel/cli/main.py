@@ -17,7 +17,7 @@ from typing import Any
 
 from keras_rl_parallel.cli.doctor import add_doctor
 from keras_rl_parallel.cli.flags import Parser, add_import_flag, import_code
-from keras_rl_parallel.cli.models import add_evaluate, add_export, add_play
+from keras_rl_parallel.cli.model_commands import add_evaluate, add_export, add_play
 from keras_rl_parallel.cli.status import add_status_and_stop
 from keras_rl_parallel.cli.sweep import add_sweep
 from keras_rl_parallel.cli.train import add_train

@@ -17,6 +17,8 @@ _before_stepping: dict[str, str] = {}  # From a digest to the one that the same 
 
 
 class EnvIdentity(NamedTuple):
+    """What an env is known by."""
+
     kind: str  # The id, or the name of the env's class.
     arguments: str  # A digest of what a partial, a closure or a registration passes, but for paths.
     digest: str  # Of everything: those, the attributes and the user's code.

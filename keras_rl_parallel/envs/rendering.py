@@ -39,13 +39,13 @@ def frame_of(env: Any) -> Array:
             picture = _render_into_array(env)
     except Exception as error:
         raise EnvError(
-            f"The env cannot be filmed. {_ADVICE} It raised:\n\n{users_traceback(error)}"
+            f"The env cannot be recorded. {_ADVICE} It raised:\n\n{users_traceback(error)}"
         ) from None
     frame = np.asarray(picture)
     frame = frame[..., None] if frame.ndim == 2 else frame
     if frame.ndim != 3 or frame.shape[2] not in (1, 3, 4) or frame.dtype.kind not in "biuf":
         received = f"shape {frame.shape}" if frame.ndim else f"{picture!r:.100}"
-        raise EnvError(f"The env cannot be filmed. {_ADVICE} Received: {received}")
+        raise EnvError(f"The env cannot be recorded. {_ADVICE} Received: {received}")
     if frame.dtype.kind in "bf" and frame.max() <= 1:
         frame = frame * 255
     # A copy, as the env may draw the next picture into the same array.

@@ -28,6 +28,8 @@ _MOST_WIDE_FLOATS = 1024
 
 @dataclasses.dataclass(frozen=True)
 class Spaces:
+    """An env's observation and action spaces, in a form that files and actors can hold."""
+
     observation: ObservationSpec
     action: ActionSpec
 

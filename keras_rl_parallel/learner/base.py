@@ -78,6 +78,8 @@ class Learner(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class BlockDone:
+    """The learner's reply to a request."""
+
     request_id: int
     sample: Sample
     read: Callable[[], BlockResult]

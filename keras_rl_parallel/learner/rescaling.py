@@ -31,6 +31,8 @@ class _Part:
 
 @dataclasses.dataclass(frozen=True)
 class Rescaling:
+    """A linear map between the learner's flat weights and the same networks in the env's units."""
+
     parts: tuple[_Part, ...]
     features: int
 

@@ -173,6 +173,8 @@ def translate(bound: BoundModel, variables: Sequence[keras.Variable]) -> NumpyPr
 
 
 class _Translator:
+    """Walks a model's graph, and gives each layer its NumPy operation."""
+
     def __init__(self, variables: Sequence[keras.Variable], inputs: int) -> None:
         self.operations: list[Operation] = []
         self.weight_count = 0

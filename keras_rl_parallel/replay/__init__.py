@@ -1,1 +1,1 @@
-"""Internal: replay storage, n-step returns, priorities and the update-to-step limiter."""
+"""Internal: replay storage, n-step returns, priorities and the schedule of updates."""

@@ -181,7 +181,7 @@ class LocalLauncher(Launcher):
     """Starts processes on this machine. It always has room, as the system shares out the cores."""
 
     def __init__(self, marker: str, *, has_reaper: bool) -> None:
-        """A janitor gives children only seconds after this process's death."""
+        """With `has_reaper`, a further process kills the children soon after this one dies."""
         self._marker = marker
         self._has_reaper = has_reaper
         self._reaper: Reaper | None = None

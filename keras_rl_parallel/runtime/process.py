@@ -58,6 +58,8 @@ class Shared:
 
 
 class Exit(NamedTuple):
+    """How a process ended."""
+
     code: int | None
     lost_because: str | None = None  # If its node, or the way there, is gone.
     last_output: str = ""

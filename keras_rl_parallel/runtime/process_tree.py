@@ -1,4 +1,4 @@
-"""Ends every process that actors and their envs started. The janitor runs this module."""
+"""Ends every process that actors and their envs started. The reaper runs this module."""
 
 import contextlib
 import os

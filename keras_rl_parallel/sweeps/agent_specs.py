@@ -28,11 +28,13 @@ _NETWORKS = ("model", "actor", "critic")
 _WEIGHTS_PER_PIXEL = 300
 _SECONDS_WORTH_A_GPU = 4e-3
 _DROP_IN_SECONDS_PER_STEP = 2e-3
-_DROP_IN_DIALS = ("EPISODES", "batch_size", "train_start", "gamma", "epsilon_min", "TAU")
+_DROP_IN_CHANGEABLE = ("EPISODES", "batch_size", "train_start", "gamma", "epsilon_min", "TAU")
 _DROP_IN_REPLAY_ROWS = 10_000
 
 
 class AgentSpec(abc.ABC):
+    """An agent class and the arguments that the user has bound to it."""
+
     def __init__(self, kind: Any, keywords: dict[str, Any]) -> None:
         self.kind = kind
         self.keywords = keywords
@@ -151,7 +153,7 @@ class DropInAgentSpec(AgentSpec):
 
     def can_change(self, name: str, value: Any) -> bool:
         """A flag or a whole number of the user's own may shape the network."""
-        return isinstance(value, float) or name in _DROP_IN_DIALS
+        return isinstance(value, float) or name in _DROP_IN_CHANGEABLE
 
     def warmup_steps(self, settings: dict[str, Any]) -> int:
         return int((self.keywords | settings).get("train_start", 0))

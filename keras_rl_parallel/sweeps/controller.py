@@ -145,17 +145,17 @@ class Controller:
             cluster_plan.begin(planner)
         if math.isfinite(self._budget):  # The time that they take to start cannot be planned with.
             if not record.rounds:
-                planner.settle_terms(self._seconds_left)
+                planner.choose_terms(self._seconds_left)
             self._await(lambda: not pool.is_starting, planner.workers)
         if not record.rounds:
-            planner.settle_terms(self._seconds_left)
+            planner.choose_terms(self._seconds_left)
         self._reporters.announce(planner.workers, whole.gpus, len(whole.nodes))
         return planner
 
     def _run_round(self, planner: Planner, round: Round) -> None:
         record, pool = self.record, self._pool
         record.rounds += [] if record.open_round else [round]
-        self._tidy()
+        self._update_folders()
         self._scheduler = scheduler = RoundScheduler(
             self._definition, record, self._folder, planner, pool, round
         )
@@ -191,7 +191,7 @@ class Controller:
         if error:
             selection.finish(record)
             raise RunError(f"The refinement failed, so the ranking is as it was.\n\n{error}")
-        self._tidy()
+        self._update_folders()
 
     def _await(self, condition: Callable[[], bool], workers: int) -> None:
         self._pool.grow_to(workers)
@@ -227,13 +227,13 @@ class Controller:
             self._unsaved = 0
         return True
 
-    def _tidy(self) -> None:
+    def _update_folders(self) -> None:
         """The folders follow the record, so on a full disk they wait until that is written."""
         self._save()
         while self._unsaved:
             time.sleep(_POLL_SECONDS)
             self._poll()
-        selection.tidy(self.record, self._folder)
+        selection.update_folders(self.record, self._folder)
 
     @property
     def _seconds(self) -> float:

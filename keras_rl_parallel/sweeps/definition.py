@@ -41,6 +41,8 @@ def at(*place: str) -> Iterator[None]:
 
 
 class Definition:
+    """What a sweep is asked to do: its agents, envs, space, score and options."""
+
     def __init__(
         self,
         agents: Any,

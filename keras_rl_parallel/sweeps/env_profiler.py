@@ -25,8 +25,8 @@ from keras_rl_parallel.envs.identity import EnvIdentity
 from keras_rl_parallel.envs.source import InspectedEnv
 from keras_rl_parallel.sweeps.definition import Definition
 from keras_rl_parallel.sweeps.options import Scorer
+from keras_rl_parallel.sweeps.ranking import half_interval
 from keras_rl_parallel.sweeps.records import EnvProfile, SweepRecord
-from keras_rl_parallel.sweeps.standings import half_interval
 from keras_rl_parallel.training.evaluations import LONGEST_EPISODE, cap_beyond, cap_for
 from keras_rl_parallel.training.options import Budget
 

@@ -25,14 +25,14 @@ _Stamp = tuple[int, int, int]
 _POLL_SECONDS = 1.0
 
 
-class Piece(NamedTuple):
+class FilePiece(NamedTuple):
     key: str
     name: str
     offset: int
     content: bytes
 
 
-class Whole(NamedTuple):
+class Manifest(NamedTuple):
     """All the files that the folder is to have."""
 
     key: str
@@ -50,7 +50,7 @@ class FolderSync:
         self._lock = threading.Lock()
         self.discard_arrivals()
 
-    def send(self, post: Callable[[Piece | Whole], None]) -> None:
+    def send(self, post: Callable[[FilePiece | Manifest], None]) -> None:
         """Send what has changed. A run may be writing to the folder meanwhile."""
         with self._lock:
             while True:
@@ -59,9 +59,9 @@ class FolderSync:
                 except FileNotFoundError:  # A newer checkpoint has replaced it.
                     continue
 
-    def take(self, message: Piece | Whole) -> None:
-        if isinstance(message, Whole):
-            self._settle(message.names)
+    def take(self, message: FilePiece | Manifest) -> None:
+        if isinstance(message, Manifest):
+            self._commit(message.names)
             return
         file = self._arriving / message.name
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -71,7 +71,7 @@ class FolderSync:
     def discard_arrivals(self) -> None:
         shutil.rmtree(self._arriving, ignore_errors=True)
 
-    def _send_once(self, post: Callable[[Piece | Whole], None]) -> None:
+    def _send_once(self, post: Callable[[FilePiece | Manifest], None]) -> None:
         # Listed first, so that whatever they name is in the second list.
         markers = [name for name in self._names() if _is_marker(name)]
         names = [*(name for name in self._names() if not _is_marker(name)), *markers]
@@ -81,12 +81,12 @@ class FolderSync:
             with (self.folder / name).open("rb") as stream:
                 stamp = _stamp(os.fstat(stream.fileno()))
                 for offset in range(0, max(1, stamp[0]), _PIECE_BYTES):
-                    post(Piece(self._key, name, offset, stream.read(_PIECE_BYTES)))
+                    post(FilePiece(self._key, name, offset, stream.read(_PIECE_BYTES)))
             self._in_common[name] = stamp
         self._in_common = {name: self._in_common[name] for name in names}
-        post(Whole(self._key, tuple(names)))
+        post(Manifest(self._key, tuple(names)))
 
-    def _settle(self, names: tuple[str, ...]) -> None:
+    def _commit(self, names: tuple[str, ...]) -> None:
         for name in names:
             if (arrived := self._arriving / name).exists():
                 with arrived.open("rb+") as stream:
@@ -125,7 +125,7 @@ class RemoteFolders:
         self._syncs: dict[str, FolderSync] = {}
         shutil.rmtree(folder, ignore_errors=True)  # An earlier worker's.
 
-    def take(self, message: Piece | Whole) -> None:
+    def take(self, message: FilePiece | Manifest) -> None:
         if message.key not in self._syncs:
             name = hashlib.sha256(message.key.encode()).hexdigest()[:16]
             self._syncs[message.key] = FolderSync(message.key, self._folder / name)
@@ -145,7 +145,7 @@ class RemoteFolders:
 
         follower = threading.Thread(target=follow, args=(checkpoints.newest(),), daemon=True)
         follower.start()
-        signal.signal(signal.SIGTERM, _leave)
+        signal.signal(signal.SIGTERM, _exit)
         try:
             yield dataclasses.replace(job, folder=sync.folder)
         finally:
@@ -160,5 +160,5 @@ class RemoteFolders:
             shutil.rmtree(self._syncs.pop(key).folder, ignore_errors=True)
 
 
-def _leave(*_: object) -> None:
+def _exit(*_: object) -> None:
     raise SystemExit

@@ -10,7 +10,7 @@ from keras_rl_parallel.sweeps.options import Scorer
 from keras_rl_parallel.sweeps.records import EnvProfile, Score
 
 
-class Hello(NamedTuple):
+class WorkerSetup(NamedTuple):
     """The first message to a worker."""
 
     slot: int  # The lowest number that no other live worker has, which picks its GPU.
@@ -53,6 +53,8 @@ class Job:
 
 
 class IndexRequest(NamedTuple):
+    """Asks for env indices that no other worker has."""
+
     size: int
 
 
@@ -62,6 +64,8 @@ class StepCount(NamedTuple):
 
 @dataclasses.dataclass
 class Outcome:
+    """A worker's reply to a job."""
+
     steps: int = 0
     restarts: int = 0
     score: Score | None = None

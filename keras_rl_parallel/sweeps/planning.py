@@ -105,6 +105,8 @@ def closing_seconds(
 
 
 class Planner:
+    """Chooses a sweep's number of workers, and each round's steps and actors."""
+
     def __init__(self, definition: Definition, record: SweepRecord, capacity: Capacity) -> None:
         self._definition = definition
         self._options = definition.options
@@ -116,7 +118,7 @@ class Planner:
         self._is_sync = definition.fit_options.get("mode") == "sync"
         for candidate in record.candidates:
             if candidate.trials and candidate.env in record.profiles:
-                self._size_up(candidate)
+                self._estimate_costs(candidate)
         self.workers = self._count_workers()
 
     def refit(self, capacity: Capacity) -> None:
@@ -124,7 +126,7 @@ class Planner:
         self._capacity = capacity
         self.workers = self._count_workers()
 
-    def settle_terms(self, seconds_left: float) -> None:
+    def choose_terms(self, seconds_left: float) -> None:
         """Choose the rounds and the evaluations. Raises ValueError if the time is too short."""
         record, options, method = self._record, self._options, self._options.method
         given = self._definition.fit_options.get("eval_episodes", "auto")
@@ -140,7 +142,7 @@ class Planner:
             if all(first[env] >= self._least_steps[env] for env in self._envs):
                 break
         else:
-            self._refuse_if_hopeless(first, seconds_left)
+            self._refuse_if_too_short(first, seconds_left)
         if rounds < usual and method != "full":
             record.note(
                 f"The budget has room for {counted(rounds, 'round')} in place of {usual}: the "
@@ -165,7 +167,7 @@ class Planner:
         return self._plan(number, seconds_left)
 
     def refinement(self, steps: int) -> Round:
-        actors = {env: self._actors_for_steps(env, steps, self._field()) for env in self._envs}
+        actors = {env: self._actors_for_steps(env, steps, self._job_envs()) for env in self._envs}
         return Round(len(self._record.rounds), dict.fromkeys(actors, steps), actors, is_final=True)
 
     def slice_of(self, round: Round, envs: Sequence[str], seconds_left: float) -> float:
@@ -173,7 +175,7 @@ class Planner:
         return self._slice(round.number, seconds_left, round.actors, envs)
 
     def overhead(self, round: Round, env: str) -> float:
-        return self._overhead(env, round.actors[env], self._field(), is_final=round.is_final)
+        return self._overhead(env, round.actors[env], self._job_envs(), is_final=round.is_final)
 
     def fewest_steps(self, env: str) -> int:
         """On which candidates may be compared."""
@@ -209,7 +211,7 @@ class Planner:
     def _worker_bytes(self) -> float:
         return 1.5 * self._capacity.worker_bytes + self._trial_bytes
 
-    def _size_up(self, candidate: Candidate) -> None:
+    def _estimate_costs(self, candidate: Candidate) -> None:
         definition, env = self._definition, candidate.env
         agent_spec, profile = definition.agent_specs[candidate.agent], self._record.profiles[env]
         settings = definition.settings_of(candidate)
@@ -231,11 +233,11 @@ class Planner:
         return max(1, int(min(workers, self._capacity.room_for(self.first_need(workers)))))
 
     def _useful_workers(self) -> int:
-        capacity, options, field = self._capacity, self._options, self._field()
+        capacity, options, job_envs = self._capacity, self._options, self._job_envs()
         if isinstance(options.parallel, int):
-            return max(1, min(options.parallel, len(field)))
+            return max(1, min(options.parallel, len(job_envs)))
         workers = capacity.cores
-        if waiting := [env for env in field if self._load(env) < WAITING_SHARE]:
+        if waiting := [env for env in job_envs if self._load(env) < WAITING_SHARE]:
             stepping = sum((options.steps or math.inf) / self.rate(env, 1) for env in waiting)
             seconds = min(options.seconds or math.inf, stepping / capacity.cores)
             affordable = _START_SHARE * seconds * capacity.cores / capacity.worker_start_seconds
@@ -243,19 +245,19 @@ class Planner:
         if capacity.gpus:
             is_shared = waiting or capacity.gpus == 1
             workers = min(workers, capacity.gpus * (_TRIALS_PER_SHARED_GPU if is_shared else 1))
-        return max(1, min(workers, int(0.7 * capacity.memory // self._worker_bytes), len(field)))
+        return max(1, min(workers, int(0.7 * capacity.memory // self._worker_bytes), len(job_envs)))
 
-    def _field(self, number: int | None = None) -> list[str]:
+    def _job_envs(self, number: int | None = None) -> list[str]:
         """The env of each job, now or in a later round."""
-        record, field = self._record, []
+        record, job_envs = self._record, []
         for env in self._envs:
             seeds = [len(candidate.healthy) for candidate in record.of_env(env, "training")]
             entered = sum(bool(candidate.trials) for candidate in record.of_env(env))
-            size = selection.field_size(
+            size = selection.candidates_in_round(
                 self._options.method, entered, number or 0, len(record.shares)
             )
-            field += [env] * sum(seeds[:size])
-        return field
+            job_envs += [env] * sum(seeds[:size])
+        return job_envs
 
     def _waves(self, envs: Sequence[str]) -> list[int]:
         waves: list[list[str]] = []
@@ -267,23 +269,23 @@ class Planner:
         return [number for number, wave in enumerate(waves) for _ in wave]
 
     def _plan(self, number: int, seconds_left: float) -> Round:
-        is_final, field = number >= len(self._record.shares) - 1, self._field()
+        is_final, job_envs = number >= len(self._record.shares) - 1, self._job_envs()
         cap, done = self._cap(number), {env: self._steps_done(env) for env in self._envs}
         if self._options.seconds is None:
-            actors = {env: self._actors_for_steps(env, cap - done[env], field) for env in done}
+            actors = {env: self._actors_for_steps(env, cap - done[env], job_envs) for env in done}
             return Round(number, dict.fromkeys(done, int(cap)), actors, is_final)
 
         def steps_in(seconds: float, env: str, actors: int) -> float:
-            training = seconds - self._overhead(env, actors, field, is_final=is_final)
+            training = seconds - self._overhead(env, actors, job_envs, is_final=is_final)
             return min(training * self._measured_rate(env, actors), cap - done[env])
 
         actors = dict.fromkeys(done, 1)
         for _ in range(2):  # More actors start more slowly, but evaluate more quickly.
-            seconds = self._slice(number, seconds_left, actors, field)
+            seconds = self._slice(number, seconds_left, actors, job_envs)
             for env in actors:
-                counts = self._actor_counts(env, steps_in(seconds, env, 1), field, grows=True)
+                counts = self._actor_counts(env, steps_in(seconds, env, 1), job_envs, grows=True)
                 actors[env] = max(counts, key=lambda count: steps_in(seconds, env, count))
-        seconds = self._slice(number, seconds_left, actors, field)
+        seconds = self._slice(number, seconds_left, actors, job_envs)
         seconds *= _SHARE_OF_LAST_SLICE if is_final else 1
         gains = {env: max(1, steps_in(seconds, env, actors[env])) for env in done}
         steps = {env: int(min(cap, done[env] + gains[env])) for env in done}
@@ -293,22 +295,23 @@ class Planner:
         """Seconds for each wave of this round, which leave the later rounds their share."""
         shares = [0.0, *self._record.shares]
         gains = [b - a for a, b in zip(shares[number:], shares[number + 1 :], strict=False)] or [1]
-        fields = [now, *(self._field(number + ahead) for ahead in range(1, len(gains)))]
-        waves = [max(self._waves(field), default=0) + 1 for field in fields]
+        by_round = [now, *(self._job_envs(number + ahead) for ahead in range(1, len(gains)))]
+        waves = [max(self._waves(job_envs), default=0) + 1 for job_envs in by_round]
         overheads = [
             max(
-                self._overhead(env, actors[env], field, is_final=field is fields[-1]) for env in now
+                self._overhead(env, actors[env], job_envs, is_final=job_envs is by_round[-1])
+                for env in now
             )
-            for field in fields
+            for job_envs in by_round
         ]
         spare = max(0.0, left - math.fsum(map(math.prod, zip(waves, overheads, strict=True))))
         unit = spare / math.fsum(map(math.prod, zip(waves, gains, strict=True)))
         return min(overheads[0] + unit * gains[0], left / waves[0])
 
-    def _overhead(self, env: str, actors: int, field: Sequence[str], *, is_final: bool) -> float:
+    def _overhead(self, env: str, actors: int, job_envs: Sequence[str], *, is_final: bool) -> float:
         """A job's time outside training."""
         profile, capacity = self._record.profiles[env], self._capacity
-        crowding = max(1.0, min(len(field), self.workers) / capacity.cores)
+        crowding = max(1.0, min(len(job_envs), self.workers) / capacity.cores)
         setup = capacity.worker_start_seconds * (
             _SETUP_COST + _ACTOR_COST * actors * (1 + is_final)
         )
@@ -323,22 +326,24 @@ class Planner:
         ]
         return self.rate(env, actors) * min(by_candidate, default=1.0)
 
-    def _actors_for_steps(self, env: str, steps: float, field: Sequence[str]) -> int:
+    def _actors_for_steps(self, env: str, steps: float, job_envs: Sequence[str]) -> int:
         def seconds(actors: int) -> float:
-            return self._overhead(env, actors, field, is_final=False) + steps / self.rate(
+            return self._overhead(env, actors, job_envs, is_final=False) + steps / self.rate(
                 env, actors
             )
 
-        return min(self._actor_counts(env, steps, field, grows=False), key=seconds)
+        return min(self._actor_counts(env, steps, job_envs, grows=False), key=seconds)
 
-    def _actor_counts(self, env: str, steps: float, field: Sequence[str], *, grows: bool) -> range:
+    def _actor_counts(
+        self, env: str, steps: float, job_envs: Sequence[str], *, grows: bool
+    ) -> range:
         """What a trial may have. `grows` says that each further actor adds as many `steps`."""
         given = self._definition.fit_options.get("actors", "auto")
         if given != "auto" or self._is_sync:
             count = 1 if given == "auto" else max(1, given)
             return range(count, count + 1)
         profile, capacity = self._record.profiles[env], self._capacity
-        at_once, load = max(1, min(len(field), self.workers)), max(self._load(env), 0.01)
+        at_once, load = max(1, min(len(job_envs), self.workers)), max(self._load(env), 0.01)
         episodes = steps / profile.episode_length
         most = min(
             0.8 * capacity.cores_for_each(at_once) / load,
@@ -357,21 +362,21 @@ class Planner:
         candidates = self._record.of_env(env, "training")
         return max((trial.steps for each in candidates for trial in each.healthy), default=0)
 
-    def _refuse_if_hopeless(self, steps: dict[str, int], seconds_left: float) -> None:
-        options, field = self._options, self._field()
+    def _refuse_if_too_short(self, steps: dict[str, int], seconds_left: float) -> None:
+        options, job_envs = self._options, self._job_envs()
         wanted = {env: min(self._least_steps[env] / 2, self._cap(0)) for env in steps}
         if options.seconds is None or all(steps[env] >= wanted[env] for env in steps):
             return
 
         def job_seconds(env: str) -> float:
-            actors = self._actors_for_steps(env, wanted[env], field)
+            actors = self._actors_for_steps(env, wanted[env], job_envs)
             training = 2 * wanted[env] / self.rate(env, actors)
-            return self._overhead(env, actors, field, is_final=True) + training
+            return self._overhead(env, actors, job_envs, is_final=True) + training
 
         slowest = max(steps, key=job_seconds)
-        needed = (self._waves(field)[-1] + 1) * job_seconds(slowest)
+        needed = (self._waves(job_envs)[-1] + 1) * job_seconds(slowest)
         raise ValueError(
-            f"{counted(len(field), 'trial')} need about "
+            f"{counted(len(job_envs), 'trial')} need about "
             f"{math.ceil(needed + options.seconds - seconds_left):,} s even to train a little and "
             f"be scored, but `seconds` is {options.seconds:g}. {self.workers} run at once, and a "
             f"step of {slowest} takes {self._record.profiles[slowest].step_seconds:.2g} s. Raise "

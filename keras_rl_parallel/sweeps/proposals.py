@@ -4,8 +4,8 @@ import collections
 
 from keras_rl_parallel.sweeps.definition import Definition
 from keras_rl_parallel.sweeps.folder import SweepFolder
+from keras_rl_parallel.sweeps.ranking import score_of
 from keras_rl_parallel.sweeps.records import Candidate, Round, SweepRecord
-from keras_rl_parallel.sweeps.standings import score_of
 
 _LEAST_RESULTS = 4  # With fewer, a candidate keeps the settings that were drawn at random.
 

@@ -47,6 +47,8 @@ class Trial:
 
 @dataclasses.dataclass
 class Candidate:
+    """An agent, an env and settings, with a trial for each training seed."""
+
     number: int
     agent: str
     env: str
@@ -107,6 +109,8 @@ class EnvProfile:
 
 @dataclasses.dataclass
 class Round:
+    """One stage of a sweep, in which each remaining trial trains on and is scored."""
+
     number: int
     steps: dict[str, int]  # By env: the total to reach, or in a refinement those to add.
     actors: dict[str, int]

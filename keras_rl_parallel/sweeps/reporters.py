@@ -44,7 +44,7 @@ class Reporters:
         self._publisher = Publisher(folder, definition.space)
         self._record: SweepRecord | None = None
         self._published_at = time.monotonic()
-        self._has_news = False
+        self._has_changed = False
 
     @property
     def leaderboard(self) -> list[dict[str, Any]]:
@@ -70,9 +70,9 @@ class Reporters:
         """Return the reason to stop, if a callback has one."""
         assert self._record is not None
         self._screen.update(running)
-        if self._has_news and time.monotonic() - self._published_at >= _SECONDS_BETWEEN_REPORTS:
+        if self._has_changed and time.monotonic() - self._published_at >= _SECONDS_BETWEEN_REPORTS:
             self._publisher.everything(self._record)
-            self._published_at, self._has_news = time.monotonic(), False
+            self._published_at, self._has_changed = time.monotonic(), False
         for callback in self._begun:
             if isinstance(callback, BuiltInCallback):
                 callback.on_progress(Progress(0, 0.0, "", "", {}))
@@ -80,7 +80,7 @@ class Reporters:
 
     def trial_ended(self, candidate: Candidate, trial: Trial) -> None:
         assert self._record is not None
-        self._has_news = True
+        self._has_changed = True
         self._publisher.leaderboard(self._record)
         self._screen.trial_ended(candidate, trial)
         if trial.score and not trial.error:

@@ -125,11 +125,11 @@ class RoundScheduler:
                 trial.pace = outcome.steps_per_second / self._planner.rate(
                     candidate.env, job.actors
                 )
-            self._level(candidate.env, was_cut=outcome.was_cut)
+            self._equalize_steps(candidate.env, was_cut=outcome.was_cut)
         return None if any(other[1] is trial for other in self._waiting) else entry
 
-    def _level(self, env: str, *, was_cut: bool) -> None:
-        """Settle the round's steps, and give another job to each trial that is short of them."""
+    def _equalize_steps(self, env: str, *, was_cut: bool) -> None:
+        """Fix the round's steps, and give another job to each trial that is short of them."""
         round = self._round
         if round.refinement or self._clock() >= self._ends_at - self._planner.overhead(round, env):
             return

@@ -9,9 +9,9 @@ import numpy as np
 from keras_rl_parallel.common.text import gist
 from keras_rl_parallel.sweeps.definition import Definition
 from keras_rl_parallel.sweeps.folder import SweepFolder
+from keras_rl_parallel.sweeps.ranking import best_first, score_of, title
 from keras_rl_parallel.sweeps.records import Candidate, Round, Score, SweepRecord, Trial
 from keras_rl_parallel.sweeps.space import Stored
-from keras_rl_parallel.sweeps.standings import by_merit, score_of, title
 from keras_rl_parallel.training.checkpoint import free_replay, newest_description
 
 FINALISTS = 2  # So that the winner has an equal to be compared with.
@@ -44,7 +44,7 @@ def shares_of(method: str, rounds: int) -> list[float]:
     return [_MEASURING_SHARE, 1.0][-rounds:]
 
 
-def field_size(method: str, candidates: int, round_number: int, rounds: int) -> int:
+def candidates_in_round(method: str, candidates: int, round_number: int, rounds: int) -> int:
     """How many of an env's candidates take part in a round."""
     if method != "halving" or candidates <= FINALISTS or rounds == 1:
         return candidates
@@ -54,14 +54,14 @@ def field_size(method: str, candidates: int, round_number: int, rounds: int) -> 
 
 def drop_the_worse(record: SweepRecord, env: str, next_round: int) -> None:
     entered = [candidate for candidate in record.of_env(env) if candidate.round >= 0]
-    size = field_size("halving", len(entered), next_round, len(record.shares))
-    for candidate in by_merit(record.of_env(env, "training"))[size:]:
+    size = candidates_in_round("halving", len(entered), next_round, len(record.shares))
+    for candidate in best_first(record.of_env(env, "training"))[size:]:
         candidate.status, candidate.reason = "dropped", f"after round {next_round}"
 
 
 def replace_the_weak(record: SweepRecord, env: str, next_round: int, vary: Vary) -> None:
     """The child is a new candidate, so the one that it replaces keeps its score and best model."""
-    ranked = by_merit(record.of_env(env, "training"), "latest")
+    ranked = best_first(record.of_env(env, "training"), "latest")
     count = min(math.ceil(_REPLACED_SHARE * len(ranked)), len(ranked) // 2)
     strong = [c for c in ranked[:count] if len(c.scores) == len(c.healthy) == len(c.trials)]
     for weak in ranked[len(ranked) - count :] if strong else ():
@@ -97,7 +97,7 @@ def close_round(definition: Definition, record: SweepRecord, round: Round) -> No
     round.is_open = False
     for candidate in record.candidates:
         if candidate.status == "training":
-            _note_result(record, candidate, round)
+            _record_result(record, candidate, round)
 
     def vary(parent: Candidate, rng: np.random.Generator) -> Stored:
         agent_spec, settings = definition.agent_specs[parent.agent], parent.settings
@@ -113,7 +113,7 @@ def close_round(definition: Definition, record: SweepRecord, round: Round) -> No
             replace_the_weak(record, env, round.number + 1, vary)
 
 
-def _note_result(record: SweepRecord, candidate: Candidate, round: Round) -> None:
+def _record_result(record: SweepRecord, candidate: Candidate, round: Round) -> None:
     if round.refinement and not candidate.healthy:
         _undo_refinement(record, candidate)
         return
@@ -160,7 +160,7 @@ def finish(record: SweepRecord) -> None:
                 candidate.status, candidate.reason = "failed", "No episode ended in its time."
 
 
-def tidy(record: SweepRecord, folder: SweepFolder) -> None:
+def update_folders(record: SweepRecord, folder: SweepFolder) -> None:
     """Bring the trials' folders in line with the record. A kill may have cut this short."""
     for candidate in record.candidates:
         if candidate.parent is not None:

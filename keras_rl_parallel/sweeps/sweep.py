@@ -21,9 +21,9 @@ from keras_rl_parallel.sweeps.controller import Controller
 from keras_rl_parallel.sweeps.definition import Definition
 from keras_rl_parallel.sweeps.folder import SweepFolder
 from keras_rl_parallel.sweeps.options import SweepOptions
+from keras_rl_parallel.sweeps.ranking import verdict, winners
 from keras_rl_parallel.sweeps.records import SweepRecord
 from keras_rl_parallel.sweeps.reporters import Reporters, sweep_callbacks
-from keras_rl_parallel.sweeps.standings import verdict, winners
 from keras_rl_parallel.sweeps.views import plots, report
 from keras_rl_parallel.sweeps.views.leaderboard import best_model, leaderboard, summary
 
@@ -81,7 +81,7 @@ def sweep(
     given, started = locals(), time.monotonic()
     options = SweepOptions(**{name: given[name] for name in SweepOptions.names()})
     check_backend()
-    watchers = sweep_callbacks(callbacks)
+    checked = sweep_callbacks(callbacks)
     if options.cluster:
         require_ray()
     if worker_pool.MARKER in os.environ or process_tree.MARKER in os.environ:
@@ -96,14 +96,14 @@ def sweep(
         folder = SweepFolder.claim(options.run_dir)
     elif stored := folder.read():
         definition.check_resumes(stored, folder.path)
-    controller = Controller(definition, folder, Reporters(definition, folder, watchers), started)
+    controller = Controller(definition, folder, Reporters(definition, folder, checked), started)
     try:
         controller.sweep()
     except Exception:
         if folder.give_up_if_unused() and not was_there:
             shutil.rmtree(folder.path, ignore_errors=True)
         raise
-    return SweepResult(definition, folder, watchers, controller)
+    return SweepResult(definition, folder, checked, controller)
 
 
 class SweepResult:

@@ -36,10 +36,10 @@ _NOT_FOR_SCRIPTS = ("envs_per_actor", "eval_every", "eval_episodes")
 class JobTimer(BuiltInCallback):
     """Times the training, and ends it early enough for the job to be over in its time."""
 
-    def __init__(self, job: Job, tell: Callable[[int], None]) -> None:
+    def __init__(self, job: Job, report_steps: Callable[[int], None]) -> None:
         self.has_expired = False
         self._job = job
-        self._tell = tell
+        self._report_steps = report_steps
         self._started = time.monotonic()
         self._first_step = 0
         self._marks: list[tuple[float, int]] = []  # The first steps, and the latest.
@@ -61,7 +61,7 @@ class JobTimer(BuiltInCallback):
         now, job, history = time.monotonic(), self._job, self.agent.history
         if progress.step > (self._marks[-1][1] if self._marks else self._first_step):
             self._marks[1:] = [(now, progress.step)]
-            self._tell(progress.step)
+            self._report_steps(progress.step)
         if job.seconds is not None and self._marks:
             recent = history.history["episode_length"][-10:] or [job.profile.episode_length]
             greedy = history.evaluations[-1]["lengths"] if history.evaluations else [0]

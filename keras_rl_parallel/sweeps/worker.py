@@ -25,22 +25,22 @@ from keras_rl_parallel.envs import indices
 from keras_rl_parallel.envs.registry import import_registrations
 from keras_rl_parallel.networks.validation import SpaceMismatch
 from keras_rl_parallel.runtime import channel
-from keras_rl_parallel.sweeps.folder_sync import Piece, RemoteFolders, Whole
+from keras_rl_parallel.sweeps.folder_sync import FilePiece, Manifest, RemoteFolders
 from keras_rl_parallel.sweeps.messages import (
-    Hello,
     IndexRequest,
     Job,
     Outcome,
     Ready,
     StepCount,
     TrialSpec,
+    WorkerSetup,
 )
 from keras_rl_parallel.sweeps.trial import JobTimer, Runner, new_runner
 
 LAST_CHECKPOINT_SECONDS = 60.0
 _MOST_KEPT_AGENTS = 12
 _MOST_KEPT_BYTES = 128 << 20
-_BEAT_SECONDS = 0.5
+_SECONDS_BETWEEN_COUNTS = 0.5
 # The sweep reports restarts itself, and has the model that the loop did not get to save.
 _UNWANTED_WARNINGS = ("(?s).*The actor is restarted", "The run ended .* before `run` returned")
 
@@ -51,13 +51,13 @@ class JobRunner:
     def __init__(self) -> None:
         self._kept: dict[str, tuple[Runner, int]] = {}
 
-    def run(self, job: Job, tell: Callable[[int], None]) -> Outcome:
+    def run(self, job: Job, report_steps: Callable[[int], None]) -> Outcome:
         outcome, is_ours = Outcome(), False
         with warnings.catch_warnings(record=True) as caught:
             for message in _UNWANTED_WARNINGS:
                 warnings.filterwarnings("ignore", message)
             try:
-                self._run(job, JobTimer(job, tell), outcome)
+                self._run(job, JobTimer(job, report_steps), outcome)
             except Exception as error:
                 traceback.print_exc()
                 is_explained = isinstance(
@@ -101,9 +101,9 @@ def main() -> None:
     incoming, outgoing = channel.take_pipes()
     faulthandler.enable()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    hello: Hello = channel.receive(incoming)
+    setup: WorkerSetup = channel.receive(incoming)
     jobs, grants = queue.SimpleQueue[Job | None](), queue.SimpleQueue[tuple[int, ...]]()
-    lock, told_at = threading.Lock(), 0.0
+    lock, reported_at = threading.Lock(), 0.0
 
     def send(message: object) -> None:
         with lock, contextlib.suppress(OSError):  # `_listen` ends a worker that nobody hears.
@@ -116,21 +116,21 @@ def main() -> None:
             raise SystemExit
         return granted
 
-    def tell(steps: int) -> None:
-        nonlocal told_at
-        if time.monotonic() - told_at >= _BEAT_SECONDS:
-            told_at = time.monotonic()
+    def report_steps(steps: int) -> None:
+        nonlocal reported_at
+        if time.monotonic() - reported_at >= _SECONDS_BETWEEN_COUNTS:
+            reported_at = time.monotonic()
             send(StepCount(steps))
 
     remote_folders = None
-    if hello.is_remote:
+    if setup.is_remote:
         remote_folders = RemoteFolders(Path(os.environ[SCRATCH_VARIABLE], "trials"), send)
     threading.Thread(
         target=_listen, args=(incoming, jobs, grants, remote_folders), daemon=True
     ).start()
     indices.draw_from(ask)
-    import_registrations(hello.registrations)
-    send(start_runtime(hello.slot))
+    import_registrations(setup.registrations)
+    send(start_runtime(setup.slot))
     gc.freeze()  # Collecting after each job need not look through TensorFlow's modules.
     job_runner = JobRunner()
     with contextlib.suppress(SystemExit):
@@ -140,7 +140,7 @@ def main() -> None:
                 if remote_folders
                 else contextlib.nullcontext(job) as job_here
             ):
-                outcome = job_runner.run(job_here, tell)
+                outcome = job_runner.run(job_here, report_steps)
             if remote_folders:
                 remote_folders.keep_only(outcome.kept)
             send(outcome)
@@ -166,7 +166,7 @@ def _listen(
             message = channel.receive(incoming)
             if isinstance(message, Job):
                 jobs.put(message)
-            elif remote_folders and isinstance(message, Piece | Whole):
+            elif remote_folders and isinstance(message, FilePiece | Manifest):
                 remote_folders.take(message)
             else:
                 grants.put(message)

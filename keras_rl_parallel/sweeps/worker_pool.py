@@ -21,8 +21,15 @@ from keras_rl_parallel.runtime.process import (
     Resources,
 )
 from keras_rl_parallel.runtime.supervisor import Message, Supervisor
-from keras_rl_parallel.sweeps.folder_sync import FolderSync, Piece, Whole
-from keras_rl_parallel.sweeps.messages import Hello, IndexRequest, Job, Outcome, Ready, StepCount
+from keras_rl_parallel.sweeps.folder_sync import FilePiece, FolderSync, Manifest
+from keras_rl_parallel.sweeps.messages import (
+    IndexRequest,
+    Job,
+    Outcome,
+    Ready,
+    StepCount,
+    WorkerSetup,
+)
 from keras_rl_parallel.sweeps.worker import LAST_CHECKPOINT_SECONDS
 
 # Set for each worker, and inherited by its actors and their children.
@@ -49,7 +56,7 @@ class Worker:
         spec = ProcessSpec("sweeps.worker", MARKER, dict.fromkeys(THREAD_VARIABLES, str(threads)))
         self._process = supervisor.start(slot, spec, log, self._intercept)
         self.node = self._process.node
-        self._process.send(Hello(slot, export_registrations(), is_remote=bool(self.node)))
+        self._process.send(WorkerSetup(slot, export_registrations(), is_remote=bool(self.node)))
 
     def start(self, job: Job) -> None:
         self.job, self.steps = job, 0
@@ -69,7 +76,7 @@ class Worker:
             sync.discard_arrivals()
 
     def _send_with_folder(self, job: Job) -> None:
-        def post(message: Piece | Whole) -> None:
+        def post(message: FilePiece | Manifest) -> None:
             self._process.send(message)
             self._process.flush()  # Or a large replay would pile up in memory on its way.
 
@@ -85,7 +92,7 @@ class Worker:
             self._process.send(self._indices.take(message.size))
         elif isinstance(message, StepCount):
             self.steps = message.steps
-        elif not isinstance(message, Piece | Whole):
+        elif not isinstance(message, FilePiece | Manifest):
             return message
         elif sync := self._syncs.get(message.key):
             try:

@@ -12,7 +12,7 @@ from keras_rl_parallel.replay.buffers import PrioritizedReplayBuffer
 from keras_rl_parallel.training.options import Budget, FitOptions
 from keras_rl_parallel.training.plan import (
     CHUNK_SECONDS,
-    Facts,
+    Measurements,
     Plan,
     actor_resources,
     cores_of,
@@ -44,7 +44,7 @@ class Autotuner:
         self._steps = 0
         self._seconds = 0.0
         self._first_reading: tuple[float, float] | None = None
-        self._facts_to_revise: Facts | None = None
+        self._measured_at_first: Measurements | None = None
 
     @property
     def request_size(self) -> int:
@@ -60,14 +60,14 @@ class Autotuner:
     def has_measured(self) -> bool:
         enough = len(self._samples) >= (2 if self._seconds > 5 else 3)
         steps = min(96, given_or(self._options.eval_every, 96))
-        seconds = 1.0 if self._options.cluster else 0.25  # There, too short an order costs more.
+        seconds = 1.0 if self._options.cluster else 0.25  # There, short requests cost more.
         return self._options.is_sync or (
             enough and (self._steps >= steps or self._seconds > seconds)
         )
 
     @property
     def seconds_between_weights(self) -> float:
-        """Each version is dear on a cluster, so orders that leave close together share one."""
+        """The least time between two versions of the weights, which are costly on a cluster."""
         if not (self._options.cluster and self.plan) or self._options.is_sync:
             return 0.0
         return min(self.plan.send_every * self._step_seconds / 2, _MOST_SECONDS_BETWEEN_WEIGHTS)
@@ -88,7 +88,7 @@ class Autotuner:
         nodes, actor_bytes = [n for n in pool.launcher.nodes if n.cpus], pool.bytes_per_actor()
         if len(pool) == 1 and not options.is_sync:
             pool.launcher.resources = actor_resources(self._measured_busy_share, actor_bytes)
-        facts = Facts(
+        measured = Measurements(
             budget=self._budget,
             episode_limit=options.max_episode_steps or run.require_env("fit").limit,
             step_seconds=None if options.is_sync else self._step_seconds,
@@ -103,20 +103,20 @@ class Autotuner:
             can_copy=pool.can_copy,
             is_bandit=0 < longest <= 2,
         )
-        self.plan = make_plan(options, facts)
+        self.plan = make_plan(options, measured)
         if not options.is_sync:
-            self._facts_to_revise = facts
+            self._measured_at_first = measured
         pool.resize(self.plan.actors, self.plan.envs_per_actor, self.plan.evaluation_envs)
         return self.plan
 
     def revise(self) -> None:
         """Episodes that turn out short leave room in the budget for more actors."""
         lengths = self._episode_lengths
-        if not (self.plan and self._facts_to_revise) or len(lengths) < _EPISODES_TO_LEARN_LENGTH:
+        if not (self.plan and self._measured_at_first) or len(lengths) < _EPISODES_TO_LEARN_LENGTH:
             return
-        facts = dataclasses.replace(self._facts_to_revise, episode_limit=max(lengths[-100:]))
-        self._facts_to_revise = None
-        actors = make_plan(self._options, facts).actors
+        measured = dataclasses.replace(self._measured_at_first, episode_limit=max(lengths[-100:]))
+        self._measured_at_first = None
+        actors = make_plan(self._options, measured).actors
         if actors > self.plan.actors:
             self.plan = dataclasses.replace(self.plan, actors=actors)
             self._pool.resize(actors, self.plan.envs_per_actor, self.plan.evaluation_envs)
@@ -164,7 +164,7 @@ class Autotuner:
         if self._first_reading is None or self._pool.is_local:
             return 1.0
         now, cpu = self._reading()
-        # Against the env's own time, in case the actor was kept waiting for orders.
+        # Against the env's own time, in case the actor was kept waiting for requests.
         seconds = min(now - self._first_reading[0], self._seconds)
         share = (cpu - self._first_reading[1]) / seconds if seconds > 0.15 else 1.0
         return share if 0 <= share <= 1 else 1.0

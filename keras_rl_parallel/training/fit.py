@@ -276,8 +276,8 @@ class Fit:
                 steps.callback(self._tell_end)
                 steps.callback(self._close_pool)  # Before `on_train_end`, which may want the env.
                 self._pool.supervisor.dismiss()
-                has_news = history.steps > first_step or state.finished_budget is not None
-                if has_news and session.interrupts.count < 2 and self._trainer:
+                has_advanced = history.steps > first_step or state.finished_budget is not None
+                if has_advanced and session.interrupts.count < 2 and self._trainer:
                     if not isinstance(session.error, DivergenceError):
                         steps.callback(self._checkpoint, 0)
                     self._trainer.metrics.finish()

@@ -18,7 +18,7 @@ _ACTOR_SHARE = 0.6  # Of the learner's time for a step, which leaves room for ev
 _EPISODES_PER_ENV = 4
 _UNKNOWN_EPISODE_LENGTH = 250
 CHUNK_SECONDS = 0.05
-# An order in hand must outlast a report's way to the run, and the next order's way back.
+# A request must last as long as a result takes to the run, and the next request back.
 _REMOTE_CHUNK_SECONDS = 0.5
 # Actors run ahead of the learner by at most about this share of the budget.
 _LEAD_SHARE = 0.015
@@ -32,7 +32,7 @@ _SYNC_MAX_SEND_EVERY = 128
 
 
 @dataclasses.dataclass(frozen=True)
-class Facts:
+class Measurements:
     """The measurements that a plan rests on."""
 
     budget: Budget
@@ -52,6 +52,8 @@ class Facts:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """The numbers of actors, envs and evaluation episodes that a run goes on with."""
+
     actors: int  # At least 1: the actor of a local pool counts.
     envs_per_actor: int
     evaluation_envs: int
@@ -62,93 +64,93 @@ class Plan:
 
     @property
     def slack(self) -> int:
-        """Steps that actors may lead by: two orders each, and one for the learner to work on."""
+        """Steps that actors may lead by: two requests each, and one for the learner to work on."""
         return max(32, (2 * self.actors + 1) * self.send_every)
 
 
-def make_plan(options: FitOptions, facts: Facts) -> Plan:
-    room = _envs_that_budget_allows(facts)
-    envs = given_or(options.envs_per_actor, _useful_envs(facts)) if facts.can_copy else 1
+def make_plan(options: FitOptions, measured: Measurements) -> Plan:
+    room = _envs_that_budget_allows(measured)
+    envs = given_or(options.envs_per_actor, _useful_envs(measured)) if measured.can_copy else 1
     actors = 1
-    if not facts.is_local:
+    if not measured.is_local:
         room_for_actors = max(1, room // given_or(options.envs_per_actor, 1))
-        actors = given_or(options.actors, min(_useful_actors(facts, envs), room_for_actors))
+        actors = given_or(options.actors, min(_useful_actors(measured, envs), room_for_actors))
     if options.envs_per_actor == "auto":
         # These only save time on forward passes, so they get twice as many episodes each.
-        envs = max(1, min(envs, room // (2 * actors), facts.buffer_size // (4 * actors)))
+        envs = max(1, min(envs, room // (2 * actors), measured.buffer_size // (4 * actors)))
 
     # Evaluation learns nothing, so it gains from batching even where training has no need to.
-    is_free = options.envs_per_actor == "auto" and facts.can_copy and room > 1
-    batch = max(envs, _batchable_envs(facts)) if is_free else envs
-    automatic_episodes, training_per_evaluation_step = _affordable_evaluation(facts, batch)
+    is_free = options.envs_per_actor == "auto" and measured.can_copy and room > 1
+    batch = max(envs, _batchable_envs(measured)) if is_free else envs
+    automatic_episodes, training_per_evaluation_step = _affordable_evaluation(measured, batch)
     episodes = given_or(options.eval_episodes, automatic_episodes)
     return Plan(
         actors=actors,
         envs_per_actor=envs,
         evaluation_envs=0 if batch == 1 else min(batch, math.ceil(episodes / actors)),
-        send_every=_send_every(options, facts, actors, envs),
+        send_every=_send_every(options, measured, actors, envs),
         eval_episodes=episodes,
         training_per_evaluation_step=training_per_evaluation_step,
     )
 
 
-def _affordable_evaluation(facts: Facts, envs: int) -> tuple[int, float]:
+def _affordable_evaluation(measured: Measurements, envs: int) -> tuple[int, float]:
     """Episodes in an evaluation, and training steps for each of its steps."""
-    if facts.step_seconds is None:
+    if measured.step_seconds is None:
         return 10, 4
-    if envs > 1 and _batchable_envs(facts) > 1:
+    if envs > 1 and _batchable_envs(measured) > 1:
         # Such an actor outruns the learner, and has the time to spare.
-        return 200 if facts.is_bandit else 20, 0.5
-    return (3, 10) if facts.step_seconds > SLOW_STEP_SECONDS else (10, 4)
+        return 200 if measured.is_bandit else 20, 0.5
+    return (3, 10) if measured.step_seconds > SLOW_STEP_SECONDS else (10, 4)
 
 
-def _envs_that_budget_allows(facts: Facts) -> int:
-    budget = facts.budget
-    by_steps = (budget.steps or math.inf) / (facts.episode_limit or _UNKNOWN_EPISODE_LENGTH)
+def _envs_that_budget_allows(measured: Measurements) -> int:
+    budget = measured.budget
+    by_steps = (budget.steps or math.inf) / (measured.episode_limit or _UNKNOWN_EPISODE_LENGTH)
     return max(1, int(min(by_steps, budget.episodes or math.inf) / _EPISODES_PER_ENV))
 
 
-def _useful_envs(facts: Facts) -> int:
+def _useful_envs(measured: Measurements) -> int:
     """No more than keep the learner busy: with few, episodes end sooner, and teach more a step."""
-    spare = _ACTOR_SHARE * facts.learner_seconds_per_step - (facts.step_seconds or 0)
+    spare = _ACTOR_SHARE * measured.learner_seconds_per_step - (measured.step_seconds or 0)
     needed = math.ceil(_TURN_SECONDS / spare) if spare > 0 else math.inf
-    return int(min(needed, _batchable_envs(facts)))
+    return int(min(needed, _batchable_envs(measured)))
 
 
-def _batchable_envs(facts: Facts) -> int:
-    if facts.is_local or facts.step_seconds is None:
+def _batchable_envs(measured: Measurements) -> int:
+    if measured.is_local or measured.step_seconds is None:
         return 1
-    return next((envs for below, envs in _ENVS_BY_STEP_SECONDS if facts.step_seconds < below), 1)
+    return next((envs for below, envs in _ENVS_BY_STEP_SECONDS if measured.step_seconds < below), 1)
 
 
-def _useful_actors(facts: Facts, envs: int) -> int:
+def _useful_actors(measured: Measurements, envs: int) -> int:
     """Enough to keep the learner busy. More would only wait, holding older weights."""
-    if facts.step_seconds is None:
-        return max(1, min(facts.cores - 1, _SYNC_MAX_ACTORS))
+    if measured.step_seconds is None:
+        return max(1, min(measured.cores - 1, _SYNC_MAX_ACTORS))
     actors_per_learner = (
-        facts.step_seconds + FORWARD_SECONDS / envs
-    ) / facts.learner_seconds_per_step
+        measured.step_seconds + FORWARD_SECONDS / envs
+    ) / measured.learner_seconds_per_step
     # The learner needs a core to itself unless it would mostly wait.
-    has_all = facts.is_remote or actors_per_learner > 2 * facts.cores
-    cores = facts.cores if has_all else facts.cores - 1
-    if facts.busy_share < WAITING_SHARE:
-        sharing = int(0.8 * facts.cores / max(facts.busy_share, 0.01))
-        cores = max(facts.cores, min(sharing, MOST_WAITING_ACTORS))
-    return max(1, min(math.ceil(1.5 * actors_per_learner), cores, facts.actors_that_fit))
+    has_all = measured.is_remote or actors_per_learner > 2 * measured.cores
+    cores = measured.cores if has_all else measured.cores - 1
+    if measured.busy_share < WAITING_SHARE:
+        sharing = int(0.8 * measured.cores / max(measured.busy_share, 0.01))
+        cores = max(measured.cores, min(sharing, MOST_WAITING_ACTORS))
+    return max(1, min(math.ceil(1.5 * actors_per_learner), cores, measured.actors_that_fit))
 
 
-def _send_every(options: FitOptions, facts: Facts, actors: int, envs: int) -> int:
-    steps = facts.budget.guessed_steps
-    seconds = _REMOTE_CHUNK_SECONDS if facts.is_remote else CHUNK_SECONDS
+def _send_every(options: FitOptions, measured: Measurements, actors: int, envs: int) -> int:
+    steps = measured.budget.guessed_steps
+    seconds = _REMOTE_CHUNK_SECONDS if measured.is_remote else CHUNK_SECONDS
     automatic = min(
-        seconds / facts.step_seconds if facts.step_seconds else _SYNC_MAX_SEND_EVERY,
+        seconds / measured.step_seconds if measured.step_seconds else _SYNC_MAX_SEND_EVERY,
         _LEAD_SHARE * steps / (2 * actors + 2),
-        facts.steps_per_block,
+        measured.steps_per_block,
         given_or(options.eval_every, steps),
     )
     wanted = given_or(options.send_every, int(automatic))
-    # Every actor must get a share of the budget, and every env a turn in each order.
-    turns = max(1, min(wanted, steps // actors, facts.buffer_size // 2) // envs)
+    # Every actor must get a share of the budget, and every env a turn in each request.
+    turns = max(1, min(wanted, steps // actors, measured.buffer_size // 2) // envs)
     return turns * envs
 
 

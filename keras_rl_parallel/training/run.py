@@ -28,7 +28,7 @@ from keras_rl_parallel.networks.freshness import trained_layers
 from keras_rl_parallel.networks.weights import Snapshot
 from keras_rl_parallel.replay.buffers import ReplayBuffer
 from keras_rl_parallel.replay.scaling import Scaling
-from keras_rl_parallel.replay.schedules import UpdateSchedule
+from keras_rl_parallel.replay.update_schedule import UpdateSchedule
 from keras_rl_parallel.training.actor_program import ActorProgram
 from keras_rl_parallel.training.models import Models
 from keras_rl_parallel.training.results import History

@@ -26,7 +26,7 @@ from keras_rl_parallel.networks.bound import BoundModel
 from keras_rl_parallel.networks.validation import KnownNetwork, validate_model
 from keras_rl_parallel.replay.buffers import ReplayBuffer
 from keras_rl_parallel.replay.scaling import Scaling
-from keras_rl_parallel.replay.schedules import RequestedUpdates, UpdateSchedule
+from keras_rl_parallel.replay.update_schedule import RequestedUpdates, UpdateSchedule
 from keras_rl_parallel.training.run import Run
 
 # From targets and predictions, both [B, n], to a value for each sample or one for the batch.
@@ -74,7 +74,7 @@ class DropInUpdate(Update):
 
     def __init__(self, spec: UpdateSpec) -> None:
         self._spec = spec
-        self._hyperparameters = keras.Variable([0.0] * 4, trainable=False, name="dials")
+        self._hyperparameters = keras.Variable([0.0] * 4, trainable=False, name="hyperparameters")
         self._set: Hyperparameters | None = None
         self.metrics = ("loss", *(f"metrics/{name}" for name, _ in spec.metrics), "q")
 

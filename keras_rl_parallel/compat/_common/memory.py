@@ -35,7 +35,7 @@ class TransitionMemory(Sequence[Transition]):
         self.env: OldApiEnv | None = None  # Knows which ends are time limits.
         self.shows_batches = False  # Whether a state is read back with a leading axis of 1.
         self.spaces: Spaces | None = None
-        self._before_clearing: Callable[[], None] | None = None  # Runs updates that are owed.
+        self._before_clearing: Callable[[], None] | None = None  # Runs updates that are due.
         self._replay: ReplayBuffer | None = None
         self._unstored: list[Step] = []
         self._length_at_step_0 = 0

@@ -33,7 +33,7 @@ from keras_rl_parallel.networks.live_model import uncompiled
 from keras_rl_parallel.networks.translation import NoNumpyForm, numpy_program
 from keras_rl_parallel.networks.weights import Snapshot, flatten
 from keras_rl_parallel.replay.buffers import ReplayBuffer
-from keras_rl_parallel.replay.schedules import RequestedUpdates
+from keras_rl_parallel.replay.update_schedule import RequestedUpdates
 from keras_rl_parallel.training.run import Run
 from keras_rl_parallel.training.trainer import Trainer
 

@@ -110,7 +110,7 @@ class Link:
         self._calls.append(Call(name, pickled))
 
     def run_turn(self, steps: int, seconds: float) -> dict[str, Any]:
-        """For the worker: let the script go on, and return the fields of a report."""
+        """For the worker: let the script go on, and return the fields of a result."""
         started = time.monotonic()
         self._quota, self._deadline = steps, started + seconds
         self._go.put(None)

@@ -86,7 +86,7 @@ class ActingModels:
         self.run = self.trainer = None
 
     def refresh_models(self) -> None:
-        """An actor's weights are refreshed with its orders."""
+        """An actor's weights are refreshed with its requests."""
 
 
 def _not_in_actors(what: str) -> AttributeError:

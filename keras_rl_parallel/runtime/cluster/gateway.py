@@ -44,7 +44,7 @@ _RETRY_SECONDS = 1.0
 
 
 class _Placement:
-    """Carries steps to one relay and its news back. Whatever piles up goes in a single call."""
+    """Carries steps to one relay and its updates back. Whatever piles up goes in a single call."""
 
     def __init__(self, number: int, relay: Any, gateway: "_Gateway") -> None:
         self._number = number
@@ -78,7 +78,7 @@ class _Placement:
                 tasks.create_task(self._carry_updates())
         except Exception as raised:
             error = raised.exceptions[0] if isinstance(raised, ExceptionGroup) else raised
-            print(f"Berth {self._number} is lost: {error!r}: {error}")
+            print(f"Placement {self._number} is lost: {error!r}: {error}")
             if not self._is_placed:
                 await asyncio.sleep(_RETRY_SECONDS)
             self._gateway.tell(Lost(self._number, _reason(error)))

@@ -19,6 +19,8 @@ from keras_rl_parallel.runtime.process import (
 
 
 class Placement:
+    """Resources that are reserved on a node, on which one process runs at a time."""
+
     def __init__(self, number: int, resources: Resources, connection: Connection) -> None:
         self.number = number
         self.resources = resources
@@ -49,6 +51,8 @@ class Placement:
 
 
 class RemoteProcess(ProcessHandle):
+    """The handle of a process on a node."""
+
     def __init__(
         self, placement: Placement, generation: int, listener: Listener, log: Path | None
     ) -> None:

@@ -1,4 +1,4 @@
-"""The Ray actor that holds a berth on a node, and runs one child there at a time.
+"""The Ray actor that holds a placement on a node, and runs one child process there at a time.
 
 The child is the same process as on the calling machine, so a crash or a hang in it costs no Ray
 worker. This module imports only what Ray itself brings: it must start on a node that lacks more.
@@ -75,7 +75,7 @@ class _Generation:
             self.child.clear(seconds)
 
     def give_way(self) -> None:
-        """Let whoever waits for its news turn to its successor."""
+        """Let whoever waits for its updates turn to its successor."""
         with self._changed:
             self._is_replaced = True
             self._changed.notify_all()

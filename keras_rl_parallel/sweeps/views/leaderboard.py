@@ -7,9 +7,9 @@ from typing import Any
 
 from keras_rl_parallel.common.text import counted, gist
 from keras_rl_parallel.sweeps.folder import SweepFolder
+from keras_rl_parallel.sweeps.ranking import score_of, standings, title, verdict, winners
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
 from keras_rl_parallel.sweeps.space import as_param
-from keras_rl_parallel.sweeps.standings import score_of, standings, title, verdict, winners
 
 _CSV_COLUMNS = (
     *("env", "rank", "number", "agent", "status", "score", "ci95", "random_score"),

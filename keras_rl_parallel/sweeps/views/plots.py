@@ -16,8 +16,8 @@ from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.text import printable
 from keras_rl_parallel.io.run_folder import RunFolder
 from keras_rl_parallel.sweeps.folder import SweepFolder
+from keras_rl_parallel.sweeps.ranking import Standing, standings, title
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
-from keras_rl_parallel.sweeps.standings import Standing, standings, title
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

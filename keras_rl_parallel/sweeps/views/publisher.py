@@ -13,9 +13,9 @@ from keras_rl_parallel.common.text import file_stem
 from keras_rl_parallel.io.events import EventFile
 from keras_rl_parallel.io.files import replacing
 from keras_rl_parallel.sweeps.folder import SweepFolder
+from keras_rl_parallel.sweeps.ranking import score_of, standings, winners
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
 from keras_rl_parallel.sweeps.space import Space, as_param, quiet_optuna
-from keras_rl_parallel.sweeps.standings import score_of, standings, winners
 from keras_rl_parallel.sweeps.views import report
 from keras_rl_parallel.sweeps.views.leaderboard import as_csv, best_model
 

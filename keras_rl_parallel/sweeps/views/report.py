@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from keras_rl_parallel.common.text import Html, counted, duration, gist, tag
 from keras_rl_parallel.sweeps.folder import SweepFolder
+from keras_rl_parallel.sweeps.ranking import Standing, show_score, standings, title, verdict
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
 from keras_rl_parallel.sweeps.space import describe_settings, shown
-from keras_rl_parallel.sweeps.standings import Standing, show_score, standings, title, verdict
 from keras_rl_parallel.sweeps.views import plots
 from keras_rl_parallel.sweeps.views.leaderboard import basis_of, notes, overall, reason_of, title_of
 

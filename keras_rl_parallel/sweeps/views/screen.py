@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from keras_rl_parallel.common.console import Panel, is_in_notebook, say
 from keras_rl_parallel.common.text import counted, duration, gist, printable, short_path
 from keras_rl_parallel.sweeps.folder import SweepFolder
+from keras_rl_parallel.sweeps.ranking import Standing, show_score, standings, title
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord, Trial
 from keras_rl_parallel.sweeps.space import describe_settings
-from keras_rl_parallel.sweeps.standings import Standing, show_score, standings, title
 from keras_rl_parallel.sweeps.views.leaderboard import notes, reason_of, summary, title_of
 from keras_rl_parallel.sweeps.views.report import live_table
 

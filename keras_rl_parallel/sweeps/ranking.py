@@ -49,7 +49,7 @@ def score_of(candidate: Candidate, field: str = "mean") -> float | None:
     return statistics.fmean(values) if values else None
 
 
-def by_merit(candidates: list[Candidate], field: str = "mean") -> list[Candidate]:
+def best_first(candidates: list[Candidate], field: str = "mean") -> list[Candidate]:
     """Best first. Of equal scores, the one that learned sooner wins, and then the elder."""
 
     def key(candidate: Candidate) -> tuple[float, ...]:
@@ -68,7 +68,7 @@ def standings(record: SweepRecord, env: str) -> list[Standing]:
 
     return [
         Standing(c, score_of(c), half_interval([s.values for s in c.scores]) if c.scores else None)
-        for c in sorted(by_merit(record.of_env(env)), key=depth)
+        for c in sorted(best_first(record.of_env(env)), key=depth)
     ]
 
 
@@ -124,4 +124,4 @@ def winners(record: SweepRecord, envs: list[str], top: int) -> list[Candidate]:
     for env in envs:
         ranked = [each.candidate for each in standings(record, env) if each.score is not None]
         found += ranked[:top]
-    return by_merit(found)
+    return best_first(found)

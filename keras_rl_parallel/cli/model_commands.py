@@ -23,7 +23,7 @@ def add_evaluate(commands: Any) -> None:
 
 
 def add_play(commands: Any) -> None:
-    parser = _add(commands, "play", "Film a saved model, with no display.", _play)
+    parser = _add(commands, "play", "Record a video of a saved model, with no display.", _play)
     parser.add_argument("--env", required=True, metavar="ENV", help=ENV_HELP)
     help = "A .gif or .mp4 file. Default: play.gif."
     parser.add_argument("--output", default="play.gif", metavar="FILE", help=help)

@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclasses.dataclass
 class UpdateSchedule:
-    """A limiter with two sides. Each step after the warm-up earns `updates_per_step` updates.
+    """A rate limiter with two sides. Each step after the warm-up earns `updates_per_step` updates.
 
     The learner may run only updates that are earned, and actors may be only so many steps ahead
     of those that are done. So neither the number of actors nor their speed changes the ratio.
@@ -40,7 +40,7 @@ class UpdateSchedule:
             self.steps, self.updates = steps, 0
 
     def set_state(self, stored: dict[str, Any]) -> None:
-        """Go on from a stored limiter. A changed ratio holds from here on, not for the past."""
+        """Go on from a stored schedule. A changed ratio holds from here on, not for the past."""
         earlier = (RequestedUpdates if "requested" in stored else UpdateSchedule)(**stored)
         self.steps, self.warmup_steps = earlier.steps, earlier.warmup_steps
         self.warmup_may_end_early, self.updates = earlier.warmup_may_end_early, 0
