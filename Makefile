@@ -3,18 +3,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
-QUICK := -m "not slow and not docs and not cluster"
+QUICK := smoke or not (integration or slow)
+OWN_TARGET := docs or cluster
 
-.PHONY: train test test-slow test-docs test-cluster test-oldest lint speed learning
+.PHONY: train test test-integration test-docs test-cluster test-oldest lint speed learning
 
 train: $(VENV)/installed
 	$(BIN)/krp train CartPole-v1
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest $(IN_PARALLEL) $(QUICK)
+	$(BIN)/pytest $(IN_PARALLEL) -m "$(QUICK)"
 
-test-slow: $(VENV)/installed-dev
-	$(BIN)/pytest $(IN_PARALLEL) -m slow
+test-integration: $(VENV)/installed-dev
+	$(BIN)/pytest $(IN_PARALLEL) -m "not ($(QUICK) or $(OWN_TARGET))"
 
 test-docs: $(VENV)/installed-dev
 	$(BIN)/pytest $(IN_PARALLEL) -m docs
@@ -23,11 +24,13 @@ test-cluster: $(VENV)/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m cluster -rsfE
 
 # The tests that lean most on other libraries. For all of them: make test-oldest OLDEST_TESTS=tests
-OLDEST_TESTS ?= $(addprefix tests/test_,tf_agents.py released.py export.py keras_habits.py envs.py numpy_policy.py spaces.py compat_rl.py)
+OLDEST_TESTS ?= $(addprefix tests/,integration/test_tf_agents.py integration/test_released.py \
+	agents/test_export.py callbacks/test_keras_habits.py envs/test_envs.py envs/test_spaces.py \
+	networks/test_translation.py compat/test_keras_rl.py test_extend.py)
 
 test-oldest: $(VENV)-oldest/installed
 	$(VENV)-oldest/bin/python -c 'import tf_agents' 2>/dev/null
-	$(VENV)-oldest/bin/pytest $(IN_PARALLEL) $(QUICK) $(OLDEST_TESTS)
+	$(VENV)-oldest/bin/pytest $(IN_PARALLEL) -m "not ($(OWN_TARGET))" $(OLDEST_TESTS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

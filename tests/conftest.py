@@ -4,6 +4,8 @@ import signal
 import psutil
 import pytest
 
+from keras_rl_parallel.runtime.local import LocalProcess
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # These networks take far longer to compile than to train.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
@@ -31,3 +33,19 @@ def in_own_folder_and_leaving_no_process(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
     assert psutil.Process().children(recursive=True) == []
+
+
+@pytest.fixture(autouse=True)
+def processes_only_in_integration_tests(request, monkeypatch):
+    def refuse(*arguments):
+        pytest.fail("This test starts a process, so it belongs in tests/integration.")
+
+    if "integration" not in request.keywords:
+        monkeypatch.setattr(LocalProcess, "__init__", refuse)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "integration":
+            item.add_marker("integration")

@@ -16,7 +16,9 @@ from keras_rl_parallel.algorithms.base import ALGORITHMS
 from keras_rl_parallel.extend import keras, tf
 
 EXAMPLE = ROOT / "examples/qrdqn.py"
+
 CUES = np.eye(2, dtype=np.float32)
+
 HERE = {"actors": 0, "verbose": 0, "mode": "sync", "eval_every": None}
 
 

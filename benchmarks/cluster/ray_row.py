@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks.common import rows
 
-sys.path.append(str(rows.ROOT / "tests"))
+sys.path.append(str(rows.ROOT / "tests/support"))
 import ray_lab
 
 PARTS = {"cluster.gateway": "gateway", "ray::Relay": "relays", "/ray/": "ray"}
