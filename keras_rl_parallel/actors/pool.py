@@ -138,6 +138,10 @@ class ActorPool:
         return sum(not slot.lacks_room for slot in self._slots[: len(self)])
 
     @property
+    def is_checking(self) -> bool:
+        return self._check is not None
+
+    @property
     def runs_single_copies(self) -> bool:
         return self.independence is not None and not may_share(self.independence, self.setup)
 

@@ -20,6 +20,7 @@ from keras_rl_parallel.actors.policies import random_policy
 from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.actors.programs import blank_model
 from keras_rl_parallel.common.errors import EnvError, RunError
+from keras_rl_parallel.common.settings import given_or
 from keras_rl_parallel.common.text import number
 from keras_rl_parallel.envs.identity import EnvIdentity
 from keras_rl_parallel.envs.source import InspectedEnv
@@ -140,9 +141,13 @@ def profile_envs(
     envs |= {None: definition.eval_env} if definition.eval_env else {}
     waiting, errors = list(envs), {}
     profiles: dict[str | None, EnvProfile] = {}
-    at_once = _MOST_AT_ONCE if isinstance(options.parallel, str) else options.parallel
     profilers: dict[str | None, EnvProfiler] = {}
     timeout = fit_options.get("step_timeout", "auto")
+    is_automatic = "auto" in (options.parallel, fit_options.get("actors", "auto"))
+    shared = [
+        n for n in envs if is_automatic and _shares_simulator(envs[n], timeout, deadline, poll)
+    ]
+    at_once = 1 if shared else given_or(options.parallel, _MOST_AT_ONCE)
     try:
         while waiting or profilers:
             while waiting and len(profilers) < at_once:
@@ -182,9 +187,25 @@ def profile_envs(
             random_return=scored.random_return,
             cap=scored.cap,
             identities=definition.identities(name),
+            shares_simulator=name in shared or None in shared,
         )
     if not record.profiles:
         raise next(error for error in errors.values() if error)
+
+
+def _shares_simulator(
+    env: InspectedEnv, step_timeout: float | str, deadline: float, poll: Callable[[], None]
+) -> bool:
+    if not env.may_share_simulator:
+        return False
+    setup = ActorSetup(env.source, env.spaces)
+    with contextlib.closing(ActorPool(setup, local=False, step_timeout=step_timeout)) as pool:
+        pool.checks_processes = True
+        pool.resize(2, 1, 0)
+        while pool.is_checking and time.monotonic() < deadline:
+            pool.receive()
+            poll()
+        return pool.shares_simulator
 
 
 def check_same_envs(definition: Definition, record: SweepRecord, path: object) -> None:

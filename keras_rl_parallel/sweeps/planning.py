@@ -182,6 +182,9 @@ class Planner:
         return math.ceil(self._least_steps[env])
 
     def has_room(self, running: Sequence[str], env: str) -> bool:
+        shared = {name for name, each in self._record.profiles.items() if each.shares_simulator}
+        if env in shared and shared.intersection(running):  # Two envs may use the same one.
+            return False
         if self._options.parallel != "auto" or not running:
             return len(running) < self.workers
         load = sum(map(self._load, [*running, env]))
@@ -339,6 +342,7 @@ class Planner:
     ) -> range:
         """What a trial may have. `grows` says that each further actor adds as many `steps`."""
         given = self._definition.fit_options.get("actors", "auto")
+        given = 1 if self._record.profiles[env].shares_simulator else given
         if given != "auto" or self._is_sync:
             count = 1 if given == "auto" else max(1, given)
             return range(count, count + 1)

@@ -101,6 +101,7 @@ class EnvProfile:
     fresh_episodes: int = 0
     schedule_steps: int = 0
     identities: list[list[str]] = dataclasses.field(default_factory=list)  # With `eval_env`'s.
+    shares_simulator: bool = False  # Its copies disturb each other, so only one may run at a time.
 
     @property
     def random_score(self) -> float | None:

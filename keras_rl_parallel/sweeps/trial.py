@@ -92,6 +92,8 @@ class Runner(abc.ABC):
         options: dict[str, Any] = {"actors": job.actors, "verbose": 0, "keep_best": 1}
         options |= {name: value for name, value in spec.fit_options.items() if value != "auto"}
         options |= {"steps": job.steps, "run_dir": job.folder, "resume": True}
+        if job.profile.shares_simulator:
+            options |= {"actors": min(1, options["actors"]), "envs_per_actor": 1}
         if job.earlier and not job.earlier.is_final:
             _keep_model(job, job.earlier, "dropped", overwrite=False)
         history = self._train(spec, job, options | {"callbacks": [*options["callbacks"], timer]})
