@@ -22,13 +22,23 @@ INTRODUCTION = """# Reference
 
 <!-- Made by make_reference.py. Change the docstrings, and run it. -->
 
-The public names are those on this page, in `keras_rl_parallel` (as `krp`) and `krp.callbacks`, and
-the [drop-in classes](migration.md) in `keras_rl_parallel.compat`, with the members that their
-originals have. Everything else is internal.
+The public names are those on this page, in `keras_rl_parallel` (as `krp`), `krp.callbacks` and
+`krp.extend`, and the [drop-in classes](migration.md) in `keras_rl_parallel.compat`, with the
+members that their originals have. Everything else is internal. The numbers behind each `"auto"` are
+in [Exact rules](rules.md).
 
 [Agents](#agents) · [Settings](#settings) · [Members of an agent](#members-of-an-agent) ·
 [Functions](#functions) · [Results](#results) · [Callbacks](#callbacks) · [Errors](#errors) ·
-[Command line](#command-line)"""
+[Command line](#command-line) · [Extending](#extending)"""
+# The methods that an extension defines or calls. The others are for the package itself.
+EXTENSION_METHODS = {
+    "Algorithm": "default_network output_shapes new_update policy training_policy head "
+    "default_settings new_buffer new_schedule",
+    "Update": "__call__",
+    "Policy": "choose greedy state_fields recorded scalars",
+    "GradientStep": "step",
+    "Parameters": "soft_update",
+}
 
 
 def literal(value: Any) -> str:
@@ -104,6 +114,18 @@ def commands() -> Iterator[str]:
         yield table(["Argument", "Meaning"], rows)
 
 
+def extending() -> Iterator[str]:
+    yield "[The guide](extending.md) shows how these names of `krp.extend` fit together."
+    parts = {name: getattr(krp.extend, name) for name in krp.extend.__all__}
+    rules = (f"`{name}` ({part.expected})" for name, part in parts.items() if name.isupper())
+    yield f"`keras` and `tf` load on first use. The rules for a setting are {', '.join(rules)}."
+    for name, part in parts.items():
+        if not (name.isupper() or name in ("keras", "tf", "AgentConfig")):
+            yield from entry(f"extend.{name}", part, is_called=inspect.isfunction(part))
+        for method in EXTENSION_METHODS.get(name, "").split():
+            yield from entry(f"{name}.{method}", getattr(part, method))
+
+
 def subparsers() -> dict[str, Any]:
     actions = cli.new_parser()._actions
     return next(a.choices for a in actions if isinstance(a, argparse._SubParsersAction))
@@ -129,6 +151,7 @@ def blocks() -> Iterator[str]:
     yield from ("## Errors", *list(prose(inspect.getmodule(krp.RunError)))[1:])
     yield table(["Error", "Cause"], ([f"`krp.{e.__name__}`", e.__doc__] for e in errors))
     yield from ("## Command line", *commands())
+    yield from ("## Extending", *extending())
 
 
 def reference() -> str:
