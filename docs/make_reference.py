@@ -38,6 +38,7 @@ EXTENSION_METHODS = {
     "Policy": "choose greedy state_fields recorded scalars",
     "GradientStep": "step",
     "Parameters": "soft_update",
+    "NetworkParameters": "copy",
 }
 
 
@@ -120,8 +121,9 @@ def extending() -> Iterator[str]:
     rules = (f"`{name}` ({part.expected})" for name, part in parts.items() if name.isupper())
     yield f"`keras` and `tf` load on first use. The rules for a setting are {', '.join(rules)}."
     for name, part in parts.items():
+        is_made = inspect.isfunction(part) or name in ("ActionNoise", "EpsilonGreedy", "Parameters")
         if not (name.isupper() or name in ("keras", "tf", "AgentConfig")):
-            yield from entry(f"extend.{name}", part, is_called=inspect.isfunction(part))
+            yield from entry(f"extend.{name}", part, is_called=is_made)
         for method in EXTENSION_METHODS.get(name, "").split():
             yield from entry(f"{name}.{method}", getattr(part, method))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import toy_envs
-from helpers import ROOT, SMALL, weights_of
+from helpers import ROOT, SMALL, weights_of, write
 
 import keras_rl_parallel as krp
 from keras_rl_parallel import extend
@@ -152,3 +152,45 @@ def test_a_policys_state_starts_anew_in_each_episode_and_reaches_the_update_afte
     seen = np.float32([[step / 10, 1] for step in range(5)])
     np.testing.assert_allclose(agent.model(seen)[:, 0], [1, 2, 3, 4, 5], atol=0.2)
     assert Path("run/best.keras").is_file()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("@dataclasses.dataclass(frozen=True, kw_only=True)", "", "be decorated with"),
+        ('extend.setting(32, extend.whole(1, 1000), "Quantiles of', '32, ("', r"with `setting\("),
+        ("network_settings =", "action_type = extend.BoxActions; _ =", "together with `roles"),
+        ("self.trained =", "_ =", "must set `self.trained`"),
+        ("self.targets =", "_ =", "`target` is in neither `trained` nor `targets`"),
+        ("def head(", "def unused(", "Define `head`"),
+        ("extend.epsilon_greedy(self.config, progress)", "extend.ActionNoise()", "Use `epsilon_g"),
+        ("huber, axis=[1, 2])", "huber)", r"The loss must have one value for each step"),
+        ('"td_error": error', '"td_error": error[:, None]', "'td_error' must have one value"),
+        (', {"q": q, "td_error": error}', "", "and a dict of others"),
+        ("        return values\n", "", "returned no 'loss'"),
+        ("tf.cond(is_due,", "is_due and (0,", "write `tf.cond`"),
+    ],
+)
+def test_a_slip_in_an_algorithm_is_named_before_training(old, new, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        names = runpy.run_path(str(write("slip.py", EXAMPLE.read_text().replace(old, new))))
+        names["QRDQN"](toy_envs.Match, **SMALL).fit(30, run_dir=None, **HERE)
+
+
+def test_outputs_that_are_not_values_are_never_rescaled():
+    source = EXAMPLE.read_text().replace("outputs_are_values = True", "")
+    agent_class = runpy.run_path(str(write("logits.py", source)))["QRDQN"]
+    assert agent_class(toy_envs.Match).config.reward_scale == 1
+    with pytest.raises(ValueError, match="give `reward_scale` a number"):
+        agent_class(toy_envs.Match, reward_scale="auto")
+
+
+def test_one_for_continuous_actions_learns_and_its_model_gives_the_envs_units():
+    page = (ROOT / "docs/extending.md").read_text()
+    names = {"extend": extend, "keras": keras, "tf": tf}
+    exec(page.split("```python")[2].partition("```")[0], names)
+    agent = extend.agent_class("plain")(toy_envs.Aim, seed=0, **SMALL | {"tau": 0.05})
+    history = agent.fit(1000, run_dir=None, **HERE)
+    np.testing.assert_allclose(agent.model(CUES), agent.predict(CUES), rtol=1e-5)
+    assert np.abs((agent.predict(CUES) - toy_envs.Aim.marks) / [0.5, 200]).max() < 0.3
+    assert "beats a random policy" in history.verdict

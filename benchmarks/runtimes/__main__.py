@@ -42,7 +42,7 @@ for name, spec in OBSERVATIONS.items():
         "TensorFlow": programs.graph_program(*model),
     }.items():
         given = pickle.dumps(
-            (ActorModel(program, live.weights()), programs.trial_observations(spec, 1))
+            (ActorModel(program, live.weights()), programs.probe_observations(spec, 1))
         )
         done = subprocess.run(
             [sys.executable, "-c", ACTOR],

@@ -50,30 +50,50 @@ def check_independence(
 
 
 class SimulatorCheck:
-    """Checks the copies in a pool's first two actors, by sending each a `Probe` in turn."""
+    """Checks the copies in a pool's first two actors, by sending each a `Probe` in turn.
+
+    `take` and `take_failure` return whether the two share state, or None until that is known.
+    """
 
     def __init__(self, send: Callable[[int, Probe], None]) -> None:
-        self.needs_first_actor = False  # It may train until the second has started.
         self._send = send
-        self._probes = self._run()
-        send(*next(self._probes))
+        self._failures: list[bool] = []  # For each, whether the two were playing in turns.
+        self._begin()
 
-    def take(self, trace: list[_Outcome]) -> bool | None:
-        """Take in the answer to the last probe. After the last, say whether they share state."""
+    def take(self, actor: int, trace: list[_Outcome]) -> bool | None:
         try:
-            self._send(*self._probes.send(trace))
+            if actor == self._awaited:
+                self._ask(self._probes.send(trace))
         except StopIteration as end:
             return end.value
         return None
 
+    def take_failure(self) -> bool | None:
+        """One may be chance. Two in their turns mean that a copy cannot bear another beside it."""
+        self._failures.append(self._is_in_turns)
+        if len(self._failures) == 2:
+            return all(self._failures)
+        self._begin()
+        return None
+
+    def _begin(self) -> None:
+        self._is_in_turns, self._probes = False, self._run()
+        self._ask(next(self._probes))
+
+    def _ask(self, question: tuple[int, Probe]) -> None:
+        self._awaited = question[0]
+        self._send(*question)
+
     def _run(self) -> Generator[tuple[int, Probe], list[_Outcome], bool]:
         half = _STEPS_BETWEEN_PROCESSES
+        yield 0, Probe(2, 0)  # The first stops training before the second's env is even made.
         yield 1, Probe(0, 1)
-        self.needs_first_actor = True
         alone = yield 0, Probe(2 * half, 0)
         before = yield 0, Probe(half, 0)
+        self._is_in_turns = True
         yield 1, Probe(half - 1, 1)
         after = yield 0, Probe(half)
+        self._is_in_turns = False
         if before + after == alone:
             return False
         return before == alone[:half] and (yield 0, Probe(2 * half, 0)) == alone

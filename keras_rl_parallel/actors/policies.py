@@ -13,6 +13,7 @@ import numpy as np
 from keras_rl_parallel.actors.programs import Forward
 from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.settings import NOT_NEGATIVE, one_of
 from keras_rl_parallel.envs.actions import ActionSpec, BoxActions
 
 LOG_STD_RANGE = (-20.0, 2.0)
@@ -143,6 +144,10 @@ class ActionNoise(_Continuous):
     std: float = 0.0
     kind: str = "gaussian"
 
+    def __post_init__(self) -> None:
+        NOT_NEGATIVE.check("std", self.std)
+        one_of("gaussian", "correlated", "ou").check("kind", self.kind)
+
     def choose(
         self, outputs: Array, rng: np.random.Generator, masked: Array | None, state: Array
     ) -> Array:
@@ -192,7 +197,9 @@ class UniformActions(_Continuous):
 
     def choose(
         self, outputs: Array, rng: np.random.Generator, masked: Array | None, state: Array
-    ) -> Array:
+    ) -> Any:
+        if state["noise"].ndim == 1:  # The actions are discrete.
+            return EpsilonGreedy(1.0).choose(outputs, rng, masked, state)
         return rng.uniform(-1, 1, state["noise"].shape)
 
     def greedy(self) -> Policy:

@@ -19,6 +19,7 @@ from keras_rl_parallel.actors.messages import (
     Failure,
     Halt,
     Independence,
+    Probe,
     Request,
     Result,
 )
@@ -157,7 +158,7 @@ class ActorPool:
     def is_up(self, actor: int) -> bool:
         """Whether to send it requests. In a run that must repeat, they wait for a first start."""
         slot = self._slots[actor]
-        if self._check and self._check.needs_first_actor:
+        if self._check:
             return False
         return slot.actor is not None or (self.setup.reproducible and not slot.restarts)
 
@@ -165,21 +166,12 @@ class ActorPool:
         """Grow to so many actors, each with so many training and evaluation envs."""
         self._wanted = actors, envs, evaluation_envs
         actors = 1 if self._stays_single else actors
-        if self._check or (self.checks_processes and actors > 1):
-            actors, envs, evaluation_envs = 2, 1, 0
-        while len(self._slots) < actors:
-            number = len(self._slots)
-            share = self.episode_shares[number] if self.episode_shares else None
-            slot = ActorSlot(number, may_shed_envs=self._may_shed_envs, episodes_left=share)
-            self._slots.append(slot)
-            self._start(slot)
-        if self.runs_single_copies or self.shares_simulator:
-            envs, evaluation_envs = 1, 0
-        self._assign_envs(envs, evaluation_envs)
         if self.checks_processes and actors > 1:
             self.checks_processes = False
-            self._check = SimulatorCheck(lambda actor, probe: self._slots[actor].send(probe))
-            self._check.needs_first_actor = not self._watchdog.knows_pace
+            self._check = SimulatorCheck(self._send_probe)
+        elif not self._check:
+            is_single = self.runs_single_copies or self.shares_simulator
+            self._grow(actors, *((1, 0) if is_single else (envs, evaluation_envs)))
 
     def send(self, actor: int, request: Request, context: Any = None) -> None:
         """Its results come from `receive`, each with `context`."""
@@ -206,9 +198,9 @@ class ActorPool:
             return due
         self._supervise()
         first = self._slots[0]
-        is_my_turn = isinstance(first.actor, LocalActor) and not self.supervisor.has_events
-        if is_my_turn and isinstance(first.actor, LocalActor) and first.actor.has_work:
-            self._accept(first, first.actor.work(), None)
+        local = first.actor if isinstance(first.actor, LocalActor) else None
+        if local and not self.supervisor.has_events and local.has_work:
+            self._accept(first, local.work(), None)
         elif isinstance(event := self.supervisor.receive(wait), Message):
             self._accept(self._slots[event.slot], event.content, event.process.node)
         elif isinstance(event, Exception):
@@ -241,7 +233,17 @@ class ActorPool:
                 if isinstance(slot.actor, LocalActor) and seconds:
                     slot.actor.close()
 
-    def _assign_envs(self, envs: int, evaluation_envs: int) -> None:
+    def _send_probe(self, actor: int, probe: Probe) -> None:
+        if actor == len(self._slots):
+            self._grow(actor + 1, 1, 0)
+        self._slots[actor].send(probe)
+
+    def _grow(self, actors: int, envs: int, evaluation_envs: int) -> None:
+        for number in range(len(self._slots), actors):
+            share = self.episode_shares[number] if self.episode_shares else None
+            slot = ActorSlot(number, may_shed_envs=self._may_shed_envs, episodes_left=share)
+            self._slots.append(slot)
+            self._start(slot)
         # With one actor and one env, only one may be able to exist at a time.
         has_spare = self.setup.eval_env and len(self._slots) > 1 and not evaluation_envs
         has_spare = has_spare and self.independence is not Independence.DISPROVED
@@ -261,8 +263,9 @@ class ActorPool:
         if isinstance(message, Failure):
             self._replace(slot, message, node)
         elif isinstance(message, Result) and message.trace is not None:
-            if self._check and (is_shared := self._check.take(message.trace)) is not None:
-                self._end_check(is_shared=is_shared)
+            self._watchdog.knows_pace |= bool(message.trace)
+            if self._check:
+                self._end_check(self._check.take(slot.number, message.trace))
         elif isinstance(message, Result) and message.independence:
             self._conclude(message.independence)
         elif isinstance(message, Result):
@@ -285,7 +288,7 @@ class ActorPool:
         # As a request of its own, so that it does not overtake the steps that came before it.
         self.requests.add(slot.record_failure(failure, self.requests.open(), time.monotonic()))
         if self._check:
-            self._end_check(is_shared=False)
+            self._end_check(self._check.take_failure())
 
     def _conclude(self, found: Independence) -> None:
         """Take in a check of the copies in one process. If actors differ, the worst one holds."""
@@ -302,7 +305,9 @@ class ActorPool:
             if self.runs_single_copies:
                 slot.send(alone(slot.assignment, self.independence))
 
-    def _end_check(self, *, is_shared: bool) -> None:
+    def _end_check(self, is_shared: bool | None) -> None:
+        if is_shared is None:
+            return
         self._check, self.shares_simulator = None, is_shared
         if is_shared:
             self._keep_to_one_actor()

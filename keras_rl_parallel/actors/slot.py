@@ -31,6 +31,8 @@ class ActorSlot:
 
     Attributes:
         episodes_left: Of this actor's share, if the run's episodes are shared out.
+        has_returned: Whether the actor's program has come to its own end.
+        most_envs: Falls when faults are frequent, as each breaks the episodes of all envs.
         failed_starts: Actors in a row that failed before they made any progress.
     """
 

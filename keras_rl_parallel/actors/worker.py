@@ -161,6 +161,8 @@ class Worker:
         env = self._collector.envs[0]
         if probe.seed is not None:
             self._probe = random_play(env, probe.seed)
+        else:
+            env.seeds_generators = False  # As in a play with no pause.
         with GlobalRandomStream(0):
             trace = list(itertools.islice(self._probe, probe.steps))
         self._collector.drop_episodes()

@@ -76,7 +76,8 @@ class Agent(Generic[Config]):
         kind = type(self)
         is_setting = name in ("lr", "epsilon", *kind.algorithm_type.config_type.names())
         # A user's subclass may have a use for it.
-        if is_setting and "algorithm_type" in vars(kind) and not hasattr(kind, name):
+        is_unused = is_setting and "algorithm_type" in vars(kind) and not hasattr(kind, name)
+        if is_unused or name == "config":
             raise AttributeError(
                 f"Setting `{name}` on an agent would have no effect. Pass settings when you make "
                 "the agent, or to `krp.load`. Only `agent.learning_rate` can be set at any time."

@@ -16,7 +16,7 @@ import numpy as np
 
 from keras_rl_parallel.actors.programs import PYTHON_OPS, nodes_of
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.common.backend import hushed, tf, without_advice
+from keras_rl_parallel.common.backend import suppressed_logging, suppressed_stderr, tf
 from keras_rl_parallel.common.errors import RunError, require
 from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.spaces import Spaces
@@ -147,8 +147,8 @@ def _as_onnx(policy: Any) -> bytes:
 def _quiet() -> Iterator[None]:
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
     with (
-        hushed(),
-        without_advice(),
+        suppressed_stderr(),
+        suppressed_logging(),
         contextlib.redirect_stdout(io.StringIO()),
         warnings.catch_warnings(action="ignore"),
     ):

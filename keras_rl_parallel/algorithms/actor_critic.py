@@ -121,6 +121,7 @@ class ActorCritic(Algorithm[Config]):
     action_type = BoxActions
     roles: ClassVar = ("actor", "critic")
     sample_efficient: ClassVar = {"updates_per_step": 4, "layer_normalization": True}
+    outputs_are_values = True
     network_copies = 5
 
     @abc.abstractmethod
@@ -174,15 +175,6 @@ class ActorCritic(Algorithm[Config]):
         unset: Any = {name: value for name, value in defaults.items() if name not in given}
         config: Any = dataclasses.replace(self.config, **unset)
         return dataclasses.replace(self, config=config)
-
-    def head(self, outputs: Any) -> Any:
-        """From [-1, 1] to the env's bounds and shape."""
-        actions, exact = self.spaces.action, {"dtype": "float32"}
-        assert isinstance(actions, BoxActions)
-        scale = keras.layers.Rescaling(actions.radius.tolist(), actions.centre.tolist(), **exact)
-        if len(actions.shape) == 1:
-            return scale(outputs)
-        return keras.layers.Reshape(actions.shape, **exact)(scale(outputs))
 
     def policy(self, progress: RunProgress) -> Policy:
         noise, epsilon = self.noise(progress.step), epsilon_at(self.config, progress)

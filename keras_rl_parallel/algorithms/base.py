@@ -10,8 +10,9 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
-from keras_rl_parallel.actors.policies import Policy
+from keras_rl_parallel.actors.policies import Policy, UniformActions
 from keras_rl_parallel.algorithms.config import AgentConfig
+from keras_rl_parallel.algorithms.contract import check_class
 from keras_rl_parallel.algorithms.format_1 import upgraded
 from keras_rl_parallel.algorithms.schedules import RunProgress, gamma_at
 from keras_rl_parallel.common.backend import keras
@@ -48,11 +49,14 @@ class Algorithm(abc.ABC, Generic[Config]):
 
     Attributes:
         config: The settings, an instance of `config_type`.
-        spaces: The env's observations and actions.
+        spaces: The env's `observation` and `action`. `spaces.action.size` is the number of
+            discrete actions, or of a continuous action's elements.
         seed: The run's seed.
         config_type: A frozen dataclass that extends `AgentConfig`. Its fields become flags.
         action_type: `DiscreteActions` or `BoxActions`.
         roles: The networks, by the argument that takes each: ("model",) or ("actor", "critic").
+        outputs_are_values: Set it if the last role's outputs are returns, such as Q-values or
+            their quantiles, and not logits. Only then can rewards be scaled automatically.
         network_settings: Its own settings that shape a network, and so cannot change later.
         sample_efficient: The settings of that preset.
         network_copies: How many networks an update holds, with targets. Sweeps plan by it.
@@ -66,6 +70,7 @@ class Algorithm(abc.ABC, Generic[Config]):
     config_type: ClassVar[Any] = AgentConfig
     action_type: ClassVar[type[ActionSpec]] = DiscreteActions
     roles: ClassVar[tuple[str, ...]] = ("model",)
+    outputs_are_values: ClassVar[bool] = False
     network_settings: ClassVar[tuple[str, ...]] = ()
     sample_efficient: ClassVar[Mapping[str, Any]] = {}
     network_copies: ClassVar[int] = 3
@@ -87,8 +92,10 @@ class Algorithm(abc.ABC, Generic[Config]):
         """How to act at this point of a run. Evaluation uses its `greedy` form."""
 
     def training_policy(self, progress: RunProgress) -> Policy:
-        """How actors act in training, if that differs, as in a warm-up."""
-        return self.policy(progress)
+        """How actors act in training, which is at random in the warm-up if `epsilon_start` is 1."""
+        policy = self.policy(progress)
+        is_random = progress.is_warming_up and self.config.epsilon_start == 1
+        return UniformActions(policy) if is_random and not policy.recorded else policy
 
     def random_steps(self, progress: RunProgress) -> float:
         """How many of a new run's steps may be random ones, taken while TensorFlow loads."""
@@ -102,9 +109,16 @@ class Algorithm(abc.ABC, Generic[Config]):
         """Stock layers without weights, from the first network's outputs to `agent.model`'s.
 
         With discrete actions, the policy gets what they give, which must be a value for each
-        action. With a Box, it gets the network's own outputs.
+        action. With a Box, it gets the network's own outputs, and this takes an action from
+        [-1, 1] to the env's bounds and shape.
         """
-        return outputs
+        if not isinstance(actions := self.spaces.action, BoxActions):
+            return outputs
+        exact = {"dtype": "float32"}
+        scale = keras.layers.Rescaling(actions.radius.tolist(), actions.centre.tolist(), **exact)
+        if len(actions.shape) == 1:
+            return scale(outputs)
+        return keras.layers.Reshape(actions.shape, **exact)(scale(outputs))
 
     @classmethod
     def default_settings(cls, spaces: Spaces, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -168,6 +182,10 @@ class Algorithm(abc.ABC, Generic[Config]):
             raise SpaceMismatch(f"{cls.name} cannot take the actions {actions}. Use {others}.")
         preset = cls.sample_efficient if settings.get("preset") else {}
         chosen = {**cls.default_settings(spaces, settings), **preset, **settings}
+        if not cls.outputs_are_values and chosen.setdefault("reward_scale", 1) == "auto":
+            raise ValueError(
+                f"{cls.name}'s outputs are not values, so give `reward_scale` a number."
+            )
         return cls(cls.config_type(**chosen), spaces, seed)
 
     @classmethod
@@ -195,10 +213,7 @@ def register(name: str) -> Callable[[AlgorithmType], AlgorithmType]:
     def decorate(kind: AlgorithmType) -> AlgorithmType:
         if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
             raise TypeError(f"Expected a subclass of `krp.extend.Algorithm`. Received: {kind!r}")
-        if missing := sorted(kind.__abstractmethods__):
-            raise TypeError(f"{kind.__name__} must define {', '.join(missing)}.")
-        if kind.roles not in (("model",), ("actor", "critic")):
-            raise ValueError('Expected `roles` to be ("model",) or ("actor", "critic").')
+        check_class(kind)
         # The same class may be defined again, as when a notebook's cell is rerun.
         if (other := ALGORITHMS.get(name.lower(), kind)).__qualname__ != kind.__qualname__:
             raise ValueError(f"The name {name!r} is taken by {other.__name__}. Choose another.")

@@ -22,6 +22,7 @@ from keras_rl_parallel.learner.gradient_step import Batch, TrainingPasses, Updat
 from keras_rl_parallel.learner.parameters import NetworkParameters, Parameters
 from keras_rl_parallel.networks.bound import BoundModel
 from keras_rl_parallel.networks.defaults import inputs_for, seeded, trunk
+from keras_rl_parallel.networks.freshness import trained_layers
 from keras_rl_parallel.networks.live_model import uncompiled
 from keras_rl_parallel.networks.validation import bind
 from keras_rl_parallel.replay.scaling import Units
@@ -29,6 +30,7 @@ from keras_rl_parallel.replay.scaling import Units
 _FIRST_TEMPERATURE, _FIRST_TEMPERATURE_IN_OWN_UNITS = 1.0, 0.1
 # A user's actor, whose means are through tanh already, joined to a network for the deviations.
 # The name travels in files, and marks it when it is loaded.
+_STD_AROUND_A_TRAINED_ACTOR = 0.1  # At first. Its machine may not take wild actions.
 _JOINED = "actor_with_log_std"
 
 
@@ -191,7 +193,11 @@ class SACAlgorithm(ActorCritic[SACConfig]):
         with seeded(self.seed + 2):
             inputs = inputs_for(spec)
             features = trunk(spec, inputs, self.config)
-            log_std = keras.layers.Dense(size, kernel_initializer="zeros")(features)
+            first = math.log(_STD_AROUND_A_TRAINED_ACTOR) if trained_layers(actor) else 0.0
+            bias = keras.initializers.Constant(first)
+            log_std = keras.layers.Dense(size, kernel_initializer="zeros", bias_initializer=bias)(
+                features
+            )
         action = dataclasses.replace(actor, model=uncompiled(actor.model))(inputs)
         outputs = keras.layers.Concatenate(dtype="float32")([action, log_std])
         return bind(keras.Model(spec.nest(iter(inputs)), outputs, name=_JOINED), spec)

@@ -80,7 +80,7 @@ class BestModels(BuiltInCallback):
     def on_finished_run(self) -> None:
         assert self.run_info.folder is not None
         files, ranking = BestFiles(self.run_info.folder), self.run_info.ranking
-        if ranking.candidates and not files.are_whole(ranking, self.format, self.threshold):
+        if ranking.candidates and not files.are_intact(ranking, self.format, self.threshold):
             files.write(ranking, self.format, self.threshold, self.run_info.save)
 
     def on_progress(self, progress: Progress) -> None:

@@ -13,7 +13,7 @@ from keras_rl_parallel.cli.flags import (
     given_settings,
 )
 from keras_rl_parallel.common import machine
-from keras_rl_parallel.common.backend import hushed, keras, tf
+from keras_rl_parallel.common.backend import keras, suppressed_stderr, tf
 from keras_rl_parallel.common.console import say
 from keras_rl_parallel.common.version import VERSION
 from keras_rl_parallel.doctor.env_check import EnvReport, check_env
@@ -72,7 +72,7 @@ def _doctor(arguments: argparse.Namespace) -> None:
 
 def _show_devices() -> list[list[str]]:
     """Return the sets of devices that are worth timing."""
-    with hushed():
+    with suppressed_stderr():
         physical, gpus = (
             tf.config.list_physical_devices("GPU"),
             tf.config.list_logical_devices("GPU"),

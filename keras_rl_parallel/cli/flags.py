@@ -31,6 +31,8 @@ class Parser(argparse.ArgumentParser):
         super().__init__(**options, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
+        if message.startswith("argument --algorithm: invalid"):
+            message += ". For one of your own, name its file with --import."
         self.exit(2, f"krp: error: {message}\nSee `{self.prog} --help`.\n")
 
     def refuse(self, unknown: Sequence[str]) -> NoReturn:
@@ -119,12 +121,20 @@ def add_agent_flags(parser: argparse.ArgumentParser, *, chooses_algorithm: bool 
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """A value that no algorithm takes is refused here, before the env is made."""
     configs = [algorithm.config_type for algorithm in ALGORITHMS.values()]
-    settings: dict[str, Any] = {}
-    for config in configs:
-        settings |= given_flags(arguments, config)
-        config(**given_flags(arguments, config))  # A bad value is refused before the env is made.
+    settings = {k: v for config in configs for k, v in given_flags(arguments, config).items()}
+    for name, value in settings.items():
+        first, *others = (config for config in configs if name in config.names())
+        if not any(_takes(config, name, value) for config in others):
+            first(**{name: value})
     return settings
+
+
+def _takes(config: Any, name: str, value: Any) -> bool:
+    with contextlib.suppress(ValueError, TypeError):
+        return bool(config(**{name: value}))
+    return False
 
 
 def chosen_agent_class(name: str | None, spaces: Spaces) -> type[Agent[Any]]:

@@ -21,7 +21,7 @@ from keras_rl_parallel.cli.model_commands import add_evaluate, add_export, add_p
 from keras_rl_parallel.cli.status import add_status_and_stop
 from keras_rl_parallel.cli.sweep import add_sweep
 from keras_rl_parallel.cli.train import add_train
-from keras_rl_parallel.common.console import forgiving_output
+from keras_rl_parallel.common.console import ignoring_output_errors
 from keras_rl_parallel.common.errors import DivergenceError, EnvError, RunError
 from keras_rl_parallel.common.version import VERSION
 
@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # As with `python -m`, "module:Id-v0" may name a module in the working directory.
     sys.path.append(str(Path.cwd()))
     try:
-        with warnings.catch_warnings(), forgiving_output():
+        with warnings.catch_warnings(), ignoring_output_errors():
             warnings.showwarning = _show_warning
             # First, as an algorithm that they register has flags of its own.
             add_import_flag(importer := Parser(prog="krp", add_help=False))

@@ -25,7 +25,7 @@ _is_forked = False
 
 
 @contextlib.contextmanager
-def hushed() -> Iterator[None]:
+def suppressed_stderr() -> Iterator[None]:
     """Hide what C++ code prints, unless the block fails and the text may say why."""
     with contextlib.ExitStack() as undo:
         try:
@@ -57,7 +57,7 @@ def _flush_stderr() -> None:
 
 
 @contextlib.contextmanager
-def without_advice() -> Iterator[None]:
+def suppressed_logging() -> Iterator[None]:
     """Keras logs that .h5 is a legacy format at every save, and TensorFlow is as talkative."""
     with contextlib.ExitStack() as undo:
         for logger in map(logging.getLogger, ("absl", "tensorflow")):
@@ -133,7 +133,11 @@ def _backend_in_file() -> str:
 def load() -> dict[str, Any]:
     check_backend()
     wants_logs = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") in ("0", "1")
-    with _uninterrupted(), _uncollected(), contextlib.nullcontext() if wants_logs else hushed():
+    with (
+        _uninterrupted(),
+        _uncollected(),
+        contextlib.nullcontext() if wants_logs else suppressed_stderr(),
+    ):
         modules = {name: importlib.import_module(name) for name in ("tensorflow", "keras")}
         _configure(modules["tensorflow"])
     return modules

@@ -49,13 +49,13 @@ class ProgressLine:
         else:
             say(text)
 
-    def update(self, fraction: float, count: int, text: str, note: str = "") -> None:
-        """A `note` takes the place of the rate and the time left."""
+    def update(self, fraction: float, count: int, text: str, activity: str = "") -> None:
+        """An `activity` takes the place of the rate and the time left."""
         now = time.monotonic()
         if not self._is_complete:
             self._last_pace = self._pace(now, fraction, count)
         self._is_complete = fraction >= 1
-        status = f"{text}, {note or self._last_pace}"
+        status = f"{text}, {activity or self._last_pace}"
         if self._panel:
             bar = tag("progress", value=f"{fraction:.3f}", style="width: 16em; margin-right: 1em")
             words = f"{fraction:.0%} {status}"
@@ -93,8 +93,8 @@ class ProgressLine:
         if not marks or fraction > marks[-1][1] or count > marks[-1][2]:
             marks.append((now, fraction, count))
         # Recent progress only: start-up says nothing about the time left.
-        schedule_steps = min(_RATE_WINDOW_SECONDS, (now - self._started) / 2)
-        while len(marks) > 2 and now - marks[1][0] > schedule_steps and marks[1][1] < fraction:
+        window = min(_RATE_WINDOW_SECONDS, (now - self._started) / 2)
+        while len(marks) > 2 and now - marks[1][0] > window and marks[1][1] < fraction:
             marks.popleft()
         then, earlier_fraction, earlier_count = marks[0]
         seconds = max(now - then, 1e-9)
@@ -107,11 +107,13 @@ class ProgressLine:
 
 def _new_bar() -> Any:
     """rich is imported on first use, as actors on a cluster's nodes import this module too."""
-    from rich import progress
+    from rich import progress, table
 
-    columns = progress.TaskProgressColumn(), progress.BarColumn(None)
+    share = progress.TaskProgressColumn(table_column=table.Column(min_width=4, no_wrap=True))
     words = progress.TextColumn("{task.description}", markup=False)
-    bar = progress.Progress(*columns, words, auto_refresh=False, redirect_stderr=False)
+    # Redirected, what the user prints would be read as markup, and wrapped.
+    plain = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
+    bar = progress.Progress(share, progress.BarColumn(None), words, **plain)  # type: ignore[arg-type]
     bar.add_task("", total=1.0)
     bar.start()
     bar.console.show_cursor()  # Or a killed run would leave it hidden.
@@ -145,7 +147,7 @@ class Panel:
         self._due_at = started + max(self._seconds_apart, cost / _LONGEST_SHARE)
 
 
-class _Forgiving:
+class _SafeStream:
     """A stream that may close, as with `| head` or a closed terminal, without ending a run."""
 
     def __init__(self, stream: Any) -> None:
@@ -174,19 +176,19 @@ class _Forgiving:
 
 
 @contextlib.contextmanager
-def forgiving_output() -> Iterator[None]:
+def ignoring_output_errors() -> Iterator[None]:
     """Within the block, what cannot be printed is dropped, whoever prints it."""
     with contextlib.ExitStack() as undo:
         for name in ("stdout", "stderr"):
             if (stream := getattr(sys, name)) is None or getattr(stream, "closed", False):
                 setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
-            elif not isinstance(stream, _Forgiving):
-                setattr(sys, name, forgiving := _Forgiving(stream))
-                undo.callback(_put_back, name, forgiving, stream)
+            elif not isinstance(stream, _SafeStream):
+                setattr(sys, name, safe := _SafeStream(stream))
+                undo.callback(_put_back, name, safe, stream)
         yield
 
 
-def _put_back(name: str, ours: _Forgiving, stream: Any) -> None:
+def _put_back(name: str, ours: _SafeStream, stream: Any) -> None:
     ours.flush()
     if getattr(sys, name) is ours:
         setattr(sys, name, stream)

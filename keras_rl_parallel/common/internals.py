@@ -1,4 +1,4 @@
-"""Every use of a private name of TensorFlow or Keras, so that an upgrade has one place to check."""
+"""The uses of private names of TensorFlow and Keras, so that an upgrade has one place to check."""
 
 from __future__ import annotations
 

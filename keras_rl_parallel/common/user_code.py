@@ -9,7 +9,7 @@ from pathlib import Path
 
 COPIES_FOLDER = "krp-files"
 COPIES_VARIABLE = "KRP_COPIES"
-SCRATCH_VARIABLE = "KRP_SCRATCH"  # A folder that is removed with the placement.
+SCRATCH_VARIABLE = "KRP_SCRATCH"  # On a node, a folder that is removed after the run.
 
 
 @functools.cache

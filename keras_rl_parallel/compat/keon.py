@@ -58,7 +58,9 @@ class DQNAgent(QAgent):
         bootstrap = "double" if self._uses_target or has_own_update else "online"
         rule = self._rule(_USUAL_BATCH_SIZE, bootstrap)
         replay = self._ready(self.memory).replay
-        metrics = self._models.update(rule, self._hyperparameters, replay, size, count)
+        metrics = self._drop_in_models.update(
+            rule, self._current_hyperparameters, replay, size, count
+        )
         if self.epsilon > self.epsilon_min:
             self.epsilon *= self.epsilon_decay
         assert metrics is not None
@@ -67,7 +69,7 @@ class DQNAgent(QAgent):
     def update_target_model(self) -> None:
         """Copy the model to the target. From the first call on, targets are double DQN's."""
         self._uses_target = True
-        self._models.move_targets(1)
+        self._drop_in_models.move_targets(1)
 
     def load(self, name: Name) -> None:
         self.load_weights(name)

@@ -9,7 +9,7 @@ import numpy as np
 from keras_rl_parallel.agents.agent import Agent, run_of
 from keras_rl_parallel.envs.observations import split_leaves
 from keras_rl_parallel.learner.tensorflow_learner import TensorFlowLearner
-from keras_rl_parallel.networks.translation import trial_observations
+from keras_rl_parallel.networks.translation import probe_observations
 from keras_rl_parallel.replay.buffers import Sample
 from keras_rl_parallel.replay.storage import Transitions
 
@@ -17,7 +17,7 @@ from keras_rl_parallel.replay.storage import Transitions
 def made_up_sample(agent: Agent[Any], learner: TensorFlowLearner) -> Sample:
     spaces, rng = run_of(agent).algorithm.spaces, np.random.default_rng(0)
     shape = (learner.block_capacity, learner.batch_size)
-    observations = trial_observations(spaces.observation, shape[0] * shape[1])
+    observations = probe_observations(spaces.observation, shape[0] * shape[1])
     leaves = [
         np.ascontiguousarray(leaf).reshape(*shape, *leaf.shape[1:])
         for leaf in split_leaves(observations)

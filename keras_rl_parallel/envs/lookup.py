@@ -75,8 +75,8 @@ def import_origin(origin: str) -> ModuleType:
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{origin}.".startswith(f"{error.name}."):
             raise ValueError(
-                f"The env's module '{origin}' was not found. Install it, or pass "
-                "'path/to/file.py:ClassName'."
+                f"The module '{origin}' was not found. Install it, or name its file with the "
+                "ending .py, as in 'path/to/file.py:ClassName' for an env."
             ) from None
         raise EnvError(f"Importing {origin} raised:\n\n{users_traceback(error)}") from None
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.io.files import remove_matching, replacing, set_aside, write_json
-from keras_rl_parallel.io.model_file import metadata_if_whole, read_snapshot
+from keras_rl_parallel.io.model_file import metadata_if_valid, read_snapshot
 from keras_rl_parallel.io.run_folder import MODEL_FORMATS, RunFolder
 from keras_rl_parallel.networks.weights import Snapshot
 
@@ -102,7 +102,7 @@ class BestFiles:
         best, best_path = ranking.candidates[0], self._folder.best(format)
         files = self._listed(ranking, format, threshold)
         if not self._is_written(best_path, best):
-            self._make_way(best_path, ranking.env)
+            self._preserve_existing(best_path, ranking.env)
         for path, candidate in (files | {best_path: best}).items():
             if not self._is_written(path, candidate):
                 twin = next((p for p in files if p != path and files[p] is candidate), None)
@@ -119,7 +119,7 @@ class BestFiles:
         remove_matching(self._folder.ranked, _RANKED, [path.name for path in files])
         self._written = files | {best_path: best}
 
-    def are_whole(self, ranking: Ranking, format: str, threshold: float | None) -> bool:
+    def are_intact(self, ranking: Ranking, format: str, threshold: float | None) -> bool:
         files = self._listed(ranking, format, threshold)
         paths = [*files, self._folder.best(format)]
         return all(map(self._rank_in, paths)) and self._read_index() == _index_of(files)
@@ -147,7 +147,7 @@ class BestFiles:
     def _is_written(self, path: Path, candidate: RankedModel) -> bool:
         return self._written.get(path) is candidate and path.is_file()
 
-    def _make_way(self, best_path: Path, env: str | None) -> None:
+    def _preserve_existing(self, best_path: Path, env: str | None) -> None:
         """Keep a file of the user's, and the model that was best on an earlier env."""
         if not best_path.exists():
             return
@@ -168,7 +168,7 @@ class BestFiles:
 
     def _rank_in(self, path: Path) -> dict[str, Any] | None:
         """Format 1 has ranks only in the index, and its best.keras is a copy of a listed file."""
-        metadata = metadata_if_whole(path)
+        metadata = metadata_if_valid(path)
         if metadata.get("format_version") != 1:
             return metadata.get("rank")
         with contextlib.suppress(KeyError, TypeError):

@@ -18,7 +18,7 @@ import numpy as np
 
 from keras_rl_parallel.common import internals
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.common.backend import keras, without_advice
+from keras_rl_parallel.common.backend import keras, suppressed_logging
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.internals import safe_mode
 from keras_rl_parallel.io.files import built_locally, local_copy
@@ -52,7 +52,7 @@ def write_model(
     text = json.dumps(
         {"format_version": FORMAT_VERSION, "has_model": model is not None, **metadata}
     )
-    with built_locally(path) as temporary, without_advice():
+    with built_locally(path) as temporary, suppressed_logging():
         if model is not None:
             model.save(temporary)
         if path.suffix == ".keras":
@@ -177,7 +177,7 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
     return metadata
 
 
-def metadata_if_whole(path: Path) -> dict[str, Any]:
+def metadata_if_valid(path: Path) -> dict[str, Any]:
     """The metadata, or none for a file that is missing, damaged or another program's."""
     try:
         return read_metadata(path) or {}
@@ -194,7 +194,7 @@ def read_model(
         return keras.models.load_model(file, custom_objects, compile=False, safe_mode=True)
 
     try:
-        with without_advice(), safe_mode(), local_copy(path) as file:
+        with suppressed_logging(), safe_mode(), local_copy(path) as file:
             return load(file) if path.suffix == ".keras" else _read_h5(file, load)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_rl_parallel.common import internals
-from keras_rl_parallel.common.backend import hushed, tf, without_advice
+from keras_rl_parallel.common.backend import suppressed_logging, suppressed_stderr, tf
 
 
 def resolve_strategy(strategy: Any) -> tf.distribute.Strategy:
     """The user's strategy, checked; by default a MirroredStrategy over all GPUs, else the CPU."""
     if strategy is None:
-        with hushed():
+        with suppressed_stderr():
             devices = tf.config.list_logical_devices("GPU")
             devices = devices or tf.config.list_logical_devices("CPU")[:1]
         return _mirrored(tuple(device.name for device in devices))
@@ -37,7 +37,7 @@ def resolve_strategy(strategy: Any) -> tf.distribute.Strategy:
 
 def strategy_on(names: Sequence[object]) -> tf.distribute.Strategy:
     """A strategy over devices named as on a command line: "cpu", 0 or "gpu:0"."""
-    with hushed():
+    with suppressed_stderr():
         found = {d.name.rpartition("device:")[2]: d.name for d in tf.config.list_logical_devices()}
     words = [str(name).upper().lstrip("/") for name in names]
     wanted = [f"GPU:{w}" if w.isdecimal() else w if ":" in w else f"{w}:0" for w in words]
@@ -66,7 +66,7 @@ def _mirrored(devices: tuple[str, ...]) -> tf.distribute.Strategy:
     # The default collective ops clash between two strategies with different networks, and then
     # no TensorFlow op in the process works again.
     tf.get_logger()  # Its first call sets the level.
-    with hushed(), without_advice(), internals.outside_any_scope():
+    with suppressed_stderr(), suppressed_logging(), internals.outside_any_scope():
         return tf.distribute.MirroredStrategy(
             list(devices), cross_device_ops=tf.distribute.ReductionToOneDevice()
         )

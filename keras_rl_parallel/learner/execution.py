@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from keras_rl_parallel.actors.programs import nodes_of
-from keras_rl_parallel.common.backend import hushed, keras, tf
+from keras_rl_parallel.common.backend import keras, suppressed_stderr, tf
 from keras_rl_parallel.common.machine import has_bfloat16
 from keras_rl_parallel.learner import devices
 from keras_rl_parallel.learner.function_cache import shared_function
@@ -149,7 +149,7 @@ def _profile_graph(bound: BoundModel) -> _GraphProfile:
     )
     can_compile = True
     if not kinds <= _SURE_TO_COMPILE:
-        with hushed():
+        with suppressed_stderr():
             try:
                 compiled = tf.function(in_a_loop, jit_compile=True, autograph=False)
                 arguments = weights, inputs, tf.constant(1.0)

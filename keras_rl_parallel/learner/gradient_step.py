@@ -96,7 +96,10 @@ class GradientStep:
             self._sums = [keras.Variable("zeros", shape, trainable=False) for shape in shapes]
 
     def step(self, loss: Loss, batch: Batch, number: Any) -> dict[str, Any]:
-        """Take update `number`'s step on a per-replica batch, from the cross-replica context.
+        """Take one step of the optimizer. Pass on the `batch` and `number` that the update got.
+
+        `loss(batch, train)` returns a loss for each step, and a dict of other values for each. It
+        calls a network that it trains as `train(network, *inputs)`.
 
         Returns the loss's other values over the whole batch, with the weighted loss as "loss".
         """
@@ -200,7 +203,10 @@ class GradientStep:
         self, loss: Loss, batch: Batch, passes: TrainingPasses
     ) -> tuple[Any, dict[str, Any]]:
         with tf.GradientTape() as tape:
-            losses, values = loss(batch, passes)
+            if not isinstance(result := loss(batch, passes), tuple):
+                raise TypeError("A loss must return its value for each step, and a dict of others.")
+            losses, values = result
+            check_one_for_each_step("The loss", losses, batch.weights.shape[0])
             losses = losses * batch.weights + passes.penalty
             share = tf.reduce_mean(losses) / self._strategy.num_replicas_in_sync
             if self.scales_loss:
@@ -255,9 +261,10 @@ class Update(abc.ABC):
         trained: The parameters that are saved with a model. First come those of each role.
         targets: Each target network, and the one that it follows.
         gradient_steps: Every `GradientStep` that it takes.
-        metrics: The values whose means go to TensorBoard.
-        outputs: The values that go back to the replay for each step. "td_error" sets priorities.
-            "gap" is how much less the step's action is worth than the best one.
+        metrics: The values whose means go to TensorBoard. By default "loss" and "q".
+        outputs: The values that go back to the replay for each step. By default that is
+            "td_error", which sets priorities. "gap" is how much less the step's action is worth
+            than the best one.
         noise_size: Standard normal draws that it needs for each step, as `batch.noise`.
         extras: The shape of each field that the policy records, for `transitions.extras`.
     """
@@ -280,6 +287,14 @@ class Update(abc.ABC):
     @abc.abstractmethod
     def __call__(self, batch: Batch, number: Any) -> dict[str, Any]:
         """Run update `number` (from 1). Return each of `metrics` and `outputs`, for each step."""
+
+
+def check_one_for_each_step(name: str, value: Any, batch_size: int) -> None:
+    if not value.shape.is_compatible_with([batch_size]):
+        raise ValueError(
+            f"{name} must have one value for each step, in the shape ({batch_size},). It has "
+            f"{value.shape}. Take no mean over the batch, and write `[:, 0]` after a single output."
+        )
 
 
 def _exclude_copies_from_decay(optimizer: keras.Optimizer, trained: Sequence[Parameters]) -> None:

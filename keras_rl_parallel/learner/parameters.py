@@ -103,6 +103,7 @@ class NetworkParameters(Parameters):
         return rows
 
     def copy(self) -> NetworkParameters:
+        """Another set of the same weights, as for a target network."""
         twin = NetworkParameters(self.bound)
         twin.soft_update(self, 1.0)
         return twin

@@ -17,7 +17,7 @@ from keras_rl_parallel.learner.base import BlockResult, Learner
 from keras_rl_parallel.learner.execution import choose_execution
 from keras_rl_parallel.learner.feed import Block, DatasetFeed
 from keras_rl_parallel.learner.function_cache import shared_function
-from keras_rl_parallel.learner.gradient_step import Batch, Update
+from keras_rl_parallel.learner.gradient_step import Batch, Update, check_one_for_each_step
 from keras_rl_parallel.learner.parameters import NetworkParameters, Parameters
 from keras_rl_parallel.learner.rescaling import Rescaling
 from keras_rl_parallel.networks.weights import flatten, read_weights, unflatten, write_weights
@@ -122,8 +122,10 @@ class TensorFlowLearner(Learner):
         )
         try:
             self._next_block = self._next_block or self._trace(feed)
-        except BaseException:
+        except BaseException as error:
             feed.close()
+            if isinstance(error, tf.errors.OperatorNotAllowedInGraphError):
+                error.add_note("An update is traced, so write `tf.cond` or `tf.where` for `if`.")
             raise
         return feed
 
@@ -256,11 +258,14 @@ class TensorFlowLearner(Learner):
 
         def one_update(index: Any, outputs: dict[str, Any], sums: Any) -> tuple[Any, ...]:
             values = self.update(self._batch(shares, index), done + tf.cast(index, tf.int64) + 1)
-            if missing := {*self.update.metrics, *self.update.outputs} - values.keys():
+            wanted = {*self.update.metrics, *self.update.outputs}
+            if missing := wanted - (values or {}).keys():
                 raise ValueError(
                     f"{type(self.update).__name__} returned no {min(missing)!r}. Return it, or "
                     "leave it out of the update's `metrics` and `outputs`."
                 )
+            for name in wanted:
+                check_one_for_each_step(repr(name), values[name], batch_size)
             outputs = {
                 name: tf.tensor_scatter_nd_update(rows, [[index]], [values[name]])
                 if name in self.update.outputs

@@ -29,7 +29,7 @@ from keras_rl_parallel.actors.programs import (
 )
 from keras_rl_parallel.common import internals
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.common.backend import hushed, keras, tf, without_advice
+from keras_rl_parallel.common.backend import keras, suppressed_logging, suppressed_stderr, tf
 from keras_rl_parallel.envs.observations import ObservationSpec, split_leaves
 from keras_rl_parallel.networks.bound import BoundModel
 from keras_rl_parallel.networks.weights import read_weights
@@ -54,7 +54,7 @@ def program_for(bound: BoundModel, variables: Variables, spec: ObservationSpec) 
     has_litert = importlib.util.find_spec(programs.LITERT_MODULE.partition(".")[0]) is not None
     if has_litert:
         with (
-            hushed(),
+            suppressed_stderr(),
             contextlib.suppress(Exception),
         ):  # The converter's errors have no common class.
             if _agrees(lite := litert_program(bound, variables), bound, variables, spec):
@@ -76,7 +76,7 @@ def numpy_program(bound: BoundModel, variables: Variables, spec: ObservationSpec
 def _agrees(
     program: Program, bound: BoundModel, variables: Variables, spec: ObservationSpec
 ) -> bool:
-    observations = trial_observations(spec)
+    observations = probe_observations(spec)
     try:
         outputs = bound(float_leaves(observations), training=False)
     except tf.errors.InvalidArgumentError:  # It takes its floats for indices.
@@ -91,7 +91,7 @@ def _agrees(
     return actual.shape == expected.shape and np.allclose(actual, expected, 0, tolerance, True)
 
 
-def trial_observations(spec: ObservationSpec, count: int = 8) -> Array:
+def probe_observations(spec: ObservationSpec, count: int = 8) -> Array:
     rng = np.random.default_rng(0)
     observations = np.zeros((count, *spec.shape), spec.dtype)
     for values, leaf in zip(split_leaves(observations), spec.leaves, strict=True):
@@ -107,7 +107,7 @@ def trial_observations(spec: ObservationSpec, count: int = 8) -> Array:
 
 def litert_program(bound: BoundModel, variables: Variables) -> LiteRtProgram:
     function = _traced(bound, variables, batch=1)
-    with without_advice(), contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+    with suppressed_logging(), contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         content = tf.lite.TFLiteConverter.from_concrete_functions([function]).convert()
     return LiteRtProgram(content, *_layout(variables), notice="")
@@ -116,7 +116,7 @@ def litert_program(bound: BoundModel, variables: Variables) -> LiteRtProgram:
 def graph_program(bound: BoundModel, variables: Variables) -> GraphProgram:
     function = _traced(bound, variables, batch=None)
     if function.captured_inputs:  # Tensors and variables that Keras does not track.
-        with hushed():
+        with suppressed_stderr():
             function = internals.with_constant_captures(function)
     graph = function.graph.as_graph_def()
     tokens = [n.attr["token"].s for n in nodes_of(graph) if n.op in PYTHON_OPS]

@@ -21,7 +21,7 @@ from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras, tf
 from keras_rl_parallel.envs.observations import ObservationSpec
 from keras_rl_parallel.networks.bound import BoundModel, FirstLayer, ValueHead, intercepted
-from keras_rl_parallel.networks.validation import random_weights, trial_inputs
+from keras_rl_parallel.networks.validation import probe_inputs, random_weights
 from keras_rl_parallel.replay.standardization import Standardization
 
 _KINDS = ("Dense", "Conv1D", "Conv2D", "Conv3D", "SimpleRNN", "LSTM", "GRU", "BatchNormalization")
@@ -120,7 +120,7 @@ def _first_layers(bound: BoundModel, spec: ObservationSpec, start: int) -> Itera
     positions = {id(variable): place for place, variable in enumerate(bound.model.weights)}
     one, other = (
         _inputs_of(
-            layers + dropouts, bound, random_weights(bound, seed, 0.1), trial_inputs(bound, spec)
+            layers + dropouts, bound, random_weights(bound, seed, 0.1), probe_inputs(bound, spec)
         )
         for seed in (0, 1)
     )
@@ -173,7 +173,7 @@ def find_value_head(bound: BoundModel, spec: ObservationSpec) -> ValueHead | Non
 
     It goes by trial, so that any dueling arithmetic and any subclassed model can be read.
     """
-    inputs, weights = trial_inputs(bound, spec), random_weights(bound, 0, 0.3)
+    inputs, weights = probe_inputs(bound, spec), random_weights(bound, 0, 0.3)
     places = {id(variable): place for place, variable in enumerate(bound.model.weights)}
     owned = {
         layer: tuple(places[id(variable)] for variable in layer.trainable_weights)

@@ -203,7 +203,7 @@ def refuse_values_of_one_sign(network: BoundModel, spec: ObservationSpec, role: 
 
 def _output_range(network: BoundModel, spec: ObservationSpec) -> tuple[float, float]:
     """The least and the most that it puts out with large weights. Fresh ones keep any small."""
-    inputs, outputs = trial_inputs(network, spec), []
+    inputs, outputs = probe_inputs(network, spec), []
     model = network.model
     last = {id(weight) for weight in model.trainable_weights[-2:]}
     for seed in range(_DRAWS):
@@ -216,7 +216,7 @@ def _output_range(network: BoundModel, spec: ObservationSpec) -> tuple[float, fl
     return float(np.min(outputs)), float(np.max(outputs))
 
 
-def trial_inputs(bound: BoundModel, spec: ObservationSpec) -> list[Any]:
+def probe_inputs(bound: BoundModel, spec: ObservationSpec) -> list[Any]:
     """Observations that vary, and are valid even where a model takes them for indices.
 
     Any further input, such as a critic's action, is the same in every row.

@@ -54,7 +54,7 @@ class ReplayBuffer:
 
     def add(self, chunk: Chunk) -> None:
         rows, bare_rows = self.storage.add(chunk)
-        self._note_rows(rows, bare_rows)
+        self._on_rows_written(rows, bare_rows)
         if self._is_off_policy is not None:
             self._is_off_policy[rows] = False
         self.scaling.add(chunk)
@@ -102,8 +102,8 @@ class ReplayBuffer:
     def _rows_by_age(self) -> Array:
         return np.arange(self.storage.oldest, self.storage.written) % self.storage.capacity
 
-    def _note_rows(self, rows: Array, bare_rows: Array) -> None:
-        """Take note of rows that were just written."""
+    def _on_rows_written(self, rows: Array, bare_rows: Array) -> None:
+        """`bare_rows` are those that hold only an observation so far, and no step."""
 
     def _draw(self, batches: int, batch_size: int) -> tuple[Array, Array]:
         """Rows, and their importance weights."""
@@ -138,9 +138,13 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._beta = beta
         self._top_priority = 1.0
 
-    def _note_rows(self, rows: Array, bare_rows: Array) -> None:
+    def new_priority(self) -> float:
+        """What a step starts with: the highest so far, so that it is soon sampled."""
+        return self._top_priority
+
+    def _on_rows_written(self, rows: Array, bare_rows: Array) -> None:
         changed = np.concatenate([rows, bare_rows])
-        self.tree.set(changed, self._top_priority * self.storage.has_step[changed])
+        self.tree.set(changed, self.new_priority() * self.storage.has_step[changed])
 
     def _draw(self, batches: int, batch_size: int) -> tuple[Array, Array]:
         # Each batch takes one step from each of `batch_size` equal shares of the priority.

@@ -15,6 +15,7 @@ from keras_rl_parallel.callbacks import BestModels, Callback
 from keras_rl_parallel.callbacks.base import BuiltInCallback, Logs, Progress, RunInfo
 from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.common.errors import EnvError
+from keras_rl_parallel.compat.pylessons._agent import redirect_files
 from keras_rl_parallel.io.best_models import BestFiles
 from keras_rl_parallel.io.files import append_to_journal, read_journal, replacing
 from keras_rl_parallel.io.run_folder import RunFolder
@@ -197,7 +198,7 @@ class DropInRunner(Runner):
     def __init__(self, agent_spec: DropInAgentSpec, spec: TrialSpec, job: Job) -> None:
         keras.utils.set_random_seed(job.seed % 2**32)
         self._agent = agent_spec.build(spec.env, spec.settings)
-        self._agent.output_folder = job.folder / "files"
+        redirect_files(self._agent, job.folder / "files")
         self._scored = _ScoredEpisodes(job, spec.scorer)
         self._steps = 0
 

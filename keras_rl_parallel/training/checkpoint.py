@@ -16,7 +16,7 @@ from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.io.best_models import BestFiles, RankedModel, Ranking
 from keras_rl_parallel.io.checkpoints import CheckpointFiles, Damaged
 from keras_rl_parallel.io.files import set_aside
-from keras_rl_parallel.io.model_file import metadata_if_whole
+from keras_rl_parallel.io.model_file import metadata_if_valid
 from keras_rl_parallel.io.run_folder import RunFolder
 from keras_rl_parallel.io.run_lock import read_status
 from keras_rl_parallel.networks.weights import Snapshot
@@ -100,7 +100,7 @@ def save_architecture(
 
 
 def holds_architecture(files: CheckpointFiles) -> bool:
-    metadata = metadata_if_whole(files.model)
+    metadata = metadata_if_valid(files.model)
     return "rank" in metadata or (metadata.get("format_version"), metadata.get("steps")) == (1, 0)
 
 

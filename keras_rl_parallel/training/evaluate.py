@@ -15,7 +15,7 @@ from keras_rl_parallel.actors.messages import (
     Result,
 )
 from keras_rl_parallel.actors.pool import ActorPool
-from keras_rl_parallel.common.console import ProgressLine, forgiving_output
+from keras_rl_parallel.common.console import ProgressLine, ignoring_output_errors
 from keras_rl_parallel.common.errors import EnvError, RunError
 from keras_rl_parallel.common.machine import usable_cores
 from keras_rl_parallel.common.settings import given_or
@@ -48,7 +48,7 @@ def evaluate(run: Run, env: InspectedEnv, options: EvaluateOptions) -> Evaluatio
     pool.checks_processes = may_check and env.may_share_simulator
     scorecard = _Scorecard(digest := env.identity().digest, job, options)
     line = ProgressLine(bar=options.verbose == 1, unit="episodes")
-    with forgiving_output(), contextlib.ExitStack() as endings:
+    with ignoring_output_errors(), contextlib.ExitStack() as endings:
         if pool.is_local:
             endings.callback(lambda: note_stepped(digest, env.identity().digest))
         endings.callback(pool.close)

@@ -336,8 +336,6 @@ class Fit:
         self._pool.close(CLOSE_SECONDS if self._session.interrupts.count < 2 else 0)
         if self._pool.is_local:
             self._scoring.note_stepped()
-        if self._pool.shares_simulator:
-            self._state.single_env_actors = 1
 
     def _update_seconds(self) -> None:
         self._state.history.seconds = self._seconds_at_start + time.monotonic() - self._started

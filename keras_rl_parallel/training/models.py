@@ -50,7 +50,7 @@ class Models:
         self.built = dict(self._given)
         self._spec = algorithm.spaces.observation
         self._policy_role, self._value_role = algorithm.roles[0], algorithm.roles[-1]
-        self._checks_values = is_new(given.get(self._value_role))
+        self._checks_values = algorithm.outputs_are_values and is_new(given.get(self._value_role))
         self._shown_in_critic: Snapshot | None = None
         if self._checks_values:
             refuse_bounded_values(self.built[self._value_role], self._spec, self._value_role)
@@ -80,7 +80,8 @@ class Models:
     @functools.cached_property
     def live(self) -> LiveModel:
         algorithm, network = self.algorithm, self.network(self._policy_role)
-        head = None if type(algorithm).head is Algorithm.head else algorithm.head
+        is_bare = type(algorithm).head is Algorithm.head and self._policy_role == "model"
+        head = None if is_bare else algorithm.head
         return LiveModel(network, algorithm.spaces, normalizes=self._normalizer, head=head)
 
     @functools.cached_property

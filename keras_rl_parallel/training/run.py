@@ -13,6 +13,7 @@ from typing import Any
 from keras_rl_parallel.actors.policies import Policy
 from keras_rl_parallel.algorithms.base import Algorithm
 from keras_rl_parallel.algorithms.config import AgentConfig, to_json
+from keras_rl_parallel.algorithms.contract import check_policy, check_update
 from keras_rl_parallel.algorithms.schedules import EpisodeVariation, RunProgress
 from keras_rl_parallel.common import internals
 from keras_rl_parallel.common.arrays import Array
@@ -204,8 +205,9 @@ class Run:
         self._strategy = self._strategy or resolve_strategy(None)
         self._fit_batch_to_replicas()
         live, networks = self.models.live, self.models.units.networks
+        check_policy(self.algorithm, self.algorithm.policy(self.progress(0)), live.model)
         with self._strategy.scope():
-            update = self.algorithm.new_update(networks)
+            check_update(update := self.algorithm.new_update(networks), networks)
             normalizer = NetworkParameters(live.normalizer) if live.normalizer else None
         learner = TensorFlowLearner(
             update,

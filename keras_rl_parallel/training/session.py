@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from keras_rl_parallel.common.console import forgiving_output
+from keras_rl_parallel.common.console import ignoring_output_errors
 from keras_rl_parallel.io.run_folder import RunFolder
 from keras_rl_parallel.io.run_lock import RunLock
 from keras_rl_parallel.runtime import process_tree
@@ -50,7 +50,7 @@ class Interrupts:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     earlier[number] = signal.signal(number, self._handle)
         try:
-            with forgiving_output():
+            with ignoring_output_errors():
                 yield
             self._raise_pending()
         except Terminated:

@@ -233,6 +233,8 @@ class Trainer:
         wants_steps = self._is_collecting and not self._should_stop
         with self._session.interrupts:
             replies = self._pool.receive()
+        if self._pool.shares_simulator:  # So that a callback cannot make a second copy either.
+            self._state.single_env_actors = 1
         for message, context in replies:
             if isinstance(message, BlockDone):
                 self._take_block(message)

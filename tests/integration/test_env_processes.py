@@ -1,16 +1,21 @@
 """Copies of the user's env in actor processes."""
 
+import contextlib
 import functools
 import os
 from pathlib import Path
 
 import gymnasium
+import numpy as np
 import pytest
 import toy_envs
-from helpers import QUIET, run_python, small_agent, write
+from helpers import QUIET, eventually, run_python, small_agent, write
 
 import keras_rl_parallel as krp
+from keras_rl_parallel.actors.messages import ActorSetup
+from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.agents.agent import run_of
+from keras_rl_parallel.envs.source import EnvSource
 
 
 def test_a_constant_that_was_set_on_an_imported_class_reaches_actors(monkeypatch):
@@ -153,3 +158,24 @@ def test_a_sweep_resumes_only_on_the_envs_that_it_scored():
     ]:
         with pytest.raises(krp.RunError, match=cause):
             sweep(env)
+
+
+def test_a_simulator_that_drops_its_earlier_client_gets_one_copy_and_no_spoiled_step(tmp_path):
+    agent = small_agent(functools.partial(toy_envs.OneClient, tmp_path / "state"))
+    with pytest.warns(UserWarning, match="even in different processes"):
+        history = agent.fit(400, **QUIET)
+    assert set(history.history["episode_return"]) == {15} and history.restarts == 2
+
+
+@pytest.mark.parametrize("length", [1, 5])
+def test_short_episodes_with_a_generator_of_their_own_pass_the_check(length):
+    def make():
+        (env := toy_envs.OwnDice(np.random.default_rng())).length = length
+        return env
+
+    env = EnvSource.of(make).inspect()
+    with contextlib.closing(ActorPool(ActorSetup(env.source, env.spaces), local=False)) as pool:
+        pool.checks_processes = True
+        pool.resize(3, 1, 0)
+        eventually(lambda: not (pool.receive() or pool.is_checking))
+        assert len(pool) == 3 and not pool.shares_simulator

@@ -12,6 +12,7 @@ KRP = "-m", "keras_rl_parallel"
 def test_it_trains_resumes_and_is_evaluated_from_the_shell():
     shutil.copy(ROOT / "tests/released/qrdqn.py", ".")
     train = *KRP, "train", "toy_envs:Match", "--import", "qrdqn.py", "--run-dir", "run", "--resume"
+    assert "--import" in run_python(*KRP, "train", "toy_envs:Match", "--algorithm", "qrdqn").stderr
     first = run_python(*train, "--algorithm", "qrdqn", "--quantiles", 4, "--steps", 600)
     assert first.returncode == 0, first.stderr
     assert "Training QRDQN" in run_python(*train, "--steps", 1200).stdout

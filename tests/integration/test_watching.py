@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import QUIET, Spy, curves, small_agent, user_environment
+from helpers import QUIET, Spy, curves, small_agent, user_environment, write
 
 import keras_rl_parallel as krp
 from keras_rl_parallel.callbacks import StopOn, TensorBoard
@@ -148,7 +148,16 @@ def test_on_a_terminal_progress_is_a_bar():
 
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 100))
-    command = [sys.executable, "-m", "keras_rl_parallel", "train", "toy_envs:Match", "--steps=500"]
+    script = """
+        import helpers, keras_rl_parallel as krp
+
+        class Prints(krp.callbacks.Callback):
+            def on_episode_end(self, episode, logs):
+                print("[/mine]", end="", flush=True)
+
+        helpers.small_agent().fit(500, callbacks=[Prints()])
+    """
+    command = [sys.executable, write("s.py", script)]
     shown = b""
     with subprocess.Popen(command, stdout=terminal, env=user_environment()) as process:
         os.close(terminal)
@@ -160,5 +169,6 @@ def test_on_a_terminal_progress_is_a_bar():
         process.returncode == 0
         and b"100%" in shown
         and "━".encode() in shown
+        and shown.count(b"[/mine]") == 100
         and b"00:00 left" in shown
     )

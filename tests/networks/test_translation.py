@@ -9,7 +9,7 @@ from keras import layers, ops
 
 from keras_rl_parallel.actors.operations import ACTIVATIONS, FUNCTIONS
 from keras_rl_parallel.envs.observations import ArraySpec, NestedSpec, split_leaves
-from keras_rl_parallel.networks.translation import translate, trial_observations
+from keras_rl_parallel.networks.translation import probe_observations, translate
 from keras_rl_parallel.networks.validation import bind
 from keras_rl_parallel.networks.weights import read_weights
 
@@ -97,7 +97,7 @@ def test_random_models_equal_keras_and_cover_every_operation():
             values = 0.5 * rng.normal(size=weight.shape)
             weight.assign(np.abs(values) + 0.1 if "variance" in weight.name else values)
         program = translate(bind(model, spec), model.weights)
-        observations = trial_observations(spec)
+        observations = probe_observations(spec)
         expected = model(split_leaves(observations))
         actual = program.bind(read_weights(model.weights))(observations)
         np.testing.assert_allclose(

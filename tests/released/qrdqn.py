@@ -73,6 +73,7 @@ class QuantileRegression(extend.Algorithm):
     """Quantile regression DQN, for envs with discrete actions."""
 
     config_type = QRDQNConfig
+    outputs_are_values = True  # Quantiles of returns, so they can learn in any units.
     network_settings = ("quantiles",)
 
     @property

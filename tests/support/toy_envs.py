@@ -467,3 +467,19 @@ class OutsideSimulator(Toy):
         with self.file.open("ab") as state:
             state.write(b".")
             return float(state.tell())
+
+
+class OneClient(OutsideSimulator):
+    """Making a copy resets the simulator, and only the copy that reset it last may step."""
+
+    def __init__(self, file):
+        super().__init__(file)
+        self.file.write_bytes(b"")
+
+    def reset(self, **options):
+        self.file.with_suffix(".client").write_text(str(os.getpid()))
+        return super().reset(**options)
+
+    def reward(self, action):
+        assert self.file.with_suffix(".client").read_text() == str(os.getpid())
+        return super().reward(action)

@@ -75,6 +75,15 @@ def test_a_trained_actor_waits_for_its_critic(algorithm):
     assert not np.allclose(agent.predict(np.eye(2)), toy_envs.Aim.marks, rtol=1e-3)
 
 
+def test_sac_strays_only_a_little_from_a_trained_actor():
+    actor = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, "tanh")])
+    actor.set_weights([np.arctanh([[0.6, -0.6], [-0.6, 0.6]]), np.zeros(2)])
+    agent = krp.SAC(toy_envs.Aim, actor=actor, seed=0)
+    actions = agent.predict(np.tile([1.0, 0], (500, 1)), deterministic=False)
+    radius = (toy_envs.Aim.action_space.high - toy_envs.Aim.action_space.low) / 2
+    np.testing.assert_allclose(actions.std(axis=0) / radius, 0.1 * (1 - 0.6**2), rtol=0.2)
+
+
 @pytest.mark.parametrize("way", ["agent", "optimizer", "model", "scheduler"])
 def test_a_learning_rate_that_a_callback_sets_takes_effect(way):
     optimizer, model = keras.optimizers.SGD(0.1), keras.Sequential([keras.layers.Dense(2)])

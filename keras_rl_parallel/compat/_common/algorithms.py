@@ -55,7 +55,7 @@ class UpdateSpec:
     batch_size: int
     bootstrap: str = "target"  # Or "online", or "double".
     metrics: tuple[tuple[str, Measure], ...] = ()
-    follows_softly: bool = False  # Whether targets move after each update.
+    has_soft_updates: bool = False  # Whether targets move after each update.
     action_input: int = 0  # Its place among the critic's inputs.
 
 
@@ -64,7 +64,7 @@ class Hyperparameters:
     """What may change between any two updates, at no cost."""
 
     gamma: float
-    tau: float = 0.0  # How far, if the targets soft_update softly.
+    tau: float = 0.0  # How far, in a soft update of the targets.
     trains_critic: bool = True
     trains_actor: bool = True
 
@@ -96,8 +96,8 @@ class DropInUpdate(Update):
             [field.name for field in dataclasses.fields(Hyperparameters)].index(name)
         ]
 
-    def _follow_if_soft(self) -> None:
-        if self._spec.follows_softly:
+    def _soft_update_if_set(self) -> None:
+        if self._spec.has_soft_updates:
             self.soft_update(self._hyperparameter("tau"))
 
     def _measured(self, targets: Any, q: Any) -> tuple[Any, dict[str, Any]]:
@@ -136,7 +136,7 @@ class QUpdate(DropInUpdate):
 
     def __call__(self, batch: Batch, number: Any) -> dict[str, Any]:
         values = self.gradient_steps[0].step(self._loss, batch, number)
-        self._follow_if_soft()
+        self._soft_update_if_set()
         return values
 
     def _loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
@@ -180,7 +180,7 @@ class ActorCriticUpdate(DropInUpdate):
             lambda: dict.fromkeys([*self.metrics, "td_error"], tf.zeros(size)),
         )
         tf.cond(self._hyperparameter("trains_actor") > 0, train_actor, lambda: None)
-        self._follow_if_soft()
+        self._soft_update_if_set()
         return values
 
     def _critic_loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
@@ -239,7 +239,7 @@ class _QLearning(DropInAlgorithm, D3QNAlgorithm):
 
 class _DeterministicPolicyGradient(DropInAlgorithm, DDPGAlgorithm):
     name = "DDPGAgent"  # Not "DDPG": `krp.load` would scale its actions.
-    head = Algorithm.head
+    head = None  # type: ignore[assignment]
 
     def bind_network(self, role: str, given: Any) -> BoundModel:
         if role == "actor":

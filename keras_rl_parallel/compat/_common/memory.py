@@ -9,7 +9,7 @@ from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.randomness import draw_seed
 from keras_rl_parallel.common.settings import whole
 from keras_rl_parallel.compat._common.old_env import OldApiEnv
-from keras_rl_parallel.compat._common.script import Link, Step, separate_steps
+from keras_rl_parallel.compat._common.script import ActorLink, Step, separate_steps
 from keras_rl_parallel.envs.actions import BoxActions, DiscreteActions
 from keras_rl_parallel.envs.observations import ArraySpec, NestedSpec, ObservationSpec
 from keras_rl_parallel.envs.spaces import Spaces
@@ -31,7 +31,7 @@ class TransitionMemory(Sequence[Transition]):
 
     def __init__(self, maxlen: int | None, transitions: Iterable[Transition] = ()) -> None:
         self.maxlen = _UNBOUNDED_SIZE if maxlen is None else whole(1).check("maxlen", maxlen)
-        self.link: Link | None = None
+        self.link: ActorLink | None = None
         self.env: OldApiEnv | None = None  # Knows which ends are time limits.
         self.shows_batches = False  # Whether a state is read back with a leading axis of 1.
         self.spaces: Spaces | None = None

@@ -94,7 +94,7 @@ class DropInModels:
         self._first_weights = [array for arrays in self._target_weights for array in arrays]
         self._direct: DirectUpdates | None = None
         self._hyperparameters: Hyperparameters | None = None
-        self._gathered: list[tuple[UpdateSpec, Hyperparameters, TransitionMemory]] = []
+        self._pending_updates: list[tuple[UpdateSpec, Hyperparameters, TransitionMemory]] = []
         self._unseen_updates = 0
         self._numpy_forward: Forward | None = None
 
@@ -119,7 +119,7 @@ class DropInModels:
                     f"Expected the target model to have weights of shapes {ours}, as the model "
                     f"has. Received: {theirs}. Assign the model first."
                 )
-        self._run_gathered()
+        self._flush_updates()
         self._targets, self._direct = models, None
 
     @property
@@ -175,22 +175,22 @@ class DropInModels:
         self, spec: UpdateSpec, hyperparameters: Hyperparameters, memory: TransitionMemory
     ) -> None:
         """For a loop that needs no result. Any use of the models but acting runs it first."""
-        if self._gathered and self._gathered[0] != (spec, hyperparameters, memory):
-            self._run_gathered()
-        self._gathered.append((spec, hyperparameters, memory))
-        memory._before_clearing = self._run_gathered
+        if self._pending_updates and self._pending_updates[0] != (spec, hyperparameters, memory):
+            self._flush_updates()
+        self._pending_updates.append((spec, hyperparameters, memory))
+        memory._before_clearing = self._flush_updates
         self._unseen_updates += 1
         gathers = self._unseen_updates > _UPDATES_BEFORE_GATHERING and not self.trainer
-        if not gathers or len(self._gathered) == _UPDATES_GATHERED:
-            self._run_gathered()
+        if not gathers or len(self._pending_updates) == _UPDATES_GATHERED:
+            self._flush_updates()
 
     def move_targets(self, tau: float) -> None:
-        self._run_gathered()
+        self._flush_updates()
         if self.trainer:
-            self.trainer.after_due_updates(functools.partial(self._follow, tau))
+            self.trainer.after_due_updates(functools.partial(self._soft_update, tau))
         elif self._targets is None and self.run:
             self._direct_updates.pull()
-            self._follow(tau)
+            self._soft_update(tau)
         else:
             for number, model in enumerate(self.models):
                 pairs = zip(self._read_targets()[number], model.get_weights(), strict=True)
@@ -201,7 +201,7 @@ class DropInModels:
 
     def prepare(self, spec: UpdateSpec, gamma: float) -> Run:
         """The run for this update. A changed one keeps the targets and the optimizer's state."""
-        self._run_gathered()
+        self._flush_updates()
         if self.run is None or self._spec != spec:
             targets, run = self._read_targets(), new_run(spec, self.spaces, gamma)
             learner, earlier = run.learner, self.run and self.run.learner
@@ -212,7 +212,7 @@ class DropInModels:
                 for variable, value in zip(target.variables, weights, strict=True):
                     variable.assign(value)
             self.run, self._spec, self._direct = run, spec, None
-            vars(self).pop("_follow_function", None)
+            vars(self).pop("_soft_update_function", None)
         assert self.run is not None
         return self.run
 
@@ -233,15 +233,18 @@ class DropInModels:
                 self._target_weights, self.run = [m.get_weights() for m in self.models], None
 
     def refresh_models(self) -> None:
-        self._run_gathered()
+        self._flush_updates()
         self._unseen_updates = 0
         if self.trainer and self.run:
             self.run.show_latest()
 
-    def _run_gathered(self) -> None:
-        if self._gathered:
-            (spec, hyperparameters, memory), count = self._gathered[0], len(self._gathered)
-            self._gathered = []
+    def _flush_updates(self) -> None:
+        if self._pending_updates:
+            (spec, hyperparameters, memory), count = (
+                self._pending_updates[0],
+                len(self._pending_updates),
+            )
+            self._pending_updates = []
             if memory:
                 self.update(spec, hyperparameters, memory.replay, spec.batch_size, count)
 
@@ -278,11 +281,11 @@ class DropInModels:
             return [[v.numpy() for v in target.variables] for target, _ in self._update.targets]
         return self._target_weights
 
-    def _follow(self, tau: float) -> None:
-        self._follow_function(tf.constant(tau, tf.float32))
+    def _soft_update(self, tau: float) -> None:
+        self._soft_update_function(tf.constant(tau, tf.float32))
 
     @functools.cached_property
-    def _follow_function(self) -> Any:
+    def _soft_update_function(self) -> Any:
         function = tf.function(self._update.soft_update, autograph=False)
         return function.get_concrete_function(tf.TensorSpec(()))
 
@@ -297,7 +300,7 @@ class DropInModels:
         read = tf.function(lambda: flatten(variables), autograph=False).get_concrete_function()
 
         def forward(batch: Array) -> Array:
-            if self._numpy_forward is None or not self._gathered:
+            if self._numpy_forward is None or not self._pending_updates:
                 self._numpy_forward = program.bind(np.asarray(read()))
             return self._numpy_forward(batch)
 

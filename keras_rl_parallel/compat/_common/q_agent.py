@@ -11,13 +11,13 @@ import numpy as np
 
 from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.common.settings import FRACTION, as_path, whole
+from keras_rl_parallel.compat._common.actor_copies import CopiedToActors
 from keras_rl_parallel.compat._common.algorithms import Hyperparameters, UpdateSpec
 from keras_rl_parallel.compat._common.memory import TransitionMemory
 from keras_rl_parallel.compat._common.models import DropInModels, Name, load_all_or_none
-from keras_rl_parallel.compat._common.shipping import Shippable
 
 
-class QAgent(Shippable, abc.ABC):
+class QAgent(CopiedToActors, abc.ABC):
     """Every attribute is read when it is needed, so it may be set at any time."""
 
     state_size: Any
@@ -41,8 +41,8 @@ class QAgent(Shippable, abc.ABC):
     @property
     def model(self) -> keras.Model:
         """The Q-network, built on first use. Updates use its optimizer and its loss."""
-        self._models.refresh_models()
-        return self._models.models[0]
+        self._drop_in_models.refresh_models()
+        return self._drop_in_models.models[0]
 
     @model.setter
     def model(self, model: keras.Model) -> None:
@@ -53,14 +53,14 @@ class QAgent(Shippable, abc.ABC):
 
     @property
     def target_model(self) -> keras.Model:
-        return self._models.targets[0]
+        return self._drop_in_models.targets[0]
 
     @target_model.setter
     def target_model(self, model: keras.Model) -> None:
         if not self._link:
-            self._models.targets = [model]
-            if not self._models.run:  # Nothing is learned yet, so this is its construction.
-                self._models.move_targets(1)
+            self._drop_in_models.targets = [model]
+            if not self._drop_in_models.run:  # Nothing is learned yet, so this is its construction.
+                self._drop_in_models.move_targets(1)
 
     @property
     def memory(self) -> TransitionMemory:
@@ -78,10 +78,10 @@ class QAgent(Shippable, abc.ABC):
         self._refuse_in_actor("load weights")
         load_all_or_none([self.model], [as_path(name)])
         self._built_for = None
-        self._models.move_targets(1)
+        self._drop_in_models.move_targets(1)
 
     @property
-    def _models(self) -> DropInModels:
+    def _drop_in_models(self) -> DropInModels:
         if self._built and not self._link and self._built_for not in (None, self._model_settings):
             self._built, self._built_for = None if self._built.is_untouched else self._built, None
         if self._built is None:
@@ -103,14 +103,14 @@ class QAgent(Shippable, abc.ABC):
             self._link.begin_step()
         if np.random.random() < epsilon:
             return random.randrange(self.action_size)
-        return int(self._models.act(state)[0].argmax())
+        return int(self._drop_in_models.act(state)[0].argmax())
 
     def _ready(self, memory: TransitionMemory) -> TransitionMemory:
-        memory.expect(self._models.spaces)
+        memory.expect(self._drop_in_models.spaces)
         return memory
 
     def _rule(self, batch_size: int, bootstrap: str) -> UpdateSpec:
-        model = self._models.models[0]
+        model = self._drop_in_models.models[0]
         optimizer, loss = getattr(model, "optimizer", None), getattr(model, "loss", None) or "mse"
         if optimizer is None:
             optimizer = self._spare_optimizer = self._spare_optimizer or self._new_optimizer()
@@ -120,5 +120,5 @@ class QAgent(Shippable, abc.ABC):
         )
 
     @property
-    def _hyperparameters(self) -> Hyperparameters:
+    def _current_hyperparameters(self) -> Hyperparameters:
         return Hyperparameters(FRACTION.check("gamma", self.gamma))

@@ -48,11 +48,11 @@ def separate_steps(steps: Sequence[Step]) -> Chunk:
     return Chunk(observations, actions, rewards, ones, endings, following, -ones, ones == 0)
 
 
-class _Dismissed(BaseException):
+class _Cancelled(BaseException):
     """Unwinds the script. Not an Exception, which the user's own handlers might swallow."""
 
 
-class Link:
+class ActorLink:
     """What a script sees of its run. The script and the worker take turns, so it needs no lock.
 
     Attributes:
@@ -64,9 +64,9 @@ class Link:
 
     def __init__(self, seed: int, episodes: int | None, on_start: Callable[[], None]) -> None:
         self.index, self.seed, self.episodes, self.step = 0, seed, episodes, 0
-        self.signs_of_life = 0
+        self.heartbeat_count = 0
         self.forward: Forward | None = None
-        self.is_dismissed = False
+        self.is_cancelled = False
         self._on_start = on_start
         self._steps: list[Step] = []
         self._episodes: list[Episode] = []
@@ -97,7 +97,7 @@ class Link:
         self._is_over, self._info = self._is_over or is_last, info
 
     def end_episode(self) -> None:
-        self.signs_of_life += 1
+        self.heartbeat_count += 1
         if self._length:
             info = pack_info(self._info)
             self._episodes.append(Episode(self._return, self._length, len(self._steps), info))
@@ -105,7 +105,7 @@ class Link:
 
     def call(self, name: str, *arguments: Any) -> None:
         """Have the calling process do something, in order with the steps."""
-        self.signs_of_life += 1
+        self.heartbeat_count += 1
         pickled = cloudpickle.dumps(arguments) if arguments else b""
         self._calls.append(Call(name, pickled))
 
@@ -127,26 +127,26 @@ class Link:
     def serve(self, script: Callable[[], None]) -> None:
         """The script's thread."""
         self._go.get()
-        if not self.is_dismissed:
+        if not self.is_cancelled:
             script()
         if self._is_over:
             self.end_episode()
         self._paused.put(None)
 
     def dismiss(self) -> None:
-        self.is_dismissed = True
+        self.is_cancelled = True
         self._go.put(None)
 
     def _wait_for_turn(self) -> None:
-        self.signs_of_life += 1
+        self.heartbeat_count += 1
         self._on_start()
         is_due = len(self._steps) >= self._quota or time.monotonic() > self._deadline
         # An episode ends its chunk, so that a run which stops there has taken in nothing later.
-        if ((self._steps and is_due) or self._episodes) and not self.is_dismissed:
+        if ((self._steps and is_due) or self._episodes) and not self.is_cancelled:
             self._paused.put(None)
             self._go.get()
-        if self.is_dismissed:
-            raise _Dismissed
+        if self.is_cancelled:
+            raise _Cancelled
 
 
 class ScriptWorker(Worker):
@@ -157,7 +157,7 @@ class ScriptWorker(Worker):
         self._script = script
         self._is_starting, self._has_ended = True, False
         self._error: EnvError | None = None
-        self._link = Link(draw_seed(self.rng), setup.episodes, self._note_start)
+        self._link = ActorLink(draw_seed(self.rng), setup.episodes, self._note_start)
         self._thread = threading.Thread(
             target=self._link.serve, args=(self._run_script,), name="krp-script", daemon=True
         )
@@ -165,7 +165,7 @@ class ScriptWorker(Worker):
 
     @property
     def calls(self) -> int:
-        return self._link.signs_of_life
+        return self._link.heartbeat_count
 
     def handle(self, command: Command) -> Iterator[Result]:
         if isinstance(command, EnvAssignment):
@@ -206,7 +206,7 @@ class ScriptWorker(Worker):
         try:
             pickle.loads(self._script)(self._link)
             self._link.end_episode()
-        except _Dismissed:
+        except _Cancelled:
             pass
         except BaseException as error:
             if not (isinstance(error, SystemExit) and not error.code):

@@ -58,7 +58,7 @@ class ScriptProgram(ActorProgram, abc.ABC):
     failure = "The training loop keeps failing"
 
     def __init__(self, models: DropInModels, run: Run) -> None:
-        self._models = models
+        self._drop_in_models = models
         self._run = run
         self._asked: dict[object, Callable[[], None]] = {}
         self._due: collections.deque[tuple[object, Callable[[], None], Array]] = collections.deque()
@@ -66,11 +66,11 @@ class ScriptProgram(ActorProgram, abc.ABC):
 
     @abc.abstractmethod
     def script(self) -> bytes:
-        """A pickled function that takes a `Link`."""
+        """A pickled function that takes a `ActorLink`."""
 
     @abc.abstractmethod
     def _answer(self, name: str, *arguments: Any) -> None:
-        """Do what a script has asked for by `Link.call`."""
+        """Do what a script has asked for by `ActorLink.call`."""
 
     def fit(
         self, name: str, arguments: dict[str, Any], replay: ReplayBuffer, **parts: Any
@@ -85,7 +85,7 @@ class ScriptProgram(ActorProgram, abc.ABC):
         run.env = InspectedEnv(EnvSource(None, name), algorithm.spaces, None)
         run.buffer, run.actor_program = replay, self
         try:
-            with self._models.training_in_actors():
+            with self._drop_in_models.training_in_actors():
                 history = agent_for(run).fit(**arguments)
         finally:
             run.actor_program = ActorProgram()
@@ -128,7 +128,7 @@ class ScriptProgram(ActorProgram, abc.ABC):
         return Verdict("")
 
     def on_result(self, result: Result, trainer: Trainer) -> None:
-        self._models.trainer = trainer
+        self._drop_in_models.trainer = trainer
         trainer.budget.make_room_for(len(result.episodes))
         for name, pickled in result.calls:
             self._answer(name, *(pickle.loads(pickled) if pickled else ()))
@@ -137,7 +137,7 @@ class ScriptProgram(ActorProgram, abc.ABC):
 
     def _save_in_turn(self, key: object, save: Callable[[], None]) -> None:
         """With the weights that follow the updates asked for so far. A later one replaces it."""
-        learner, trainer = self._run.learner, self._models.trainer
+        learner, trainer = self._run.learner, self._drop_in_models.trainer
         assert learner is not None and trainer is not None
         self._asked[key] = save
 

@@ -49,7 +49,7 @@ class DQNAgent(QAgent):
         variant: The tutorial, 1 to 5, whose defaults to take. By default 4, or 1 with no env.
     """
 
-    output_folder: Path | None = None  # If set, saves and plots go there, as in a sweep's trial.
+    _redirected_to: Path | None = None
 
     def __init__(self, env_name: Any = None, *, variant: int | None = None) -> None:
         if self._link:  # An actor's copy has its attributes already.
@@ -170,7 +170,9 @@ class DQNAgent(QAgent):
         if self._link:
             self._link.call("update_target_model")
         elif self.ddqn:
-            self._models.move_targets(FRACTION.check("TAU", self.TAU) if self.Soft_Update else 1)
+            self._drop_in_models.move_targets(
+                FRACTION.check("TAU", self.TAU) if self.Soft_Update else 1
+            )
 
     def PlotModel(self, score: Any, episode: int) -> str:
         """Record an episode's score. Returns the average of the last 50, cut to 5 characters."""
@@ -188,9 +190,9 @@ class DQNAgent(QAgent):
 
     def save(self, name: Name) -> None:
         """Write the whole model."""
-        self._models.refresh_models()
-        _model.write_whole_model(self._models, self.gamma, self._output(name))
-        if not self._models.trainer:
+        self._drop_in_models.refresh_models()
+        _model.write_whole_model(self._drop_in_models, self.gamma, self._output(name))
+        if not self._drop_in_models.trainer:
             self._plot.draw()
 
     def load(self, name: Name) -> None:
@@ -245,7 +247,7 @@ class DQNAgent(QAgent):
             state, done, score = self.env.reset(), False, 0
             while not done:
                 self.env.render()
-                action = int(self._models.act(np.reshape(state, (1, -1))).argmax())
+                action = int(self._drop_in_models.act(np.reshape(state, (1, -1))).argmax())
                 state, _, done, _ = self.env.step(action)
                 score += 1
             print(f"episode: {episode}/{self.EPISODES}, score: {score}")
@@ -260,7 +262,7 @@ class DQNAgent(QAgent):
 
     def _output(self, name: Name) -> Path:
         path = as_path(name)
-        return self.output_folder / path.name if self.output_folder else path
+        return self._redirected_to / path.name if self._redirected_to else path
 
     def _build_model(self) -> keras.Model:
         for name in ("state_size", "action_size"):
@@ -290,7 +292,9 @@ class DQNAgent(QAgent):
         return memory
 
     def _learn(self) -> None:
-        self._models.update_soon(self._current_rule, self._hyperparameters, self._used_memory)
+        self._drop_in_models.update_soon(
+            self._current_rule, self._current_hyperparameters, self._used_memory
+        )
 
     @property
     def _is_first_form(self) -> bool:
@@ -353,3 +357,8 @@ class DQNAgent(QAgent):
         }
         ending = "".join(mark for mark, is_on in marks.items() if is_on)
         return f"{'DDQN' if self.ddqn else 'DQN'}_{self._env_label}{ending}.png"
+
+
+def redirect_files(agent: DQNAgent, folder: Path) -> None:
+    """Have its saves and plots go to a folder, as a sweep's trials would all use the same names."""
+    agent._redirected_to = folder

@@ -7,9 +7,9 @@ import functools
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from keras_rl_parallel.compat._common.script import Link
+from keras_rl_parallel.compat._common.actor_copies import pickle_for_actors
+from keras_rl_parallel.compat._common.script import ActorLink
 from keras_rl_parallel.compat._common.script_program import ScriptProgram, checked_fit_arguments
-from keras_rl_parallel.compat._common.shipping import ship
 from keras_rl_parallel.compat.pylessons._model import write_whole_model
 from keras_rl_parallel.envs.checked import parameters_of
 from keras_rl_parallel.io.weights_file import write_weights_file
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def run_parallel(agent: DQNAgent, given: dict[str, Any]) -> History:
     arguments = checked_fit_arguments({"episodes": agent.EPISODES} | given, "`run_parallel`")
     limit = arguments.pop("max_episode_steps", None)
-    run = agent._models.prepare(agent._current_rule, agent._hyperparameters.gamma)
+    run = agent._drop_in_models.prepare(agent._current_rule, agent._current_hyperparameters.gamma)
     program, replay = _Program(agent, run, limit), agent._used_memory.replay
     try:
         history = program.fit(
@@ -48,7 +48,7 @@ def _stock() -> type[DQNAgent]:
 
 class _Program(ScriptProgram):
     def __init__(self, agent: DQNAgent, run: Run, limit: int | None) -> None:
-        super().__init__(agent._models, run)
+        super().__init__(agent._drop_in_models, run)
         self._agent = agent
         self._limit = limit
         self._epsilon_step = 0
@@ -58,7 +58,9 @@ class _Program(ScriptProgram):
         agent, steps = self._agent, self._run.history.steps
         agent._decayed_until = steps
         start = functools.partial(_run_in_actor, self._limit)
-        return ship(agent, self._models, start, steps, agent._current_rule.optimizers)
+        return pickle_for_actors(
+            agent, self._drop_in_models, start, steps, agent._current_rule.optimizers
+        )
 
     def code(self) -> list[object]:
         return [type(self._agent), self._agent._arguments]
@@ -98,17 +100,17 @@ class _Program(ScriptProgram):
                 self._save_in_turn(repr((*given, *keywords.values())), save)
             case "model.save", (file,):
                 save = functools.partial(
-                    write_whole_model, self._models, agent.gamma, agent._output(file)
+                    write_whole_model, self._drop_in_models, agent.gamma, agent._output(file)
                 )
                 self._save_in_turn(file, save)
             case "model.save_weights", (file,):
                 save = functools.partial(
-                    write_weights_file, self._models.models[0], agent._output(file)
+                    write_weights_file, self._drop_in_models.models[0], agent._output(file)
                 )
                 self._save_in_turn(file, save)
 
 
-def _run_in_actor(limit: int | None, agent: Any, link: Link) -> None:
+def _run_in_actor(limit: int | None, agent: Any, link: ActorLink) -> None:
     """`PlotModel` and `save` run in the calling process, also as a subclass has them."""
 
     def end_episode() -> None:

@@ -82,9 +82,8 @@ class _CappedReplay(PrioritizedReplayBuffer):
         kept = self.storage.unchanged_since(sample.rows, sample.written)
         self.tree.set(sample.rows[kept], self._memory._priorities(errors[kept]))
 
-    def _note_rows(self, rows: Array, bare_rows: Array) -> None:
-        self._top_priority = self.tree.priorities.max() or self._memory.absolute_error_upper
-        super()._note_rows(rows, bare_rows)
+    def new_priority(self) -> float:
+        return self.tree.priorities.max() or self._memory.absolute_error_upper
 
     def _draw(self, batches: int, batch_size: int) -> tuple[Array, Array]:
         self._beta = self._memory.PER_b

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from keras_rl_parallel import callbacks as native
 from keras_rl_parallel.actors.messages import Result
 from keras_rl_parallel.callbacks.base import BuiltInCallback, Logs, Progress
+from keras_rl_parallel.compat._common.actor_copies import pickle_for_actors
 from keras_rl_parallel.compat._common.old_env import OldApiEnv
-from keras_rl_parallel.compat._common.script import Link
+from keras_rl_parallel.compat._common.script import ActorLink
 from keras_rl_parallel.compat._common.script_program import ScriptProgram, checked_fit_arguments
-from keras_rl_parallel.compat._common.shipping import ship
 from keras_rl_parallel.compat.rl import callbacks, core
 from keras_rl_parallel.compat.rl.policy import LinearAnnealedPolicy
 from keras_rl_parallel.compat.rl.random import AnnealedGaussianProcess
@@ -46,10 +46,10 @@ def fit_in_actors(
         observation = agent._processor.process_observation(old_env.reset())
         agent._claim_memory(observation)
         agent._outputs([agent.memory.get_recent_state(observation)])  # A wrong shape fails here.
-    run = agent._models.prepare(agent._current_rule, agent.gamma)
+    run = agent._drop_in_models.prepare(agent._current_rule, agent.gamma)
     run.state, run.buffer = RunState(run.state.seed), None  # Each `fit` counts its steps from 0.
     told, history = agent._begin(hooks, _EnvInActors(), {"nb_steps": arguments["steps"]})
-    relay = _Relay(agent, told)
+    relay = _CallbackAdapter(agent, told)
     program = _Program(agent, run, functools.partial(_train_in_actor, old_env, terms, limit))
     did_abort = False
     try:
@@ -105,7 +105,7 @@ class _EnvInActors:
 
 class _Program(ScriptProgram):
     def __init__(self, agent: ReplayAgent, run: Run, start: Any) -> None:
-        super().__init__(agent._models, run)
+        super().__init__(agent._drop_in_models, run)
         self._agent = agent
         self._start = start
 
@@ -115,7 +115,7 @@ class _Program(ScriptProgram):
         others = [getattr(agent, name, "") for name in ("history", "critic_action_input")]
         parts = [*agent._optimizers, *agent._metrics, *others]
         left_out = [part for part in parts if not isinstance(part, str)]
-        return ship(agent, self._models, self._start, agent.step, left_out)
+        return pickle_for_actors(agent, self._drop_in_models, self._start, agent.step, left_out)
 
     def code(self) -> list[object]:
         return [type(self._agent), self._start]
@@ -131,7 +131,7 @@ class _Program(ScriptProgram):
         raise RuntimeError("An actor cannot save the model. Use a callback's `on_episode_end`.")
 
 
-class _Relay(BuiltInCallback):
+class _CallbackAdapter(BuiltInCallback):
     """Tells keras-rl's callbacks what the run tells ours."""
 
     def __init__(self, agent: ReplayAgent, told: callbacks.CallbackList) -> None:
@@ -161,7 +161,7 @@ class _Relay(BuiltInCallback):
 class _SharedStep(callbacks.Callback):
     """Puts an actor's schedules on the run's count of steps."""
 
-    def __init__(self, agent: Any, link: Link) -> None:
+    def __init__(self, agent: Any, link: ActorLink) -> None:
         self._agent, self._link = agent, link
 
     def on_step_begin(self, step: int, logs: Any = None) -> None:
@@ -173,7 +173,9 @@ class _SharedStep(callbacks.Callback):
             noise.n_steps = max(noise.n_steps, self._link.step)
 
 
-def _train_in_actor(env: OldApiEnv, terms: Any, limit: int | None, agent: Any, link: Link) -> None:
+def _train_in_actor(
+    env: OldApiEnv, terms: Any, limit: int | None, agent: Any, link: ActorLink
+) -> None:
     if limit:
         env.limit_episodes(limit)
     with contextlib.closing(env):

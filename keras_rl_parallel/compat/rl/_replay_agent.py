@@ -30,7 +30,7 @@ from keras_rl_parallel.io.weights_file import write_weights_file
 
 
 class ReplayAgent(Agent, abc.ABC):
-    _models: DropInModels
+    _drop_in_models: DropInModels
     _optimizers: tuple[keras.Optimizer, ...] = ()
     _metrics: tuple[tuple[str, Measure], ...] = ()
 
@@ -84,7 +84,7 @@ class ReplayAgent(Agent, abc.ABC):
 
     @property
     def layers(self) -> list[keras.Layer]:
-        return [layer for model in self._models.models for layer in model.layers]
+        return [layer for model in self._drop_in_models.models for layer in model.layers]
 
     @property
     def optimizer(self) -> keras.Optimizer | None:
@@ -113,17 +113,17 @@ class ReplayAgent(Agent, abc.ABC):
 
     def save_weights(self, filepath: Name, overwrite: bool = False) -> None:
         """Write the online networks. Without `overwrite`, it asks before replacing a file."""
-        self._models.refresh_models()
+        self._drop_in_models.refresh_models()
         path = as_path(filepath)
         is_free = overwrite or not any(file.exists() for file in self._files(path))
         if chosen := path if is_free else _asked_where(path):
-            for model, file in zip(self._models.models, self._files(chosen), strict=True):
+            for model, file in zip(self._drop_in_models.models, self._files(chosen), strict=True):
                 write_weights_file(model, file)
 
     def load_weights(self, filepath: Name) -> None:
         """Read what any version of keras-rl saved, into the online and the target networks."""
-        load_all_or_none(self._models.models, self._files(as_path(filepath)))
-        self._models.move_targets(1)
+        load_all_or_none(self._drop_in_models.models, self._files(as_path(filepath)))
+        self._drop_in_models.move_targets(1)
 
     def get_config(self) -> dict[str, Any]:
         names = ("nb_actions", "gamma", "batch_size", "train_interval", "memory_interval")
@@ -136,7 +136,7 @@ class ReplayAgent(Agent, abc.ABC):
         self._optimizers = tuple(map(keras.optimizers.get, optimizers))
         named = {getattr(m, "__name__", getattr(m, "name", m)): m for m in metrics}
         self._metrics = tuple((n, function_of(keras.metrics.get(m))) for n, m in named.items())
-        self._models.move_targets(1)
+        self._drop_in_models.move_targets(1)
         self.compiled = True
 
     @property
@@ -150,13 +150,13 @@ class ReplayAgent(Agent, abc.ABC):
         return [*means.values(), *(value for each in self._observers for value in each.metrics)]
 
     def _outputs(self, states: Any) -> Array:
-        return self._models.act(self.process_state_batch(states))
+        return self._drop_in_models.act(self.process_state_batch(states))
 
     def _note_step(self, *, was_cut: bool, info: Any) -> None:
         self.memory._was_cut, self.memory._info = was_cut, info
 
     def _claim_memory(self, observation: Any) -> None:
-        steps, actions = self.memory._steps, self._models.spaces.action
+        steps, actions = self.memory._steps, self._drop_in_models.spaces.action
         if steps.spaces is None:
             state = _windows.stacked(self.memory.get_recent_state(observation))
             self.memory._holds_integers = _windows.is_integer(state)
@@ -167,7 +167,7 @@ class ReplayAgent(Agent, abc.ABC):
     @property
     def _current_rule(self) -> UpdateSpec:
         self._require_compiled("backward")
-        models, loss = self._models.models, Huber(float(self.delta_clip))
+        models, loss = self._drop_in_models.models, Huber(float(self.delta_clip))
         is_soft = self.target_model_update < 1
         return self._rule(
             UpdateSpec(
@@ -182,7 +182,7 @@ class ReplayAgent(Agent, abc.ABC):
         return _windows.ProcessedReplay(
             steps.replay,
             steps.spaces.observation,
-            self._models.spaces.observation,
+            self._drop_in_models.spaces.observation,
             self.process_state_batch,
             holds_integers=self.memory._holds_integers,
         )
@@ -191,11 +191,11 @@ class ReplayAgent(Agent, abc.ABC):
         means, cadence, warm = None, self.target_model_update, self._is_warm(step)
         if any(warm) and step % self.train_interval == 0 and self.memory._steps:
             hyperparameters = Hyperparameters(self.gamma, cadence if cadence < 1 else 0, *warm)
-            means = self._models.update(
+            means = self._drop_in_models.update(
                 self._current_rule, hyperparameters, self._replay, self.batch_size
             )
         if cadence >= 1 and step % cadence == 0:
-            self._models.move_targets(1)
+            self._drop_in_models.move_targets(1)
         return means if warm[0] else None
 
     def _fit_in_actors(

@@ -14,8 +14,8 @@ import numpy as np
 
 from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.common.settings import whole
+from keras_rl_parallel.compat._common.actor_copies import CopiedToActors
 from keras_rl_parallel.compat._common.old_env import OldApiEnv, as_old_api
-from keras_rl_parallel.compat._common.shipping import Shippable
 from keras_rl_parallel.compat.rl import callbacks as builtin
 from keras_rl_parallel.compat.rl._processor import Processor
 from keras_rl_parallel.compat.rl.callbacks import CallbackList, Logs
@@ -53,7 +53,7 @@ class _Terms:
         whole(0).or_(None).check("nb_max_episode_steps", self.nb_max_episode_steps)
 
 
-class Agent(Shippable):
+class Agent(CopiedToActors):
     """A subclass defines `forward`, `backward` and `compile`."""
 
     compiled = False

@@ -45,7 +45,9 @@ class Screen:
         if self._verbose == 1 and sys.stdout.isatty() and not self._panel:
             from rich.live import Live
 
-            self._live = Live(auto_refresh=False, transient=True)
+            self._live = Live(
+                auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+            )
             self._live.start()
 
     def update(self, running: list[list[int]]) -> None:

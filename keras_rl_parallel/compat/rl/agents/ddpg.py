@@ -75,27 +75,27 @@ class DDPGAgent(ReplayAgent):
         if not any(places):
             raise ValueError("Expected `critic_action_input` to be one of the critic's inputs.")
         self.critic_action_input_idx = places.index(True)
-        self._models = DropInModels([actor, critic])
+        self._drop_in_models = DropInModels([actor, critic])
         self._check_shapes()
         refuse_shared_weights(actor, critic)
 
     @property
     def actor(self) -> keras.Model:
-        self._models.refresh_models()
-        return self._models.models[0]
+        self._drop_in_models.refresh_models()
+        return self._drop_in_models.models[0]
 
     @property
     def critic(self) -> keras.Model:
-        self._models.refresh_models()
-        return self._models.models[1]
+        self._drop_in_models.refresh_models()
+        return self._drop_in_models.models[1]
 
     @property
     def target_actor(self) -> keras.Model:
-        return self._models.targets[0]
+        return self._drop_in_models.targets[0]
 
     @property
     def target_critic(self) -> keras.Model:
-        return self._models.targets[1]
+        return self._drop_in_models.targets[1]
 
     def compile(self, optimizer: Any, metrics: Sequence[Any] = ()) -> None:
         """Each argument is for both networks, or a list of the actor's and the critic's."""
@@ -123,7 +123,7 @@ class DDPGAgent(ReplayAgent):
             self.random_process.reset_states()
 
     def update_target_models_hard(self) -> None:
-        self._models.move_targets(1)
+        self._drop_in_models.move_targets(1)
 
     def load_weights(self, filepath: Name) -> None:
         """`w.h5f` stands for `w_actor.h5f` and `w_critic.h5f`. A run's best model has both."""
@@ -132,7 +132,7 @@ class DDPGAgent(ReplayAgent):
         if not metadata or (weights := model_file.read_flat_weights(path)) is None:
             super().load_weights(path)
             return
-        models = dict(zip(("actor", "critic"), self._models.models, strict=True))
+        models = dict(zip(("actor", "critic"), self._drop_in_models.models, strict=True))
         shapes = {role: [list(w.shape) for w in model.weights] for role, model in models.items()}
         if metadata["algorithm"] != "DDPGAgent" or metadata["weight_shapes"] != shapes:
             raise WeightsMismatch(
@@ -140,10 +140,10 @@ class DDPGAgent(ReplayAgent):
                 f"{metadata['weight_shapes']}, but this DDPGAgent has {shapes}."
             )
         write_weights([weight for model in models.values() for weight in model.weights], weights)
-        self._models.move_targets(1)
+        self._drop_in_models.move_targets(1)
 
     def _check_shapes(self) -> None:
-        spaces, critic = self._models.spaces, self._models.models[1]
+        spaces, critic = self._drop_in_models.spaces, self._drop_in_models.models[1]
         if spaces.action.size != self.nb_actions:
             raise ValueError(
                 f"Expected the actor's output shape to be {(None, self.nb_actions)}. "

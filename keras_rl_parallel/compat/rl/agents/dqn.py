@@ -77,8 +77,8 @@ class DQNAgent(ReplayAgent):
 
     @property
     def model(self) -> keras.Model:
-        self._models.refresh_models()
-        return self._models.models[0]
+        self._drop_in_models.refresh_models()
+        return self._drop_in_models.models[0]
 
     @model.setter
     def model(self, model: keras.Model) -> None:
@@ -88,11 +88,11 @@ class DQNAgent(ReplayAgent):
                 f"Expected the model's output shape to be {(None, self.nb_actions)}, a Q-value "
                 f"for each action. Received: {(None, outputs)}"
             )
-        self._models = models
+        self._drop_in_models = models
 
     @property
     def target_model(self) -> keras.Model:
-        return self._models.targets[0]
+        return self._drop_in_models.targets[0]
 
     @property
     def policy(self) -> Policy:
@@ -130,7 +130,7 @@ class DQNAgent(ReplayAgent):
         return self._outputs(state_batch)
 
     def update_target_model_hard(self) -> None:
-        self._models.move_targets(1)
+        self._drop_in_models.move_targets(1)
 
     @property
     def _observers(self) -> list[Any]:

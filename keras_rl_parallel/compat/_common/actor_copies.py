@@ -17,7 +17,7 @@ from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.compat._common.memory import TransitionMemory
 from keras_rl_parallel.compat._common.models import Acting, DropInModels
 from keras_rl_parallel.compat._common.old_env import OldApiEnv
-from keras_rl_parallel.compat._common.script import Link
+from keras_rl_parallel.compat._common.script import ActorLink
 from keras_rl_parallel.envs.checked import layers_of
 from keras_rl_parallel.envs.observations import ObservationSpec
 from keras_rl_parallel.envs.spaces import Spaces
@@ -25,10 +25,10 @@ from keras_rl_parallel.envs.spaces import Spaces
 _LINK = "link"
 
 
-class Shippable:
+class CopiedToActors:
     """Remembers its constructor's arguments, in case an actor has to call it again."""
 
-    _link: Link | None = None
+    _link: ActorLink | None = None
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
@@ -40,7 +40,7 @@ class Shippable:
 class ActingModel:
     """Stands in for the Keras model in an actor."""
 
-    def __init__(self, link: Link, spec: ObservationSpec) -> None:
+    def __init__(self, link: ActorLink, spec: ObservationSpec) -> None:
         self._link = link
         self._act = Acting(spec, link.outputs)
 
@@ -80,7 +80,7 @@ class _Absent:
 class ActingModels:
     """Stands in for a `DropInModels` in an actor."""
 
-    def __init__(self, link: Link, spaces: Spaces, models: Any, targets: Any) -> None:
+    def __init__(self, link: ActorLink, spaces: Spaces, models: Any, targets: Any) -> None:
         self.spaces, self.models, self.targets = spaces, models, targets
         self.act = Acting(spaces.observation, link.outputs)
         self.run = self.trainer = None
@@ -97,10 +97,10 @@ def _not_in_actors(what: str) -> AttributeError:
     )
 
 
-def ship(
-    agent: Shippable,
+def pickle_for_actors(
+    agent: CopiedToActors,
     models: DropInModels,
-    start: Callable[[Any, Link], None],
+    start: Callable[[Any, ActorLink], None],
     steps: int,
     left_out: Sequence[Any],
 ) -> bytes:
@@ -142,7 +142,7 @@ class _Pickler(pickling.Pickler):
     def __init__(
         self,
         file: io.BytesIO,
-        agent: Shippable,
+        agent: CopiedToActors,
         state: dict[str, Any],
         models: DropInModels,
         steps: int,
@@ -182,7 +182,7 @@ class _Pickler(pickling.Pickler):
         return super().reducer_override(value)
 
 
-def _remade_env(link: Link, recipe: Any) -> OldApiEnv:
+def _remade_env(link: ActorLink, recipe: Any) -> OldApiEnv:
     return OldApiEnv.remade(recipe, link.index, link.seed)
 
 
@@ -191,9 +191,9 @@ def _layer_of(env: OldApiEnv, depth: int) -> Any:
     return layers_of(env.original)[depth]
 
 
-def _start_copy(payload: bytes, link: Link) -> None:
+def _start_copy(payload: bytes, link: ActorLink) -> None:
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, name: Any) -> Link:
+        def persistent_load(self, name: Any) -> ActorLink:
             return link
 
     _, agent, start, arguments = Unpickler(io.BytesIO(payload)).load()
