@@ -24,6 +24,10 @@ class RunError(RuntimeError):
     """A run folder or a file cannot be used, or a sweep's trials cannot run."""
 
 
+def newer_format(path: object) -> RunError:
+    return RunError(f"{path} was written by a newer keras_rl_parallel. Upgrade to use it.")
+
+
 def users_traceback(error: BaseException) -> str:
     """Format `error` without this package's frames, which would only hide the cause."""
     report = traceback.TracebackException.from_exception(error)

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.common.errors import newer_format
 from keras_rl_parallel.io.files import remove_matching, replacing, write_json
 
 FORMAT_VERSION = 2
@@ -83,10 +83,7 @@ class CheckpointFiles:
         try:
             description = json.loads(self._marker(number).read_text(encoding="utf-8-sig"))
             if description["format_version"] > FORMAT_VERSION:
-                raise RunError(
-                    f"{self.folder.parent} was written by a newer keras_rl_parallel. Upgrade to "
-                    "use it."
-                )
+                raise newer_format(self.folder.parent)
             if description["format_version"] == 1 and "checksum" not in description:
                 if lacking := _FORMAT_1_KEYS - description.keys():
                     raise ValueError(f"it lacks {min(lacking)}")

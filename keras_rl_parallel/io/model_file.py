@@ -19,7 +19,7 @@ import numpy as np
 from keras_rl_parallel.common import internals
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras, suppressed_logging
-from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.common.errors import RunError, newer_format
 from keras_rl_parallel.common.internals import safe_mode
 from keras_rl_parallel.io.files import built_locally, local_copy
 from keras_rl_parallel.io.legacy_model import read_h5_model
@@ -173,7 +173,7 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
     if is_weights_only:
         raise _weights_only(path)
     if is_newer:
-        raise RunError(f"{path} was saved by a newer keras_rl_parallel. Upgrade to load it.")
+        raise newer_format(path)
     return metadata
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.common.errors import RunError, newer_format
 from keras_rl_parallel.common.text import file_stem
 from keras_rl_parallel.common.version import VERSION
 from keras_rl_parallel.io.files import write_json
@@ -80,9 +80,7 @@ class RunFolder:
         except (OSError, ValueError, KeyError, TypeError):
             return {}
         if is_newer:
-            raise RunError(
-                f"{self.path} was written by a newer keras_rl_parallel. Upgrade to use it."
-            )
+            raise newer_format(self.path)
         return config
 
     @classmethod

@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras, tf
-from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.common.errors import RunError, newer_format
 from keras_rl_parallel.common.internals import has_branches, safe_mode
 from keras_rl_parallel.io import model_file
 from keras_rl_parallel.io.files import built_locally, local_copy
@@ -142,9 +142,7 @@ def _read_hdf5(path: Path) -> list[StoredLayer] | None:
     try:
         with local_copy(path) as copy, h5py.File(copy, "r") as file:
             if file.attrs.get(_VERSION_ATTRIBUTE, 0) > FORMAT_VERSION:
-                raise RunError(
-                    f"{path} was saved by a newer keras_rl_parallel. Upgrade to load it."
-                )
+                raise newer_format(path)
             root = file.get("model_weights", file)
             names = listed(root, "layer_names")
             if not names and "vars" in file:

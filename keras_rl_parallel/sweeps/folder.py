@@ -6,7 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
-from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.common.errors import RunError, newer_format
 from keras_rl_parallel.common.version import VERSION
 from keras_rl_parallel.io.files import write_json
 from keras_rl_parallel.io.run_folder import SWEEP_FILE, RunFolder, new_paths
@@ -64,9 +64,7 @@ class SweepFolder:
                 return None
             stored = json.loads(text)
             if (format_version := stored.pop("format_version")) > FORMAT_VERSION:
-                raise RunError(
-                    f"{self.path} was written by a newer keras_rl_parallel. Upgrade to use it."
-                )
+                raise newer_format(self.path)
             del stored["version"]
             return SweepRecord.from_dict({"began_in_format_1": format_version == 1} | stored)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -16,7 +16,7 @@ from keras_rl_parallel.actors.messages import (
 )
 from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.common.console import ProgressLine, ignoring_output_errors
-from keras_rl_parallel.common.errors import EnvError, RunError
+from keras_rl_parallel.common.errors import EnvError, newer_format
 from keras_rl_parallel.common.machine import usable_cores
 from keras_rl_parallel.common.settings import given_or
 from keras_rl_parallel.common.text import number
@@ -80,9 +80,7 @@ class _Scorecard:
             self._file = Path(options.run_dir).expanduser() / "evaluations" / f"{name}.jsonl"
             entries = read_journal(self._file)
         if entries and entries[0]["format_version"] > _FORMAT_VERSION:
-            raise RunError(
-                f"{self._file} was written by a newer keras_rl_parallel. Upgrade to use it."
-            )
+            raise newer_format(self._file)
         # Fresh seeds lie below those that a run ranks its models on.
         fresh = secrets.randbelow(evaluations.FIRST_SEED // 2)
         first = entries[0]["first_seed"] if entries else given_or(options.seed, fresh)
