@@ -40,7 +40,7 @@ def test_nodes_have_no_route_out_and_no_tensorflow(lab):
 
 def test_remote_actors_alone_learn_cartpole_and_each_version_of_the_weights_goes_out_once(lab):
     script = f"""
-        from keras_rl_parallel.cluster import connection, messages
+        from keras_rl_parallel.runtime.cluster import connection, messages
 
         sent, send = [], connection.Connection.send
         connection.Connection.send = lambda self, it: (sent.append(it), send(self, it))
