@@ -33,7 +33,7 @@ in [Exact rules](rules.md).
 # The methods that an extension defines or calls. The others are for the package itself.
 EXTENSION_METHODS = {
     "Algorithm": "default_network output_shapes new_update policy training_policy head "
-    "default_settings new_buffer new_schedule",
+    "outputs_are_values default_settings new_buffer new_schedule",
     "Update": "__call__",
     "Policy": "choose greedy state_fields recorded scalars",
     "GradientStep": "step",

@@ -193,4 +193,4 @@ def test_one_for_continuous_actions_learns_and_its_model_gives_the_envs_units():
     history = agent.fit(1000, run_dir=None, **HERE)
     np.testing.assert_allclose(agent.model(CUES), agent.predict(CUES), rtol=1e-5)
     assert np.abs((agent.predict(CUES) - toy_envs.Aim.marks) / [0.5, 200]).max() < 0.3
-    assert "beats a random policy" in history.verdict
+    assert "beats a random policy" in history.verdict and agent.config.reward_scale == "auto"

@@ -121,7 +121,6 @@ class ActorCritic(Algorithm[Config]):
     action_type = BoxActions
     roles: ClassVar = ("actor", "critic")
     sample_efficient: ClassVar = {"updates_per_step": 4, "layer_normalization": True}
-    outputs_are_values = True
     network_copies = 5
 
     @abc.abstractmethod

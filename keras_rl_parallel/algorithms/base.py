@@ -55,8 +55,6 @@ class Algorithm(abc.ABC, Generic[Config]):
         config_type: A frozen dataclass that extends `AgentConfig`. Its fields become flags.
         action_type: `DiscreteActions` or `BoxActions`.
         roles: The networks, by the argument that takes each: ("model",) or ("actor", "critic").
-        outputs_are_values: Set it if the last role's outputs are returns, such as Q-values or
-            their quantiles, and not logits. Only then can rewards be scaled automatically.
         network_settings: Its own settings that shape a network, and so cannot change later.
         sample_efficient: The settings of that preset.
         network_copies: How many networks an update holds, with targets. Sweeps plan by it.
@@ -70,7 +68,6 @@ class Algorithm(abc.ABC, Generic[Config]):
     config_type: ClassVar[Any] = AgentConfig
     action_type: ClassVar[type[ActionSpec]] = DiscreteActions
     roles: ClassVar[tuple[str, ...]] = ("model",)
-    outputs_are_values: ClassVar[bool] = False
     network_settings: ClassVar[tuple[str, ...]] = ()
     sample_efficient: ClassVar[Mapping[str, Any]] = {}
     network_copies: ClassVar[int] = 3
@@ -90,6 +87,16 @@ class Algorithm(abc.ABC, Generic[Config]):
     @abc.abstractmethod
     def policy(self, progress: RunProgress) -> Policy:
         """How to act at this point of a run. Evaluation uses its `greedy` form."""
+
+    @property
+    def outputs_are_values(self) -> bool:
+        """Whether the last role's outputs are returns, so that rewards can be scaled for it.
+
+        By default they are if there is one for each action, or one from a critic. Set it to True
+        for quantiles of returns, and to False for logits.
+        """
+        count = 1 if self.roles[-1] == "critic" else self.spaces.action.size
+        return (count,) in self.output_shapes(self.roles[-1])
 
     def training_policy(self, progress: RunProgress) -> Policy:
         """How actors act in training, which is at random in the warm-up if `epsilon_start` is 1."""
@@ -182,11 +189,12 @@ class Algorithm(abc.ABC, Generic[Config]):
             raise SpaceMismatch(f"{cls.name} cannot take the actions {actions}. Use {others}.")
         preset = cls.sample_efficient if settings.get("preset") else {}
         chosen = {**cls.default_settings(spaces, settings), **preset, **settings}
-        if not cls.outputs_are_values and chosen.setdefault("reward_scale", 1) == "auto":
-            raise ValueError(
-                f"{cls.name}'s outputs are not values, so give `reward_scale` a number."
-            )
-        return cls(cls.config_type(**chosen), spaces, seed)
+        algorithm = cls(cls.config_type(**chosen), spaces, seed)
+        if algorithm.outputs_are_values or algorithm.config.reward_scale != "auto":
+            return algorithm
+        if "reward_scale" in settings:
+            raise ValueError(f"{cls.name} gives no values, so give `reward_scale` a number.")
+        return cls(cls.config_type(**chosen | {"reward_scale": 1}), spaces, seed)
 
     @classmethod
     def fixed_settings(cls) -> tuple[str, ...]:

@@ -161,7 +161,6 @@ class D3QNUpdate(Update):
 @register("D3QN")
 class D3QNAlgorithm(Algorithm[D3QNConfig]):
     config_type = D3QNConfig
-    outputs_are_values = True
     network_settings: ClassVar = ("dueling",)
     sample_efficient: ClassVar = {"updates_per_step": 2, "layer_normalization": True}
 
