@@ -72,7 +72,8 @@ def test_batch_normalization_or_dropout_may_come_first(first):
 
 
 def test_the_twin_of_a_trained_critic_gives_about_its_values():
-    (given := critic()).set_weights([weights + 0.01 for weights in given.get_weights()])
+    # No terms cancel, so a change of a hundredth in each is at most that in their sum.
+    (given := critic()).set_weights([abs(weights) + 0.01 for weights in given.get_weights()])
     learner = learner_of(krp.TD3(toy_envs.Slope(is_continuous=True), critic=given))
     first, twin = (
         q(np.float32(STATES), np.float32(STATES[:, :1])) for q in learner.update.trained[1:]
