@@ -19,6 +19,7 @@ from keras_rl_parallel.envs.actions import ActionSpec, BoxActions
 LOG_STD_RANGE = (-20.0, 2.0)
 # The nearest to 1 that a squashed action is taken to be, so that it can be unsquashed.
 LARGEST_SQUASHED = 1 - 1e-6
+NOISE_KIND = one_of("correlated", "gaussian", "ou")
 _OU_PULL = 0.15
 _NOISE_CORRELATION = 0.9  # From one step to the next.
 
@@ -146,7 +147,7 @@ class ActionNoise(_Continuous):
 
     def __post_init__(self) -> None:
         NOT_NEGATIVE.check("std", self.std)
-        one_of("gaussian", "correlated", "ou").check("kind", self.kind)
+        NOISE_KIND.check("kind", self.kind)
 
     def choose(
         self, outputs: Array, rng: np.random.Generator, masked: Array | None, state: Array

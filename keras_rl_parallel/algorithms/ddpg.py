@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from keras_rl_parallel.actors.policies import ActionNoise
+from keras_rl_parallel.actors.policies import NOISE_KIND, ActionNoise
 from keras_rl_parallel.algorithms.actor_critic import (
     ActorCritic,
     ActorCriticConfig,
@@ -15,7 +15,7 @@ from keras_rl_parallel.algorithms.actor_critic import (
 )
 from keras_rl_parallel.algorithms.base import new_gradient_step, register
 from keras_rl_parallel.common.backend import keras
-from keras_rl_parallel.common.settings import NOT_NEGATIVE, one_of, setting, whole
+from keras_rl_parallel.common.settings import NOT_NEGATIVE, setting, whole
 from keras_rl_parallel.learner.gradient_step import Batch, TrainingPasses, Update
 from keras_rl_parallel.learner.parameters import NetworkParameters
 from keras_rl_parallel.networks.bound import BoundModel
@@ -29,7 +29,7 @@ class DDPGConfig(ActorCriticConfig):
 
     noise: str = setting(
         "correlated",
-        one_of("correlated", "gaussian", "ou"),
+        NOISE_KIND,
         "Exploration noise: correlated, which changes over about ten steps; gaussian, which is "
         "drawn anew at each; or ou (Ornstein-Uhlenbeck), which adds up its draws.",
     )

@@ -28,9 +28,9 @@ from keras_rl_parallel.networks.validation import bind
 from keras_rl_parallel.replay.scaling import Units
 
 _FIRST_TEMPERATURE, _FIRST_TEMPERATURE_IN_OWN_UNITS = 1.0, 0.1
+_STD_AROUND_A_TRAINED_ACTOR = 0.1  # At first. Its machine may not take wild actions.
 # A user's actor, whose means are through tanh already, joined to a network for the deviations.
 # The name travels in files, and marks it when it is loaded.
-_STD_AROUND_A_TRAINED_ACTOR = 0.1  # At first. Its machine may not take wild actions.
 _JOINED = "actor_with_log_std"
 
 
@@ -195,9 +195,8 @@ class SACAlgorithm(ActorCritic[SACConfig]):
             features = trunk(spec, inputs, self.config)
             first = math.log(_STD_AROUND_A_TRAINED_ACTOR) if trained_layers(actor) else 0.0
             bias = keras.initializers.Constant(first)
-            log_std = keras.layers.Dense(size, kernel_initializer="zeros", bias_initializer=bias)(
-                features
-            )
+            last = keras.layers.Dense(size, kernel_initializer="zeros", bias_initializer=bias)
+            log_std = last(features)
         action = dataclasses.replace(actor, model=uncompiled(actor.model))(inputs)
         outputs = keras.layers.Concatenate(dtype="float32")([action, log_std])
         return bind(keras.Model(spec.nest(iter(inputs)), outputs, name=_JOINED), spec)

@@ -30,7 +30,7 @@ class EnvWatch:
         self._is_stepped_here = is_stepped_here  # Then it also changes between callbacks.
         self._may_put_off = may_use_clock and not is_stepped_here
         self._snapshots: list[EnvSnapshot] = []
-        self._has_news = False
+        self._may_have_changed = False
         self._due_at = 0.0
         self._unsent: set[str] = set()
 
@@ -39,14 +39,18 @@ class EnvWatch:
         if self._is_stepped_here or not self._snapshots:
             self._snapshots = self._take_snapshots()
         yield
-        self._has_news = True
+        self._may_have_changed = True
         self.look()
 
     def look(self, *, now: bool = False) -> None:
         started = time.monotonic()
-        if not self._has_news or (self._may_put_off and not now and started < self._due_at):
+        if not self._may_have_changed or (self._may_put_off and not now and started < self._due_at):
             return
-        earlier, self._snapshots, self._has_news = self._snapshots, self._take_snapshots(), False
+        earlier, self._snapshots, self._may_have_changed = (
+            self._snapshots,
+            self._take_snapshots(),
+            False,
+        )
         changes, alters_task = [], []
         for before, after in zip(earlier, self._snapshots, strict=True):
             routes = after.differences_from(before)
