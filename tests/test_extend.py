@@ -185,10 +185,22 @@ def test_outputs_that_are_not_values_are_never_rescaled():
         agent_class(toy_envs.Match, reward_scale="auto")
 
 
+def continuous_sample():
+    return (ROOT / "docs/extending.md").read_text().split("```python")[2].partition("```")[0]
+
+
+def test_an_actor_network_with_no_bound_is_refused_whoever_made_it():
+    exec(
+        continuous_sample().replace(', "tanh")', ")"), {"extend": extend, "keras": keras, "tf": tf}
+    )
+    agent_class, unbounded = extend.agent_class("plain"), keras.Sequential([keras.layers.Dense(2)])
+    for actor in (None, unbounded):
+        with pytest.raises(ValueError, match=r"stay in \[-1, 1\].*tanh"):
+            agent_class(toy_envs.Aim, actor=actor, **SMALL).predict(CUES)
+
+
 def test_one_for_continuous_actions_learns_and_its_model_gives_the_envs_units():
-    page = (ROOT / "docs/extending.md").read_text()
-    names = {"extend": extend, "keras": keras, "tf": tf}
-    exec(page.split("```python")[2].partition("```")[0], names)
+    exec(continuous_sample(), {"extend": extend, "keras": keras, "tf": tf})
     agent = extend.agent_class("plain")(toy_envs.Aim, seed=0, **SMALL | {"tau": 0.05})
     history = agent.fit(1000, run_dir=None, **HERE)
     np.testing.assert_allclose(agent.model(CUES), agent.predict(CUES), rtol=1e-5)

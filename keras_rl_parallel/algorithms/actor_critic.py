@@ -30,8 +30,7 @@ from keras_rl_parallel.learner.parameters import NetworkParameters
 from keras_rl_parallel.networks.bound import BoundModel
 from keras_rl_parallel.networks.defaults import build_network, image_side
 from keras_rl_parallel.networks.freshness import trained_layers
-from keras_rl_parallel.networks.live_model import refuse_whole_policy
-from keras_rl_parallel.networks.validation import check_actor, is_new
+from keras_rl_parallel.networks.validation import is_new
 from keras_rl_parallel.replay.storage import Transitions
 
 _MOST_NUMBERS_FOR_A_SMALL_NETWORK = 16
@@ -151,17 +150,6 @@ class ActorCritic(Algorithm[Config]):
         if role == "critic":
             return {(1,): "one Q-value", (): "the same"}
         return {(self.spaces.action.size,): "a value in [-1, 1] for each element of the action"}
-
-    def bind_network(self, role: str, given: Any) -> BoundModel:
-        network = super().bind_network(role, given)
-        if role == "actor" and self.gives_actions(network):
-            refuse_whole_policy(network.model)
-            if is_new(given):
-                check_actor(network, self.spaces.observation)
-        return network
-
-    def gives_actions(self, actor: BoundModel) -> bool:
-        return actor(actor.blank_inputs()).shape[1] == self.spaces.action.size
 
     def adapted_to(self, networks: Mapping[str, BoundModel], given: Mapping[str, Any]) -> Self:
         if len(networks) == len(self.roles):

@@ -24,7 +24,14 @@ from keras_rl_parallel.learner.gradient_step import GradientStep, Update
 from keras_rl_parallel.learner.optimizers import new_optimizer
 from keras_rl_parallel.learner.parameters import Parameters
 from keras_rl_parallel.networks.bound import BoundModel
-from keras_rl_parallel.networks.validation import SpaceMismatch, validate_model
+from keras_rl_parallel.networks.live_model import refuse_whole_policy
+from keras_rl_parallel.networks.validation import (
+    SpaceMismatch,
+    check_actor,
+    is_new,
+    is_users_own,
+    validate_model,
+)
 from keras_rl_parallel.replay.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from keras_rl_parallel.replay.scaling import Scaling
 from keras_rl_parallel.replay.storage import Storage
@@ -138,7 +145,15 @@ class Algorithm(abc.ABC, Generic[Config]):
         shapes, spec = self.output_shapes(role), self.spaces.observation
         action_size = self.spaces.action.size if role == "critic" else None
         seed = self.seed + self.roles.index(role)
-        return validate_model(given, role, spec, shapes, seed, action_size)
+        network = validate_model(given, role, spec, shapes, seed, action_size)
+        if role == "actor" and self.gives_actions(network):
+            refuse_whole_policy(network.model)
+            if is_new(given) or not is_users_own(given):
+                check_actor(network, spec)
+        return network
+
+    def gives_actions(self, actor: BoundModel) -> bool:
+        return actor(actor.blank_inputs()).shape[1] == self.spaces.action.size
 
     def adapted_to(
         self, networks: Mapping[str, BoundModel], given: Mapping[str, Any]
