@@ -1,14 +1,13 @@
-"""One row: a workload's compiled loop alone, on one block that stays in memory."""
+"""One row: a workload's learner alone, on one block that stays in memory."""
 
 import math
 
 from benchmarks.common import rows, workloads
 from benchmarks.speed.agent import agent_for
 from keras_rl_parallel.agents.agent import run_of
-from keras_rl_parallel.common.backend import tf
-from keras_rl_parallel.doctor.timing import made_up_sample
+from keras_rl_parallel.doctor.timing import seconds_per_update
 
-SECONDS = 5
+SECONDS = 3
 
 
 def pass_costs(network) -> tuple[int, int]:
@@ -31,20 +30,14 @@ def multiplications(algorithm: str, trained) -> float:
 
 given = rows.inputs()
 work = workloads.WORKLOADS[given["workload"]]
-agent = agent_for(work, given["seed"])
-learner = run_of(agent).prepare_learner()
-feed = learner.new_feed()
-feed.put(made_up_sample(agent, learner))
-block = next(feed.iterator)
-feed.close()
-compiled = tf.function(learner.block, jit_compile=learner.is_fused, autograph=False)
-with learner.tracing():
-    blocks = rows.calls_per_second(lambda: compiled(block).weights.numpy(), SECONDS)
+agent = agent_for(work, given["seed"], **given.get("settings", {}))
+seconds = seconds_per_update(agent, SECONDS)
+learner = run_of(agent).learner
 samples_per_step = work.batch_size * work.updates_per_step
 flops_per_sample = 2 * multiplications(work.algorithm, learner.update.trained)
 rows.report(
     {
-        "steps_per_second": round(blocks * learner.block_capacity / work.updates_per_step, 1),
+        "steps_per_second": round(1 / seconds / work.updates_per_step, 1),
         "flops_per_step": samples_per_step * flops_per_sample,
     }
 )

@@ -152,6 +152,11 @@ class AgentConfig(Settings):
         PRECISION,
         "Train the wide layers in float16 or bfloat16. True picks the one that the GPU has.",
     )
+    learner: str = setting(
+        "auto",
+        one_of("auto", "native", "tensorflow"),
+        "What runs the updates. Auto is the native learner on a CPU, wherever it can run them.",
+    )
     preset: str | None = setting(
         None,
         one_of("sample_efficient", None),
@@ -198,6 +203,7 @@ class AgentSettings(TypedDict, total=False):
     epsilon_decay_steps: int | str
     max_action_repeat: int
     mixed_precision: bool | str
+    learner: str
     preset: str | None
 
 

@@ -20,7 +20,6 @@ from typing import TYPE_CHECKING, Any
 
 from keras_rl_parallel.common.machine import usable_cores
 
-_spare_cores = 1
 _is_forked = False
 
 
@@ -100,12 +99,6 @@ def _uncollected() -> Iterator[None]:
             gc.enable()
 
 
-def want_every_core() -> None:
-    """For large matrices. It has an effect only before TensorFlow starts."""
-    global _spare_cores
-    _spare_cores = 0
-
-
 def check_backend() -> None:
     """Without importing Keras, which fails obscurely if the backend that is set is missing."""
     refuse_forked_tensorflow()
@@ -156,8 +149,8 @@ def _configure(tensorflow: Any) -> None:
     )
     with contextlib.suppress(RuntimeError):
         if not threads_chosen:
-            # TensorFlow ignores container limits, and would fight the actors for the last core.
-            config.threading.set_intra_op_parallelism_threads(max(1, usable_cores() - _spare_cores))
+            # TensorFlow ignores a container's limit.
+            config.threading.set_intra_op_parallelism_threads(usable_cores())
     for gpu in config.list_physical_devices("GPU"):
         with contextlib.suppress(RuntimeError, ValueError):
             config.experimental.set_memory_growth(gpu, True)

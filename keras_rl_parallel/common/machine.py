@@ -21,10 +21,27 @@ def has_bfloat16(cpuinfo: Path = Path("/proc/cpuinfo")) -> bool:
     return False
 
 
+def allowed_cores() -> set[int]:
+    """The numbers of the logical cores that this process may run on."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    return set(affinity(0) if affinity else range(os.cpu_count() or 1))
+
+
+def physical_cores() -> int:
+    """The machine's, without hyperthreads, which share a core's vector units."""
+    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
+
+
+def busy_seconds() -> float:
+    """The time that the allowed cores have worked since the machine started, for any process."""
+    allowed, work = allowed_cores(), ("user", "nice", "system", "irq", "softirq")
+    times = [each for core, each in enumerate(psutil.cpu_times(percpu=True)) if core in allowed]
+    return sum(getattr(each, kind, 0.0) for each in times for kind in work)
+
+
 def usable_cores(cgroups: Path = _CGROUPS) -> int:
     """Cores left by the CPU affinity and by a container's quota."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores: float = len(affinity(0)) if affinity else os.cpu_count() or 1
+    cores: float = len(allowed_cores())
     quotas = [_numbers(group / "cpu.max") for group in _own_groups(cgroups)]
     quotas.append(
         _numbers(cgroups / "cpu/cpu.cfs_quota_us") + _numbers(cgroups / "cpu/cpu.cfs_period_us")

@@ -8,13 +8,13 @@ import numpy as np
 
 from keras_rl_parallel.agents.agent import Agent, run_of
 from keras_rl_parallel.envs.observations import split_leaves
-from keras_rl_parallel.learner.tensorflow_learner import TensorFlowLearner
+from keras_rl_parallel.learner.keras_learner import KerasLearner
 from keras_rl_parallel.networks.translation import probe_observations
 from keras_rl_parallel.replay.buffers import Sample
 from keras_rl_parallel.replay.storage import Transitions
 
 
-def made_up_sample(agent: Agent[Any], learner: TensorFlowLearner) -> Sample:
+def made_up_sample(agent: Agent[Any], learner: KerasLearner) -> Sample:
     spaces, rng = run_of(agent).algorithm.spaces, np.random.default_rng(0)
     shape = (learner.block_capacity, learner.batch_size)
     observations = probe_observations(spaces.observation, shape[0] * shape[1])

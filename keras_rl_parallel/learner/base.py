@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.learner.execution import Execution
 from keras_rl_parallel.replay.buffers import Sample
 
 
@@ -44,7 +43,10 @@ class Learner(abc.ABC):
     block_capacity: int  # The most updates in a block.
     noise_size: int  # Standard normal draws that it needs for each step of a batch.
     trained_size: int  # The number of weights before the targets.
-    execution: Execution
+    update_seconds: float  # By the cost model, not by a clock.
+    summary: str  # Which learner it is and where it runs, for the user.
+    notices: tuple[str, ...] = ()  # Of anything that slows it.
+    may_gain_by_half = False  # Whether mixed precision is worth a try.
 
     @abc.abstractmethod
     def new_feed(self) -> Feed:

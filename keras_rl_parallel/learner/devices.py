@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 from keras_rl_parallel.common import internals
 from keras_rl_parallel.common.backend import suppressed_logging, suppressed_stderr, tf
+
+_strategies: dict[tuple[str, ...], Any] = {}  # By their devices.
 
 
 def resolve_strategy(strategy: Any) -> tf.distribute.Strategy:
@@ -61,8 +62,18 @@ def uses_gpu(strategy: tf.distribute.Strategy) -> bool:
     return "GPU" in strategy.extended.worker_devices[0].upper()
 
 
-@functools.cache
+def is_users(strategy: Any) -> bool:
+    """Whether the user made this strategy, rather than naming devices or leaving them to us."""
+    return strategy is not None and all(strategy is not own for own in _strategies.values())
+
+
 def _mirrored(devices: tuple[str, ...]) -> tf.distribute.Strategy:
+    if devices not in _strategies:
+        _strategies[devices] = _new_mirrored(devices)
+    return _strategies[devices]
+
+
+def _new_mirrored(devices: tuple[str, ...]) -> tf.distribute.Strategy:
     # The default collective ops clash between two strategies with different networks, and then
     # no TensorFlow op in the process works again.
     tf.get_logger()  # Its first call sets the level.

@@ -7,17 +7,15 @@ block of many batches.
 from __future__ import annotations
 
 import queue
-from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import tf
-from keras_rl_parallel.envs.spaces import Spaces
-from keras_rl_parallel.learner.gradient_step import Batch, Update
+from keras_rl_parallel.learner.batches import BatchLayout
+from keras_rl_parallel.learner.gradient_step import Batch
 from keras_rl_parallel.replay.buffers import Sample
-from keras_rl_parallel.replay.storage import Transitions
 
 
 class Block(NamedTuple):
@@ -29,28 +27,13 @@ class Block(NamedTuple):
 
 
 class DatasetFeed:
-    """Each `put` becomes one element of `iterator`. `standardized` leaves come as float32."""
+    """Each `put` becomes one element of `iterator`."""
 
     def __init__(
-        self,
-        spaces: Spaces,
-        block_shape: tuple[int, int],
-        update: Update,
-        statistics_size: int,
-        standardized: Container[int],
+        self, layout: BatchLayout, block_shape: tuple[int, int], statistics_size: int
     ) -> None:
-        def zeros(shape: tuple[int, ...] = (), dtype: str = "float32") -> Array:
-            return np.zeros((*block_shape, *shape), dtype)
-
-        leaves = tuple(
-            zeros(leaf.shape, "float32" if i in standardized or leaf.is_float else leaf.dtype)
-            for i, leaf in enumerate(spaces.observation.leaves)
-        )
-        actions = zeros(spaces.action.stored_shape, spaces.action.stored_dtype)
-        masked = zeros((spaces.action.mask_size,), "bool")
-        self._extras = extras = {name: zeros(shape) for name, shape in update.extras.items()}
-        transitions = Transitions(leaves, actions, zeros(), zeros(), leaves, masked, masked, extras)
-        batches = Batch(transitions, zeros(), zeros((update.noise_size,)))
+        self._layout = layout
+        batches = layout.zeros(*block_shape)
         template = Block(np.zeros((), np.int32), np.zeros(statistics_size, np.float32), batches)
         self._empty = empty = tf.nest.flatten(template)
         self._waiting: queue.SimpleQueue[list[Array] | None] = queue.SimpleQueue()
@@ -84,9 +67,7 @@ class DatasetFeed:
             return
         count = np.array(len(sample.rows), np.int32)
         statistics = self._empty[1] if sample.statistics is None else sample.statistics
-        recorded = dict(sample.transitions.extras)
-        steps = sample.transitions._replace(extras={n: recorded.get(n) for n in self._extras})
-        given = tf.nest.flatten(Batch(steps, sample.weights, sample.noise))
+        given = self._layout.fields(sample)
         arrays = [_padded(*pair) for pair in zip(given, self._empty[2:], strict=True)]
         self._waiting.put([count, statistics, *arrays])
 

@@ -141,6 +141,11 @@ class GradientStep:
         rate = internals.rate_holder(self.optimizer)
         return [each for each in [*self.optimizer.variables, *self._sums] if each is not rate]
 
+    @property
+    def state(self) -> list[keras.Variable]:
+        """All that a step changes, apart from the weights."""
+        return self.slots if self._flat is None else [*self.slots, self._flat]
+
     def start_at(self, updates: int) -> None:
         # Adam's bias correction reads the same counter, and is wrong for fresh moments unless it
         # starts at 0. So only a schedule is shifted.

@@ -93,7 +93,7 @@ class Autotuner:
             episode_limit=options.max_episode_steps or run.require_env("fit").limit,
             step_seconds=None if options.is_sync else self._step_seconds,
             busy_share=self._measured_busy_share,
-            learner_seconds_per_step=run.learner.execution.update_seconds * ratio,
+            learner_seconds_per_step=run.learner.update_seconds * ratio,
             steps_per_block=math.ceil(run.learner.block_capacity / ratio),
             buffer_size=run.buffer.storage.capacity,
             cores=cores_of(pool.launcher),
@@ -123,7 +123,7 @@ class Autotuner:
 
     def situation(self) -> Situation:
         run = self._run
-        may_gain_by_half = run.learner is not None and run.learner.execution.may_gain_by_half
+        may_gain_by_half = run.learner is not None and run.learner.may_gain_by_half
         return Situation(
             actors=0 if self._pool.is_local else self._pool.running,
             cores=cores_of(self._pool.launcher),

@@ -24,7 +24,6 @@ from keras_rl_parallel.io.checkpoints import CheckpointFiles
 from keras_rl_parallel.io.files import set_aside
 from keras_rl_parallel.io.run_folder import RunFolder
 from keras_rl_parallel.learner.base import LearnerThread
-from keras_rl_parallel.learner.devices import describe_devices
 from keras_rl_parallel.networks.portability import loading_advice
 from keras_rl_parallel.runtime.cluster.address import require_ray
 from keras_rl_parallel.runtime.cluster.code_bundle import files_listed_as
@@ -255,7 +254,7 @@ class Fit:
     def _train_and_end(self, program: Program, earlier_reason: str | None) -> None:
         run, state, budget, session = self._run, self._state, self._budget, self._session
         assert run.learner is not None
-        notices = [program.notice, *run.learner.execution.notices, *run.models.units.notices]
+        notices = [program.notice, *run.learner.notices, *run.models.units.notices]
         info, history, first_step = self._new_run_info(notices), state.history, run.history.steps
         info.stop_reason = earlier_reason or info.stop_reason
         self._callbacks.set_run(info)
@@ -303,7 +302,7 @@ class Fit:
             "steps": budget.steps and max(0, int(budget.steps_left)),
             "episodes": budget.episodes and max(0, int(budget.episodes_left)),
             "run_dir": run.history.run_dir,
-            "devices": describe_devices(run.learner.strategy),
+            "devices": run.learner.summary,
         }
         with callbacks.calling(callbacks.run_info.weights):
             callbacks.on_train_begin(logs)

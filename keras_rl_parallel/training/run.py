@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
-import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,14 +15,15 @@ from keras_rl_parallel.algorithms.contract import check_policy, check_update
 from keras_rl_parallel.algorithms.schedules import EpisodeVariation, RunProgress
 from keras_rl_parallel.common import internals
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.common.backend import tf, want_every_core
+from keras_rl_parallel.common.backend import tf
 from keras_rl_parallel.common.settings import NOT_NEGATIVE
 from keras_rl_parallel.envs.source import InspectedEnv
 from keras_rl_parallel.io.best_models import RankedModel
-from keras_rl_parallel.learner.devices import resolve_strategy
+from keras_rl_parallel.learner.choice import new_learner
+from keras_rl_parallel.learner.devices import is_users, resolve_strategy, strategy_on
+from keras_rl_parallel.learner.keras_learner import KerasLearner, Task
 from keras_rl_parallel.learner.optimizers import LearningRates, new_optimizer, rate_of
 from keras_rl_parallel.learner.parameters import NetworkParameters
-from keras_rl_parallel.learner.tensorflow_learner import TensorFlowLearner
 from keras_rl_parallel.networks.freshness import trained_layers
 from keras_rl_parallel.networks.weights import Snapshot
 from keras_rl_parallel.replay.buffers import ReplayBuffer
@@ -37,8 +36,6 @@ from keras_rl_parallel.training.state import RunState
 
 # For weights that the user loads, whose statistics a first chunk should not replace.
 _STEPS_BEHIND_GIVEN_STATISTICS = 10_000
-# Multiplications in one product. Below this, a further thread costs what it saves.
-_PRODUCT_FOR_ALL_CORES = 8_000_000
 _LEAST_LEARNING_RATE = 1e-30
 
 
@@ -65,18 +62,16 @@ class Run:
         self.env = env
         self.state = RunState(algorithm.seed)
         self.actor_program = ActorProgram()
-        self.learner: TensorFlowLearner | None = None
+        self.learner: KerasLearner | None = None
         self.buffer: ReplayBuffer | None = None
         self.schedule: UpdateSchedule | None = None
         self.given_settings = given.keys() - algorithm.roles
         config = algorithm.config
-        widest = max(map(math.prod, itertools.pairwise(config.hidden)), default=0)
-        if config.batch_size * widest >= _PRODUCT_FOR_ALL_CORES:
-            want_every_core()
         if env:
             algorithm.buffer_size()
         is_in_scope = strategy is None and internals.is_in_scope()
         self._strategy = tf.distribute.get_strategy() if is_in_scope else strategy
+        self._has_users_strategy = is_users(self._strategy)
         self.models = Models(algorithm, given)
         self._fit_batch_to_replicas()
         compiled = (getattr(given.get(role), "optimizer", None) for role in algorithm.roles)
@@ -180,7 +175,7 @@ class Run:
         return self.buffer
 
     @internals.outside_any_scope()
-    def prepare_learner(self) -> TensorFlowLearner:
+    def prepare_learner(self) -> KerasLearner:
         """Build the learner, and give it any weights that the user has set since the last call."""
         state, weights = self.state, self.models.shown_weights(self.state.latest)
         is_edited = state.latest is None or (state.latest.weights != weights).any()
@@ -199,24 +194,27 @@ class Run:
         return self.learner
 
     @internals.outside_any_scope()
-    def new_learner(self) -> TensorFlowLearner:
+    def new_learner(self) -> KerasLearner:
         self._learners_rate = self.learning_rate
         self.learning_rates.show(self._learners_rate)
-        self._strategy = self._strategy or resolve_strategy(None)
+        if self._strategy is None:
+            is_native = self.config.learner == "native"
+            self._strategy = strategy_on(["cpu"]) if is_native else resolve_strategy(None)
         self._fit_batch_to_replicas()
         live, networks = self.models.live, self.models.units.networks
         check_policy(self.algorithm, self.algorithm.policy(self.progress(0)), live.model)
         with self._strategy.scope():
             check_update(update := self.algorithm.new_update(networks), networks)
             normalizer = NetworkParameters(live.normalizer) if live.normalizer else None
-        learner = TensorFlowLearner(
-            update,
-            self._strategy,
-            self.algorithm.spaces,
-            self.config.batch_size,
-            normalizer=normalizer,
-            standardization=live.standardization,
-            mixed_precision=self.config.mixed_precision,
+        config, spaces = self.config, self.algorithm.spaces
+        task = Task(
+            update, self._strategy, spaces, config.batch_size, normalizer, live.standardization
+        )
+        learner = new_learner(
+            task,
+            config.learner,
+            config.mixed_precision,
+            has_users_strategy=self._has_users_strategy,
         )
         learner.start_at(self.history.updates)
         return learner

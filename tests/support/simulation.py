@@ -15,7 +15,6 @@ from keras_rl_parallel.actors.requests import RequestTable
 from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.callbacks.base import RunInfo
 from keras_rl_parallel.learner.base import BlockDone, BlockResult
-from keras_rl_parallel.learner.execution import Execution
 from keras_rl_parallel.networks.weights import Snapshot
 from keras_rl_parallel.replay.chunk import TERMINATED, Chunk
 from keras_rl_parallel.runtime.process import Node
@@ -121,7 +120,7 @@ class FakeLearner:
     batch_size, block_capacity, noise_size = 4, 16, 0
 
     def __init__(self, clock, pool, update_seconds):
-        self.execution = Execution(True, False, None, False, update_seconds, (), False)
+        self.update_seconds = update_seconds
         self.updates, self.blocks, self.busy_seconds, self.diverges_at = 0, [], 0.0, np.inf
         self._clock, self._pool, self._busy_until = clock, pool, 0.0
 
@@ -135,7 +134,7 @@ class FakeLearner:
             result = BlockResult(self.weights(), {"loss": 0.0}, {})
             self._pool.requests.add(BlockDone(request_id, sample, lambda: result, seconds))
 
-        seconds = (count := len(sample.weights)) * self.execution.update_seconds
+        seconds = (count := len(sample.weights)) * self.update_seconds
         self.busy_seconds += seconds
         self._busy_until = max(self._clock(), self._busy_until) + seconds
         self._clock.at(self._busy_until, finish)

@@ -28,7 +28,7 @@ from keras_rl_parallel.compat._common.direct import DirectUpdates, Mirror
 from keras_rl_parallel.compat._common.memory import TransitionMemory
 from keras_rl_parallel.envs.observations import ObservationSpec, split_leaves
 from keras_rl_parallel.io.weights_file import read_weights_for
-from keras_rl_parallel.learner.tensorflow_learner import TensorFlowLearner
+from keras_rl_parallel.learner.keras_learner import KerasLearner
 from keras_rl_parallel.networks.live_model import uncompiled
 from keras_rl_parallel.networks.translation import NoNumpyForm, numpy_program
 from keras_rl_parallel.networks.weights import Snapshot, flatten
@@ -208,9 +208,10 @@ class DropInModels:
             assert learner is not None
             if earlier and self._spec.optimizers == spec.optimizers:
                 learner.set_state(earlier.get_state(), 0)
-            for (target, _), weights in zip(learner.update.targets, targets, strict=True):
-                for variable, value in zip(target.variables, weights, strict=True):
-                    variable.assign(value)
+            with learner.keras_variables():
+                for (target, _), weights in zip(learner.update.targets, targets, strict=True):
+                    for variable, value in zip(target.variables, weights, strict=True):
+                        variable.assign(value)
             self.run, self._spec, self._direct = run, spec, None
             vars(self).pop("_soft_update_function", None)
         assert self.run is not None
@@ -249,7 +250,7 @@ class DropInModels:
                 self.update(spec, hyperparameters, memory.replay, spec.batch_size, count)
 
     @property
-    def _learner(self) -> TensorFlowLearner:
+    def _learner(self) -> KerasLearner:
         assert self.run is not None and self.run.learner is not None
         return self.run.learner
 
@@ -278,16 +279,16 @@ class DropInModels:
         if self._targets:
             return [model.get_weights() for model in self._targets]
         if self.run:
-            return [[v.numpy() for v in target.variables] for target, _ in self._update.targets]
+            with self._learner.keras_variables():
+                return [[v.numpy() for v in target.variables] for target, _ in self._update.targets]
         return self._target_weights
 
     def _soft_update(self, tau: float) -> None:
-        self._soft_update_function(tf.constant(tau, tf.float32))
+        self._soft_update_function(np.array(tau, np.float32))
 
     @functools.cached_property
     def _soft_update_function(self) -> Any:
-        function = tf.function(self._update.soft_update, autograph=False)
-        return function.get_concrete_function(tf.TensorSpec(()))
+        return self._learner.compiled(self._update.soft_update, np.zeros((), np.float32))
 
     @functools.cached_property
     def _forward(self) -> Callable[[Array], Array]:

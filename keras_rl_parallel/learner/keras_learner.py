@@ -1,0 +1,241 @@
+"""What both learners share: an update's Keras variables, and the units that they are in."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.backend import keras, tf
+from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.learner.base import Learner
+from keras_rl_parallel.learner.batches import BatchLayout
+from keras_rl_parallel.learner.gradient_step import Batch, Update, check_one_for_each_step
+from keras_rl_parallel.learner.parameters import NetworkParameters, Parameters
+from keras_rl_parallel.learner.rescaling import Rescaling
+from keras_rl_parallel.networks.weights import read_weights, write_weights
+from keras_rl_parallel.replay.scaling import ENV_UNITS, Units
+from keras_rl_parallel.replay.standardization import Standardization
+
+_MAX_BLOCK_UPDATES = 256
+_MAX_BLOCK_BYTES = 8 << 20
+_MAX_BLOCK_SECONDS = 0.1
+
+
+class Task(NamedTuple):
+    """What a learner is to run. The update and the normalizer were made in the strategy's scope.
+
+    A `normalizer` is run on each batch. With a `standardization`, batches arrive standardized, and
+    the learner only carries the statistics.
+    """
+
+    update: Update
+    strategy: Any
+    spaces: Spaces
+    batch_size: int
+    normalizer: NetworkParameters | None = None
+    standardization: Standardization | None = None
+
+
+class KerasLearner(Learner):
+    """Keeps an update's weights and optimizers, in the units of each block."""
+
+    _dtype_policy: str | None = None
+
+    def __init__(self, task: Task) -> None:
+        update, standardization = task.update, task.standardization
+        self.update, self.strategy = update, task.strategy
+        self.batch_size, self.noise_size = task.batch_size, update.noise_size
+        self._spaces, self._normalizer = task.spaces, task.normalizer
+        self._standardized = (
+            [leaf.index for leaf in standardization.leaves] if standardization else []
+        )
+        self._layout = BatchLayout(task.spaces, update, self._standardized)
+        self._statistics = task.normalizer or Parameters([])
+        if standardization:
+            with self.strategy.scope():
+                first = keras.Variable(standardization.first_weights(), trainable=False)
+            self._statistics = Parameters([first])
+        self._groups = [self._statistics, *update.trained, *(pair[0] for pair in update.targets)]
+        self._variables = [variable for group in self._groups for variable in group.variables]
+        self._networks = [
+            group for group in self._groups[1:] if isinstance(group, NetworkParameters)
+        ]
+        self.statistics_size = self._statistics.size
+        self.trained_size = self.statistics_size + sum(group.size for group in update.trained)
+        self._rescaling = Rescaling.of(self._groups, read_weights(self._variables))
+        self._units: Units | None = None  # The last block's.
+        self._lock = threading.RLock()  # A callback may set weights while a block is running.
+
+    def _size_blocks(self, update_seconds: float) -> None:
+        sample_bytes = 2 * self._spaces.observation.nbytes + self._spaces.action.size
+        by_size = _MAX_BLOCK_BYTES // (self.batch_size * sample_bytes)
+        by_time = int(_MAX_BLOCK_SECONDS / update_seconds)
+        self.update_seconds = update_seconds
+        self.block_capacity = max(1, min(_MAX_BLOCK_UPDATES, by_size, by_time))
+
+    @contextlib.contextmanager
+    def keras_variables(self) -> Iterator[None]:
+        """Within it, the update's weights and optimizers may be read and assigned."""
+        with self._lock:
+            yield
+
+    @abc.abstractmethod
+    def compiled(self, function: Callable[..., None], *examples: Array) -> Callable[..., object]:
+        """A fast form of a function that assigns to the update's variables or reads from them."""
+
+    def start_at(self, updates: int) -> None:
+        """Go on from an earlier run's place in the target and learning-rate schedules."""
+        with self.keras_variables():
+            for gradient_step in self.update.gradient_steps:
+                gradient_step.start_at(updates)
+
+    def set_learning_rate(self, rate: float) -> None:
+        with self._lock:
+            for gradient_step in self.update.gradient_steps:
+                if not gradient_step.has_own_rate:
+                    gradient_step.optimizer.learning_rate = rate
+
+    def weights(self) -> Array:
+        with self._lock:
+            return self._rescaling.to_env_units(self._own_weights())
+
+    def _own_weights(self) -> Array:
+        return read_weights(self._variables)
+
+    def get_state(self) -> dict[str, Array]:
+        with self.keras_variables():
+            arrays = {name: np.asarray(slot.numpy()) for name, slot in self._slots().items()}
+            own = read_weights(self._variables)
+            arrays["weights"] = self._rescaling.to_env_units(own.copy())
+            arrays["units"] = self._rescaling.get_state()
+        # Converting back would round, and a resumed run must go on exactly.
+        return arrays if np.array_equal(own, arrays["weights"]) else arrays | {"own_weights": own}
+
+    def set_state(self, arrays: dict[str, Array], updates: int) -> None:
+        with self.keras_variables():
+            self.load_weights(arrays["weights"])
+            own = arrays.get("own_weights", arrays["weights"])
+            if "units" in arrays and arrays["units"].shape == self._rescaling.get_state().shape:
+                stored = self._rescaling.with_state(arrays["units"])
+                # They differ if a setting has changed what is scaled.
+                if np.array_equal(stored.to_env_units(own.copy()), arrays["weights"]):
+                    write_weights(self._variables, own)
+                    self._use(stored)
+            for name, slot in self._slots().items():
+                slot.assign(arrays[name])
+            self.start_at(updates)
+
+    def describe(self) -> dict[str, str]:
+        bounds = {id(n.bound): n.bound for n in [self._normalizer, *self._networks] if n}
+        networks = [bound.describe() for bound in bounds.values()]
+        optimizers = [
+            f"{type(step.optimizer).__name__} with {len(step.slots)} variables"
+            for step in self.update.gradient_steps
+        ]
+        return {
+            "network": "; ".join(["Standardization"] * bool(self._standardized) + networks),
+            "optimizer": ", ".join(optimizers),
+        }
+
+    def _slots(self) -> dict[str, keras.Variable]:
+        slots = [
+            slot for gradient_step in self.update.gradient_steps for slot in gradient_step.slots
+        ]
+        return {f"optimizer_{number}": slot for number, slot in enumerate(slots)}
+
+    def load_weights(self, weights: Array) -> None:
+        with self.keras_variables():
+            ends = itertools.accumulate(group.size for group in self._groups)
+            given = {
+                g: end for g, end in zip(self._groups, ends, strict=True) if end <= len(weights)
+            }
+            whole = self._rescaling.to_env_units(read_weights(self._variables))
+            size = max(given.values())
+            whole[:size] = weights[:size]
+            rescaling = Rescaling.of(self._groups, whole)
+            write_weights(self._variables, rescaling.to_env_units(whole))  # Resets what is fixed.
+            for target, source in self.update.targets:
+                if source in given and target not in given:
+                    target.soft_update(source, 1.0)
+            self._use(rescaling)
+            self._units = None
+
+    def _move_to(self, units: Units) -> None:
+        """Take on a block's units. Only a few small layers change, so only those are written."""
+        if units is self._units or units is ENV_UNITS:
+            return
+        before = self._own_weights()
+        rescaling = self._rescaling.moved_to(units, weights := before.copy())
+        everything = Parameters(self._variables)
+        pairs = zip(everything.views(before), everything.views(weights), strict=True)
+        with self.keras_variables():
+            for variable, (old, new) in zip(self._variables, pairs, strict=True):
+                if not np.array_equal(old, new):
+                    variable.assign(new)
+            self._use(rescaling)
+        self._units = units
+
+    def _use(self, rescaling: Rescaling) -> None:
+        self._rescaling = rescaling
+        rescaling.assign_units()
+        for gradient_step in self.update.gradient_steps:
+            gradient_step.reload()
+
+    def _in_env_units(self, sums: Sequence[float], units: Units, count: int) -> dict[str, float]:
+        """The sums over `count` updates of each metric's mean."""
+        converted = {}
+        for name, total in zip(self.update.metrics, sums, strict=True):
+            power, sign = self.update.metric_units.get(name, (0, 0))
+            converted[name] = float(total) * units.scale**power + sign * units.shift * count
+        return converted
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Put the models' layers as they are in training, for as long as the update is traced."""
+        replicas, policy = self.strategy.num_replicas_in_sync, self._dtype_policy
+        with contextlib.ExitStack() as changes:
+            for network in self._networks:
+                changes.enter_context(network.as_trained(replicas=replicas, policy=policy))
+            try:
+                yield
+            except tf.errors.OperatorNotAllowedInGraphError as error:
+                error.add_note("An update is traced, so write `tf.cond` or `tf.where` for `if`.")
+                raise
+
+    def _trace_update(
+        self, batch_for: Callable[[int], Batch], batch_size: int, number: Any
+    ) -> Mapping[str, Any]:
+        """The graph of one update. `batch_for(replica)` is that replica's share of the batch."""
+
+        def on_replica(context: Any) -> Batch:
+            replica = context.replica_id_in_sync_group
+            with tf.device(self.strategy.extended.worker_devices[replica]):
+                batch = batch_for(replica)
+                steps = batch.transitions._replace(
+                    observation=self._prepared(batch.transitions.observation),
+                    next_observation=self._prepared(batch.transitions.next_observation),
+                )
+                return batch._replace(transitions=steps)
+
+        batch = self.strategy.experimental_distribute_values_from_function(on_replica)
+        values = self.update(batch, number)
+        wanted = {*self.update.metrics, *self.update.outputs}
+        if missing := wanted - (values or {}).keys():
+            raise ValueError(
+                f"{type(self.update).__name__} returned no {min(missing)!r}. Return it, or "
+                "leave it out of the update's `metrics` and `outputs`."
+            )
+        for name in wanted:
+            check_one_for_each_step(repr(name), values[name], batch_size)
+        return values
+
+    def _prepared(self, leaves: Sequence[Any]) -> list[Any]:
+        leaves = [tf.cast(leaf, tf.float32) for leaf in leaves]
+        return tf.nest.flatten(self._normalizer(*leaves)) if self._normalizer else leaves

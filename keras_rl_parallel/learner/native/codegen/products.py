@@ -1,0 +1,198 @@
+"""The code of all matrix products, whatever their shapes.
+
+A panel of `b`'s columns is copied to scratch memory, where it fits the fastest cache. Each tile of
+rows is then multiplied with it in registers. `a` and `out` are reached through tables of offsets,
+so the same code serves transposes and the windows of a convolution.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from keras_rl_parallel.learner.native.codegen.emitter import FLOAT, INT, Emitter, Value
+from keras_rl_parallel.learner.native.codegen.target import Target
+from keras_rl_parallel.learner.native.kernels import Product
+from keras_rl_parallel.learner.native.tensors import Tensor
+
+SCRATCH_FLOATS = 4096
+_SHORT_TILE = 4
+_UNROLLED = 4
+
+
+class _Sizes(NamedTuple):
+    rows: Any
+    depth: Any
+    columns: Any
+    b_row_stride: Any
+    b_column_stride: Any
+    adds: Any
+    rows_per_index: Any  # Of the split. With 0, its indices are panels of columns instead.
+
+
+def product_arguments(product: Product) -> tuple[list[Tensor], list[int]]:
+    """The tensors and then the integers that the code takes."""
+    a, b, out = product.a, product.b, product.out
+    rows, rest = range(out.rank - 1), range(out.rank - 1, a.rank)
+    tables = [a.with_axes(rows), a.with_axes(rest), out.with_axes(rows)]
+    per_index = 0 if product.splits_columns else product.rows // product.split.length
+    sizes = _Sizes(product.rows, *b.shape, *b.strides, product.adds, per_index)  # type: ignore[call-arg]
+    return [a, b, out, *(Tensor.constant(table.offsets()) for table in tables)], [*sizes]
+
+
+def emit_product(module: Any, name: str, target: Target) -> None:
+    _ProductCode(Emitter(module, name), target).emit()
+
+
+class _ProductCode:
+    def __init__(self, emitter: Emitter, target: Target) -> None:
+        self._emitter, self._target = emitter, target
+        tensors = [emitter.tensor_argument(*each) for each in enumerate([FLOAT] * 3 + [INT] * 3)]
+        self._a, self._b, self._out, self._a_rows, self._a_columns, self._out_rows = tensors
+        arguments, start, stop, _, scratch = emitter.parameters
+        places = range(2 * len(tensors), 2 * len(tensors) + len(_Sizes._fields))
+        self._sizes = sizes = _Sizes(*(emitter.entry(arguments, place) for place in places))
+        self._packed = emitter.pointer(scratch, FLOAT)
+        builder = emitter.ir
+        by_rows = builder.icmp_signed(">", sizes.rows_per_index, INT(0))
+        panels = self._steps_to_cover(sizes.columns, target.panel)
+        self._first_row = builder.mul(start, sizes.rows_per_index)
+        self._end_row = builder.select(by_rows, builder.mul(stop, sizes.rows_per_index), sizes.rows)
+        self._panels = builder.select(by_rows, INT(0), start), builder.select(by_rows, panels, stop)
+
+    def emit(self) -> None:
+        emitter, builder, sizes = self._emitter, self._emitter.ir, self._sizes
+        most = SCRATCH_FLOATS // self._target.panel
+
+        def block(number: Value) -> None:
+            first = builder.mul(number, INT(most))
+            depth = emitter.least(builder.sub(sizes.depth, first), most)
+            emitter.loop(*self._panels, functools.partial(self._panel, first, depth))
+
+        emitter.loop(0, self._steps_to_cover(sizes.depth, most), block)
+        builder.ret_void()
+
+    def _steps_to_cover(self, length: Value, step: int) -> Value:
+        return self._emitter.ir.udiv(self._emitter.ir.add(length, INT(step - 1)), INT(step))
+
+    def _panel(self, first: Value, depth: Value, number: Value) -> None:
+        """Multiply all rows with one panel, over `depth` of b's rows from `first`."""
+        emitter, builder, tall = self._emitter, self._emitter.ir, self._target.tile_rows
+        column = builder.mul(number, INT(self._target.panel))
+        self._pack(first, depth, column)
+
+        def has_more_than(count: int, row: Value) -> Value:
+            return builder.icmp_signed(">", builder.sub(self._end_row, row), INT(count))
+
+        def suits_tall(row: Value) -> Value:
+            """Seven or eight last rows waste less as two short tiles."""
+            fits = builder.and_(
+                has_more_than(_SHORT_TILE, row), builder.not_(has_more_than(tall, row))
+            )
+            return builder.or_(has_more_than(2 * _SHORT_TILE, row), fits)
+
+        tile = functools.partial(self._tile, first, depth, column)
+        (row,) = emitter.repeat(suits_tall, functools.partial(tile, tall), self._first_row)
+        emitter.repeat(
+            functools.partial(has_more_than, 0), functools.partial(tile, _SHORT_TILE), row
+        )
+
+    def _pack(self, first: Value, depth: Value, column: Value) -> None:
+        """Copy a panel by rows, by transposed squares, or else element by element."""
+        emitter, builder, sizes = self._emitter, self._emitter.ir, self._sizes
+        panel, side = self._target.panel, min(self._target.lanes, 8)
+        corner = emitter.moved(self._b, first, sizes.b_row_stride)
+        corner = emitter.moved(corner, column, sizes.b_column_stride)
+        columns = emitter.least(builder.sub(sizes.columns, column), panel)
+
+        def source(row: Value, column: Value | int) -> Value:
+            start = emitter.moved(corner, row, sizes.b_row_stride)
+            return emitter.moved(start, column, sizes.b_column_stride)
+
+        def place(row: Value, column: Value | int) -> Value:
+            return emitter.moved(emitter.moved(self._packed, row, panel), column)
+
+        def depth_if_contiguous(stride: Value) -> Value:
+            is_whole = builder.icmp_signed("==", columns, INT(panel))
+            is_fast = builder.and_(is_whole, builder.icmp_signed("==", stride, INT(1)))
+            return builder.select(is_fast, depth, INT(0))
+
+        def copy_row(row: Value) -> None:
+            emitter.store(emitter.load(source(row, 0), panel), place(row, 0))
+
+        def copy_squares(row: Value) -> None:
+            for left in range(0, panel, side):
+                square = [emitter.load(source(row, left + i), side) for i in range(side)]
+                for i, vector in enumerate(self._transposed(square)):
+                    emitter.store(vector, place(row, left + i * panel))
+
+        def copy_elements(row: Value) -> None:
+            def copy(column: Value) -> None:
+                builder.store(builder.load(source(row, column)), place(row, column))
+
+            emitter.loop(0, columns, copy)
+
+        (done,) = emitter.loop(0, depth_if_contiguous(sizes.b_column_stride), copy_row)
+        (done,) = emitter.loop(
+            done, depth_if_contiguous(sizes.b_row_stride), copy_squares, step=side
+        )
+        emitter.loop(done, depth, copy_elements)
+
+    def _transposed(self, square: list[Value]) -> list[Value]:
+        """Swap the off-diagonal blocks of size 1, then 2, then 4."""
+        side = len(square)
+        for size in (2**power for power in range(side.bit_length() - 1)):
+            upper = [side + lane - size if lane & size else lane for lane in range(side)]
+            lower = [lane + size for lane in upper]
+            square = [
+                self._emitter.shuffle(
+                    square[i & ~size], square[i | size], lower if i & size else upper
+                )
+                for i in range(side)
+            ]
+        return square
+
+    def _tile(
+        self, first: Value, depth: Value, column: Value, height: int, top: Value
+    ) -> list[Value]:
+        """Multiply `height` rows from `top`. Those past the end repeat the last one."""
+        emitter, builder, panel = self._emitter, self._emitter.ir, self._target.panel
+        last = builder.sub(self._end_row, INT(1))
+        rows = [emitter.least(builder.add(top, INT(i)), last) for i in range(height)]
+
+        def starts(matrix: Value, table: Value) -> list[Value]:
+            return [emitter.moved(matrix, builder.load(emitter.moved(table, row))) for row in rows]
+
+        def outputs() -> list[Value]:
+            return starts(emitter.moved(self._out, column), self._out_rows)
+
+        # A loop of at most one turn, as a way to load the earlier sums only if there are any.
+        zeros = [ir.VectorType(FLOAT, panel)(None)] * height
+        turns = emitter.least(builder.or_(first, self._sizes.adds), 1)
+        _, *sums = emitter.loop(
+            0, turns, lambda *_: [emitter.load(x, panel) for x in outputs()], *zeros
+        )
+        a_rows, a_columns = starts(self._a, self._a_rows), emitter.moved(self._a_columns, first)
+
+        def multiply(count: int, start: Value, *totals: Value) -> list[Value]:
+            sums = list(totals)
+            for i in range(count):
+                offset = builder.load(emitter.moved(emitter.moved(a_columns, start), i))
+                b = emitter.load(
+                    emitter.moved(emitter.moved(self._packed, start, panel), i * panel), panel
+                )
+                for place, row in enumerate(a_rows):
+                    a = emitter.load(emitter.moved(row, offset), panel, stride=0)
+                    sums[place] = emitter.float_intrinsic("fmuladd", a, b, sums[place])
+            return sums
+
+        done = INT(0)
+        for count in (_UNROLLED, 1):
+            done, *sums = emitter.loop(
+                done, depth, functools.partial(multiply, count), *sums, step=count
+            )
+        for total, output in zip(sums, outputs(), strict=True):
+            emitter.store(total, output)
+        return [builder.add(top, INT(height))]

@@ -1,0 +1,79 @@
+"""Copies of TensorFlow variables, in memory that compiled code may write to."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.backend import tf
+from keras_rl_parallel.learner.native.memory import aligned_bytes
+
+
+def unmirrored(variable: Any) -> Any:
+    """The variable itself, or a mirrored one's only replica."""
+    return variable.values[0] if isinstance(variable, tf.distribute.DistributedValues) else variable
+
+
+class VariableCopies:
+    """The copy of a `held` variable has its true value. Any other is copied in and out for a run."""
+
+    def __init__(self, held: Iterable[Any] = ()) -> None:
+        self._pairs: dict[int, tuple[Any, Array]] = {}
+        for variable in held:
+            self.array(variable)
+        self._held = dict(self._pairs)
+        self._is_ahead = False  # Whether TensorFlow has yet to get the held variables' values.
+        self._is_lent = False
+
+    def array(self, variable: Any) -> Array:
+        variable = unmirrored(variable)
+        if id(variable) not in self._pairs:
+            value = variable.numpy()
+            array = aligned_bytes(value.nbytes).view(value.dtype).reshape(value.shape)
+            array[...] = value
+            self._pairs[id(variable)] = variable, array
+        return self._pairs[id(variable)][1]
+
+    def is_held(self, variable: Any) -> bool:
+        return id(unmirrored(variable)) in self._held
+
+    def assign(self, array: Array, value: Array) -> None:
+        """Set the copy of a held variable."""
+        array[...] = value
+        self._is_ahead = True
+
+    @contextlib.contextmanager
+    def in_use(self, read: Iterable[Any], written: Iterable[Any]) -> Iterator[None]:
+        """For a run that reads and writes these variables, apart from the held ones."""
+        self._read(read)
+        self._is_ahead = True
+        try:
+            yield
+        finally:
+            self._write(written)
+
+    @contextlib.contextmanager
+    def in_tensorflow(self) -> Iterator[None]:
+        """Within it, the held variables themselves have their true values, and may be assigned."""
+        if self._is_lent:
+            yield
+            return
+        held = [variable for variable, _ in self._held.values()]
+        if self._is_ahead:
+            self._write(held)
+        self._is_ahead, self._is_lent = False, True
+        try:
+            yield
+        finally:
+            self._is_lent = False
+            self._read(held)
+
+    def _read(self, variables: Iterable[Any]) -> None:
+        for variable in variables:
+            self._pairs[id(variable)][1][...] = variable.numpy()
+
+    def _write(self, variables: Iterable[Any]) -> None:
+        for variable in variables:  # A copy, as TensorFlow may keep the array that it is given.
+            variable.assign(self._pairs[id(variable)][1].copy())

@@ -1,0 +1,127 @@
+"""The native learner, which runs an update as machine code of its own on the processor's cores."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.backend import tf
+from keras_rl_parallel.learner.base import BlockResult
+from keras_rl_parallel.learner.keras_learner import KerasLearner, Task
+from keras_rl_parallel.learner.native.codegen.target import host
+from keras_rl_parallel.learner.native.program import Program
+from keras_rl_parallel.learner.native.variables import VariableCopies
+from keras_rl_parallel.learner.threads import ThreadCount
+from keras_rl_parallel.replay.buffers import Sample
+from keras_rl_parallel.replay.scaling import ENV_UNITS
+
+# The cost model of an update on two cores.
+_SECONDS_PER_UPDATE = 5e-6
+_MULTIPLICATIONS_PER_SECOND = 70e9
+_LOOP_ELEMENTS_PER_SECOND = 6e9
+_SECONDS_WORTH_A_THREAD = 6e-6
+
+
+class _NoFeed:
+    """The native learner reads each sample where it lies."""
+
+    def put(self, sample: Sample | None) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class NativeLearner(KerasLearner):
+    """Compiles the graph of one update. Making it raises `UnsupportedError` if that fails.
+
+    It trains copies of the weights and of the optimizers' state, which reach the Keras variables
+    only within `keras_variables`. Any other variable that the update uses is read for each block.
+    """
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        states = [each for step in self.update.gradient_steps for each in step.state]
+        self._copies = VariableCopies([each.value for each in [*self._variables, *states]])
+        self._arrays = [self._copies.array(each.value) for each in self._variables]
+        self._names = list(dict.fromkeys([*self.update.metrics, *self.update.outputs]))
+        self._programs: dict[int, Program] = {}  # By the batch size.
+        self._updates = 0
+        program = self._program(self.batch_size)
+        work = program.multiplications / _MULTIPLICATIONS_PER_SECOND
+        work += program.elements / _LOOP_ELEMENTS_PER_SECOND
+        self._size_blocks(_SECONDS_PER_UPDATE + work)
+        self.threads = ThreadCount(most=max(1, int(work / _SECONDS_WORTH_A_THREAD)))
+        self.summary = f"native on the CPU ({host().vector_name}, {self.threads.summary})"
+
+    def start_at(self, updates: int) -> None:
+        self._updates = updates
+        super().start_at(updates)
+
+    @contextlib.contextmanager
+    def keras_variables(self) -> Iterator[None]:
+        with self._lock, self._copies.in_tensorflow():
+            yield
+
+    def compiled(self, function: Callable[..., None], *examples: Array) -> Callable[..., object]:
+        traced = tf.function(function, autograph=False).get_concrete_function(*examples)
+        program = Program(traced, copies=self._copies)
+
+        def call(*arguments: Array) -> None:
+            with self._lock:
+                program.run(1, [np.asarray(each)[None] for each in arguments])
+
+        return call
+
+    def new_feed(self) -> _NoFeed:
+        return _NoFeed()
+
+    def run_block(self, feed: Any, sample: Sample | None = None) -> Callable[[], BlockResult]:
+        count, batch_size = sample.weights.shape if sample else (0, self.batch_size)
+        units = sample.units if sample else ENV_UNITS
+        fields = self._layout.fields(sample) if sample else tf.nest.flatten(self._layout.zeros(0))
+        with self._lock:
+            program = self._program(batch_size)
+            self._move_to(units)
+            if sample and sample.statistics is not None:
+                for array, part in zip(
+                    self._arrays, self._statistics.views(sample.statistics), strict=False
+                ):
+                    self._copies.assign(array, part)
+            numbers = np.arange(self._updates + 1, self._updates + 1 + count)
+            outputs = program.run(
+                count, [numbers, *fields], self.threads.choose(program.cpu_seconds)
+            )
+            self._updates += count
+            weights, rescaling = self._own_weights(), self._rescaling
+
+        def read() -> BlockResult:
+            values = dict(zip(self._names, outputs, strict=True))
+            with np.errstate(invalid="ignore"):  # Divergence is the caller's to report.
+                sums = [values[name].sum(dtype=float) / batch_size for name in self.update.metrics]
+            arrays = {"q": values["q"][-1]} if count and "q" in values else {}
+            arrays |= {name: values[name] for name in self.update.outputs}
+            converted = self._in_env_units(sums, units, count)
+            return BlockResult(rescaling.to_env_units(weights), converted, arrays)
+
+        return read
+
+    def _own_weights(self) -> Array:
+        return np.concatenate(self._arrays, axis=None, dtype=np.float32, casting="unsafe")
+
+    def _program(self, batch_size: int) -> Program:
+        def update(number: Any, *fields: Any) -> list[Any]:
+            batch = tf.nest.pack_sequence_as(template, fields)
+            values = self._trace_update(lambda _: batch, batch_size, number)
+            return [values[name] for name in self._names]
+
+        if batch_size not in self._programs:
+            template = self._layout.zeros(batch_size)
+            specs = [tf.TensorSpec(x.shape, x.dtype) for x in tf.nest.flatten(template)]
+            with self.tracing(), tf.device(self.strategy.extended.worker_devices[0]):
+                function = tf.function(update, autograph=False)
+                traced = function.get_concrete_function(tf.TensorSpec((), tf.int64), *specs)
+            self._programs[batch_size] = Program(traced, copies=self._copies)
+        return self._programs[batch_size]

@@ -1,0 +1,81 @@
+"""How many threads the native learner uses: as many as there are cores that others leave free."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from keras_rl_parallel.common import machine
+
+VARIABLE = "KRP_LEARNER_THREADS"
+_SECONDS_BETWEEN_LOOKS = 0.25
+# A thread that shares its core holds up the others while it waits. It still pays on a core that
+# is free for this share of the time.
+_LEAST_FREE_SHARE = 0.6
+
+
+class Load(NamedTuple):
+    """Processor time so far, in seconds."""
+
+    clock: float
+    machine: float  # Of everyone, on the cores that this process may run on.
+    own_processes: float  # Counted only under a container's quota, and otherwise 0.
+
+
+def current_load() -> Load:
+    has_quota = machine.usable_cores() < len(machine.allowed_cores())
+    own = machine.tree_cpu_seconds(os.getpid()) if has_quota else 0.0
+    return Load(time.monotonic(), machine.busy_seconds(), own)
+
+
+class ThreadCount:
+    """Follows the machine's load, from one thread up to the `most` that the work can use.
+
+    Results do not depend on it. The environment variable `KRP_LEARNER_THREADS` fixes it.
+    """
+
+    def __init__(
+        self,
+        most: int,
+        clock: Callable[[], float] = time.monotonic,
+        read_load: Callable[[], Load] = current_load,
+    ) -> None:
+        self._clock, self._read_load = clock, read_load
+        self._cores, self._quota = len(machine.allowed_cores()), machine.usable_cores()
+        self._fixed = _fixed_count()
+        self.most = self._fixed or min(most, self._quota, machine.physical_cores())
+        self.current = self._fixed or 1
+        self._load, self._own_seconds = read_load(), 0.0
+
+    @property
+    def summary(self) -> str:
+        return (
+            "1 thread"
+            if self.most == 1
+            else f"{'' if self._fixed else 'up to '}{self.most} threads"
+        )
+
+    def choose(self, own_seconds: float) -> int:
+        """The count for the next block, given the processor time that the learner has used."""
+        is_due = self._clock() - self._load.clock >= _SECONDS_BETWEEN_LOOKS
+        if is_due and self.most > 1 and not self._fixed:
+            load, own = self._read_load(), own_seconds - self._own_seconds
+            seconds, everyone, ours = (new - old for new, old in zip(load, self._load, strict=True))
+            free = min(
+                self._cores - (everyone - own) / seconds, self._quota - (ours - own) / seconds
+            )
+            self.current = max(1, min(self.most, int(free + 1 - _LEAST_FREE_SHARE)))
+            self._load, self._own_seconds = load, own_seconds
+        return self.current
+
+
+def _fixed_count() -> int:
+    text = os.environ.get(VARIABLE, "").strip()
+    if text and not (text.isdecimal() and 1 <= int(text) <= 256):
+        raise ValueError(
+            f"Expected the environment variable {VARIABLE} to be a number of threads from 1 to "
+            f"256. Received: {text!r}. Leave it unset to use the cores that are free."
+        )
+    return int(text or 0)
