@@ -13,7 +13,7 @@ VARIABLE = "KRP_LEARNER_THREADS"
 _SECONDS_BETWEEN_LOOKS = 0.25
 # A thread that shares its core holds up the others while it waits. It still pays on a core that
 # is free for this share of the time.
-_LEAST_FREE_SHARE = 0.6
+_LEAST_FREE_SHARE = 0.3
 
 
 class Load(NamedTuple):

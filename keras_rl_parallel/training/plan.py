@@ -15,6 +15,7 @@ _ENVS_BY_STEP_SECONDS = ((100e-6, 64), (400e-6, 8))
 SLOW_STEP_SECONDS = 5e-3
 _TURN_SECONDS = 50e-6  # The forward pass, and all else that a turn of an actor's envs costs once.
 _ACTOR_SHARE = 0.6  # Of the learner's time for a step, which leaves room for evaluation.
+_TURN_SHARE = 0.1  # The same for turns alone, which take a core from a learner that uses all.
 _EPISODES_PER_ENV = 4
 _UNKNOWN_EPISODE_LENGTH = 250
 CHUNK_SECONDS = 0.05
@@ -111,9 +112,14 @@ def _envs_that_budget_allows(measured: Measurements) -> int:
 
 
 def _useful_envs(measured: Measurements) -> int:
-    """No more than keep the learner busy: with few, episodes end sooner, and teach more a step."""
-    spare = _ACTOR_SHARE * measured.learner_seconds_per_step - (measured.step_seconds or 0)
-    needed = math.ceil(_TURN_SECONDS / spare) if spare > 0 else math.inf
+    """No more than the learner gains by: with few, episodes end sooner, and teach more a step.
+
+    They must keep it busy, and leave it the cores.
+    """
+    learner_seconds = measured.learner_seconds_per_step
+    spare = _ACTOR_SHARE * learner_seconds - (measured.step_seconds or 0)
+    affordable = min(spare, _TURN_SHARE * learner_seconds)
+    needed = math.ceil(_TURN_SECONDS / affordable) if affordable > 0 else math.inf
     return int(min(needed, _batchable_envs(measured)))
 
 

@@ -15,6 +15,7 @@ from keras_rl_parallel.algorithms.d3qn import D3QNUpdate, dueling_head, huber_lo
 from keras_rl_parallel.learner import function_cache, gradient_step
 from keras_rl_parallel.learner.devices import describe_devices, resolve_strategy
 from keras_rl_parallel.learner.gradient_step import Update
+from keras_rl_parallel.learner.keras_learner import Task
 from keras_rl_parallel.learner.tensorflow_learner import TensorFlowLearner
 from keras_rl_parallel.networks.validation import bind
 from keras_rl_parallel.replay.buffers import Sample
@@ -57,7 +58,7 @@ def table_learner(online, target, count=1, batch_size=2, **settings):
         update = D3QNUpdate(
             bind(model, PAIR.observation), krp.D3QNConfig(**{**plain, **settings}), seed=0
         )
-    learner = TensorFlowLearner(update, strategy, PAIR, batch_size)
+    learner = TensorFlowLearner(Task(update, strategy, PAIR, batch_size))
     learner.load_weights(np.array([online, target], np.float32).ravel())
     return learner
 

@@ -17,6 +17,7 @@ from keras_rl_parallel.learner.native.tensors import Shape, Tensor, UnsupportedE
 
 Function = Callable[..., Expr]
 _THIN = 4  # A product with a side this short would leave most of a tile empty.
+_FEW_COLUMNS = 8
 
 
 def identity(x: Expr) -> Expr:
@@ -100,9 +101,9 @@ class Builder:
         if a.rank == row_axes + 1 and 0 < depth <= _THIN:
             terms = [x for i in range(depth) for x in (a.at(-1, i).expanded(row_axes), b.at(0, i))]
             return self.map(_sum_of_products, *terms)
-        if a.rank == row_axes + 1 and min(math.prod(rows), columns) <= _THIN:
+        if a.rank == row_axes + 1 and (math.prod(rows) <= _THIN or columns <= _FEW_COLUMNS):
             across = b.with_axes([1, 0])
-            if a.strides[-1] == 1 and across.strides[-1] != 1 and columns <= _THIN:
+            if a.strides[-1] == 1 and across.strides[-1] != 1 and columns <= _FEW_COLUMNS:
                 across = self.copy(across)
             return self.reduce("add", [-1], operator.mul, a.expanded(row_axes), across).at(-1, 0)
         out = Tensor.new((*rows, self.padded_columns(columns)), np.float32)

@@ -127,7 +127,7 @@ class Product:
             return Split(self.out.shape[-1] // self.panel, 1)
         if self._splits_first_axis:
             return Split.of_axis(self.out.shape[0])
-        return Split(self.rows, 4) if self.rows >= LEAST_TO_SPLIT else UNSPLIT
+        return Split(self.rows, 4) if self.rows >= 8 else UNSPLIT
 
     @property
     def reads(self) -> list[Access]:

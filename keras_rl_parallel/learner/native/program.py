@@ -108,7 +108,7 @@ class Program:
         scratch = aligned_bytes(4 * SCRATCH_FLOATS)
         addresses = [each.ctypes.data for each in (*arrays, scratch) if each is not None]
         sizes = len(self.phases), calls, parts, own_part
-        self._driver(*DriverArguments(*addresses, _yield_thread(), *sizes))
+        self._driver(*DriverArguments(*addresses, *_ways_to_wait(), *sizes))
         self.cpu_seconds += time.thread_time() - started
 
     def _compile(self) -> None:
@@ -159,9 +159,11 @@ def _integers(values: Sequence[Any]) -> Array:
 
 
 @functools.cache
-def _yield_thread() -> int:
-    if sys.platform == "win32":
-        function = ctypes.windll.kernel32.SwitchToThread
+def _ways_to_wait() -> list[int]:
+    """The addresses of the system's functions to yield and to sleep."""
+    if sys.platform == "win32":  # Its shortest sleep is far too long.
+        functions = [ctypes.windll.kernel32.SwitchToThread] * 2
     else:
-        function = ctypes.CDLL(None).sched_yield
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+        library = ctypes.CDLL(None)
+        functions = [library.sched_yield, library.usleep]
+    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]

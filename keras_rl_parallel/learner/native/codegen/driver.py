@@ -18,12 +18,16 @@ from keras_rl_parallel.learner.native.codegen.target import Target
 
 COUNTER_SPACING = 16  # Integers between counters, which keeps each in its own cache lines.
 _SPINS_BEFORE_TAKING_OTHERS = 32
-_SPINS_BEFORE_YIELDING = 2000
+# A long wait means that another thread lost its core in mid-part. Yielding lets it run if it waits
+# for this core, and sleeping lets the system move it here from another.
+_SPINS_BEFORE_YIELDING = 100
+_SPINS_BEFORE_SLEEPING = 600
+_SLEEP_MICROSECONDS = 20
 _FLUSH_DENORMALS = 0x8040  # As TensorFlow does. They are very slow on x86, and Adam makes many.
 
 
 class DriverArguments(NamedTuple):
-    """Integers, of which the first six are addresses."""
+    """Integers, of which the first seven are addresses."""
 
     kernels: Any  # For each: the addresses of its code, its arguments and its guard.
     phase_starts: Any  # The first kernel of each phase, and then the number of kernels.
@@ -31,6 +35,7 @@ class DriverArguments(NamedTuple):
     counters: Any  # The parts done in this run, and for each part the phases claimed.
     scratch: Any
     yield_thread: Any  # A function that lets another thread have this core.
+    sleep: Any  # One that sleeps for so many microseconds.
     phases: Any
     calls: Any
     parts: Any
@@ -109,7 +114,10 @@ def _wait(emitter: Emitter, given: DriverArguments, spins: Value, target: Target
     if target.is_x86:
         emitter.intrinsic("llvm.x86.sse2.pause", ir.VoidType())
     with builder.if_then(builder.icmp_signed(">", spins, INT(_SPINS_BEFORE_YIELDING))):
-        builder.call(emitter.pointer(given.yield_thread, ir.FunctionType(LANE, [])), [])
+        is_long = builder.icmp_signed(">", spins, INT(_SPINS_BEFORE_SLEEPING))
+        function = builder.select(is_long, given.sleep, given.yield_thread)
+        signature = ir.FunctionType(LANE, [LANE])
+        builder.call(emitter.pointer(function, signature), [LANE(_SLEEP_MICROSECONDS)])
 
 
 @contextlib.contextmanager

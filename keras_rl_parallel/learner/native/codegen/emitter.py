@@ -116,6 +116,11 @@ class Emitter:
             element = self.ir.extract_element(vector, LANE(lane))
             self.ir.store(element, self.moved(pointer, lane * stride))
 
+    def prefetch(self, pointer: Value) -> None:
+        """Start to load a cache line. Any address is safe."""
+        as_bytes = self.ir.bitcast(pointer, ir.IntType(8).as_pointer())
+        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), as_bytes, LANE(0), LANE(2), LANE(1))
+
     def shuffle(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
         """Those lanes of two vectors joined."""
         return self.ir.shuffle_vector(first, second, ir.VectorType(LANE, len(lanes))(list(lanes)))

@@ -154,6 +154,28 @@ class _ProductCode:
             ]
         return square
 
+    def _next_panel(self, first: Value, depth: Value, column: Value, top: Value) -> list[Value]:
+        """Where a tile starts to prefetch the next panel, and how far it moves for each of b's rows.
+
+        Weights are seldom in the cache, so the first tiles each fetch a share while they multiply.
+        """
+        emitter, builder, sizes, panel = (
+            self._emitter,
+            self._emitter.ir,
+            self._sizes,
+            self._target.panel,
+        )
+        share = builder.udiv(builder.sub(top, self._first_row), INT(self._target.tile_rows))
+        corner = emitter.moved(self._b, first, sizes.b_row_stride)
+        corner = emitter.moved(corner, builder.add(column, INT(panel)), sizes.b_column_stride)
+        is_transposed = builder.icmp_signed("==", sizes.b_row_stride, INT(1))
+        by_columns = builder.mul(sizes.b_column_stride, INT(panel // _UNROLLED))
+        between = builder.select(is_transposed, by_columns, sizes.b_row_stride)
+        pace = builder.select(is_transposed, INT(panel // _UNROLLED), sizes.b_row_stride)
+        is_due = builder.icmp_signed("<", share, INT(_UNROLLED))
+        start = builder.select(is_due, emitter.moved(corner, share, between), self._packed)
+        return [start, builder.select(is_due, pace, INT(0))]
+
     def _tile(
         self, first: Value, depth: Value, column: Value, height: int, top: Value
     ) -> list[Value]:
@@ -176,8 +198,11 @@ class _ProductCode:
         )
         a_rows, a_columns = starts(self._a, self._a_rows), emitter.moved(self._a_columns, first)
 
+        ahead, pace = self._next_panel(first, depth, column, top)
+
         def multiply(count: int, start: Value, *totals: Value) -> list[Value]:
             sums = list(totals)
+            emitter.prefetch(emitter.moved(ahead, start, pace))
             for i in range(count):
                 offset = builder.load(emitter.moved(emitter.moved(a_columns, start), i))
                 b = emitter.load(
