@@ -21,4 +21,4 @@ def test_the_oldest_versions_that_are_tested_are_those_declared():
     pins = (RELEASED.parents[1] / ".ci/oldest.txt").read_text().split("\n\n")[0].splitlines()[1:]
     floors = {pin.replace("==", ">=").removesuffix(".0") for pin in pins}
     declared = {line.partition(",")[0] for line in setup["options"]["install_requires"].split()}
-    assert len(floors) == 3 and floors <= declared
+    assert len(floors) == 4 and floors <= declared

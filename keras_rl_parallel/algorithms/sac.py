@@ -84,8 +84,8 @@ class LogTemperature(Parameters):
     def value(self) -> Any:
         return self._given.value if self._fixed else tf.stop_gradient(tf.exp(self.variables[0]))
 
-    def set_units(self, units: Units) -> None:
-        self._given.assign([(self._fixed or 0.0) / units.scale])
+    def values_for(self, units: Units) -> list[tuple[keras.Variable, Any]]:
+        return [(self._given, [(self._fixed or 0.0) / units.scale])]
 
     def rescale(self, values: list[Array], old: Units, new: Units) -> None:
         if self._fixed:

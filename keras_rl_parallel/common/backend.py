@@ -86,8 +86,8 @@ def _uninterrupted() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """Importing makes a million objects, which Python would search for garbage again and again."""
+def uncollected() -> Iterator[None]:
+    """For importing and compiling, whose many objects Python would search again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -128,7 +128,7 @@ def load() -> dict[str, Any]:
     wants_logs = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") in ("0", "1")
     with (
         _uninterrupted(),
-        _uncollected(),
+        uncollected(),
         contextlib.nullcontext() if wants_logs else suppressed_stderr(),
     ):
         modules = {name: importlib.import_module(name) for name in ("tensorflow", "keras")}

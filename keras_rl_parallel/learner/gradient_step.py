@@ -71,7 +71,7 @@ class GradientStep:
         self.compiles_optimizer = False
         self.scales_loss = False
         self._strategy = tf.distribute.get_strategy()
-        self._variables = [variable for weights in trained for variable in weights.trainable]
+        self.variables = [variable for weights in trained for variable in weights.trainable]
         self._max_grad_norm = max_grad_norm
         self._weight_decay = weight_decay
         # Not a constant, so that agents with other seeds can share the compiled update.
@@ -81,15 +81,15 @@ class GradientStep:
         self._updates_apart = updates_apart
         # One vector takes a fraction of the kernels, to compile and to run. For a large one,
         # joining and splitting it cost more than that saves.
-        self._flat = None
+        self.flat = None
         is_small = sum(weights.size for weights in trained) <= _MOST_WEIGHTS_TO_JOIN
-        if is_small and _is_elementwise(optimizer, self._variables):
-            self._flat = keras.Variable(flatten(self._variables).numpy(), name="flat")
+        if is_small and _is_elementwise(optimizer, self.variables):
+            self.flat = keras.Variable(flatten(self.variables).numpy(), name="flat")
         _exclude_copies_from_decay(optimizer, trained)
         # Keras's own accumulation has a branch that cannot run on replicas.
         self._accumulated_steps = optimizer.gradient_accumulation_steps or 1
         optimizer.gradient_accumulation_steps = None
-        optimizer.build(optimized := self._variables if self._flat is None else [self._flat])
+        optimizer.build(optimized := self.variables if self.flat is None else [self.flat])
         self._sums: list[keras.Variable] = []
         if self._accumulated_steps > 1:
             shapes = [(), *(variable.shape for variable in optimized)]  # The count comes first.
@@ -123,7 +123,7 @@ class GradientStep:
         local = self._strategy.experimental_local_results
         if self.scales_loss:
             gradient = self._unscaled(gradient)
-        moved = [*self._variables, *changed] if self._held_updates else []
+        moved = [*self.variables, *changed] if self._held_updates else []
         before = [tf.identity(variable.value) for variable in moved]
         (self._accumulate if self._sums else self._apply)(gradient)
         for variable, value in zip(changed, new_values, strict=True):
@@ -143,8 +143,10 @@ class GradientStep:
 
     @property
     def state(self) -> list[keras.Variable]:
-        """All that a step changes, apart from the weights."""
-        return self.slots if self._flat is None else [*self.slots, self._flat]
+        """All of its own variables, which only the learner assigns to."""
+        others = [self.flat, self._seed, self._loss_scale, self._schedule_offset]
+        others.append(internals.rate_holder(self.optimizer))
+        return [*self.slots, *(each for each in others if isinstance(each, keras.Variable))]
 
     def start_at(self, updates: int) -> None:
         # Adam's bias correction reads the same counter, and is wrong for fresh moments unless it
@@ -155,8 +157,8 @@ class GradientStep:
 
     def reload(self) -> None:
         """Call after assigning to the network's weights from outside."""
-        if self._flat is not None:
-            self._flat.assign(flatten(self._variables))
+        if self.flat is not None:
+            self.flat.assign(flatten(self.variables))
 
     def _accumulate(self, gradient: Any) -> None:
         count, *sums = self._sums
@@ -174,7 +176,7 @@ class GradientStep:
         tf.cond(count.value >= self._accumulated_steps, apply_mean, lambda: None)
 
     def _apply(self, gradient: Any) -> None:
-        if self.compiles_optimizer and self._flat is None:
+        if self.compiles_optimizer and self.flat is None:
             tf.function(self._optimize, jit_compile=True, autograph=False)(gradient)
         else:
             self._optimize(gradient)
@@ -188,21 +190,21 @@ class GradientStep:
                 self.optimizer.apply(self._clipped(gradient))
             else:
                 self._on_replicas(self._sum_and_apply, gradient)
-        if self._flat is not None:
-            parts = unflatten(self._flat.value, self._variables)
-            for variable, part in zip(self._variables, parts, strict=True):
+        if self.flat is not None:
+            parts = unflatten(self.flat.value, self.variables)
+            for variable, part in zip(self.variables, parts, strict=True):
                 variable.assign(part)
 
     def _decay_kernels(self) -> None:
         """Apart from the gradient, as in AdamW."""
         share = self._weight_decay * tf.cast(self.optimizer.learning_rate, tf.float32)
-        if self._flat is None:
-            for variable in self._variables:
+        if self.flat is None:
+            for variable in self.variables:
                 if len(variable.shape) > 1:
                     variable.assign(variable * tf.cast(1 - share, variable.dtype))
         else:
-            masks = [np.full(math.prod(v.shape), len(v.shape) > 1) for v in self._variables]
-            self._flat.assign(self._flat * (1 - share * np.concatenate(masks, dtype=np.float32)))
+            masks = [np.full(math.prod(v.shape), len(v.shape) > 1) for v in self.variables]
+            self.flat.assign(self.flat * (1 - share * np.concatenate(masks, dtype=np.float32)))
 
     def _gradients(
         self, loss: Loss, batch: Batch, passes: TrainingPasses
@@ -216,11 +218,11 @@ class GradientStep:
             share = tf.reduce_mean(losses) / self._strategy.num_replicas_in_sync
             if self.scales_loss:
                 share *= self._loss_scale.value
-        found = zip(tape.gradient(share, self._variables), self._variables, strict=True)
+        found = zip(tape.gradient(share, self.variables), self.variables, strict=True)
         parts = [tf.zeros(v.shape) if part is None else part for part, v in found]
         # An embedding's is sparse.
         parts = [tf.cast(tf.convert_to_tensor(part), tf.float32) for part in parts]
-        return parts if self._flat is None else [flatten(parts)], {**values, "loss": losses}
+        return parts if self.flat is None else [flatten(parts)], {**values, "loss": losses}
 
     def _unscaled(self, gradient: Any) -> Any:
         """Small gradients vanish in float16 unless scaled up. One that overflows is dropped."""

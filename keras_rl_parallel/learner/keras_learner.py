@@ -97,17 +97,14 @@ class KerasLearner(Learner):
                 gradient_step.start_at(updates)
 
     def set_learning_rate(self, rate: float) -> None:
-        with self._lock:
+        with self.keras_variables():
             for gradient_step in self.update.gradient_steps:
                 if not gradient_step.has_own_rate:
                     gradient_step.optimizer.learning_rate = rate
 
     def weights(self) -> Array:
         with self._lock:
-            return self._rescaling.to_env_units(self._own_weights())
-
-    def _own_weights(self) -> Array:
-        return read_weights(self._variables)
+            return self._rescaling.to_env_units(self._read(self._variables))
 
     def get_state(self) -> dict[str, Array]:
         with self.keras_variables():
@@ -171,22 +168,30 @@ class KerasLearner(Learner):
         """Take on a block's units. Only a few small layers change, so only those are written."""
         if units is self._units or units is ENV_UNITS:
             return
-        before = self._own_weights()
+        before = self._read(self._variables)
         rescaling = self._rescaling.moved_to(units, weights := before.copy())
         everything = Parameters(self._variables)
         pairs = zip(everything.views(before), everything.views(weights), strict=True)
-        with self.keras_variables():
-            for variable, (old, new) in zip(self._variables, pairs, strict=True):
-                if not np.array_equal(old, new):
-                    variable.assign(new)
-            self._use(rescaling)
+        for variable, (old, new) in zip(self._variables, pairs, strict=True):
+            if not np.array_equal(old, new):
+                self._assign(variable, new)
+        self._use(rescaling)
         self._units = units
 
     def _use(self, rescaling: Rescaling) -> None:
         self._rescaling = rescaling
-        rescaling.assign_units()
-        for gradient_step in self.update.gradient_steps:
-            gradient_step.reload()
+        for variable, value in rescaling.unit_values():
+            self._assign(variable, value)
+        for step in self.update.gradient_steps:
+            if step.flat is not None:
+                self._assign(step.flat, self._read(step.variables))
+
+    def _read(self, variables: list[keras.Variable]) -> Array:
+        """The true values of some of the update's variables, as one vector."""
+        return read_weights(variables)
+
+    def _assign(self, variable: keras.Variable, value: Any) -> None:
+        variable.assign(value)
 
     def _in_env_units(self, sums: Sequence[float], units: Units, count: int) -> dict[str, float]:
         """The sums over `count` updates of each metric's mean."""

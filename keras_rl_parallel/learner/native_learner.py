@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.common.backend import tf
+from keras_rl_parallel.common.backend import keras, tf, uncollected
 from keras_rl_parallel.learner.base import BlockResult
 from keras_rl_parallel.learner.keras_learner import KerasLearner, Task
 from keras_rl_parallel.learner.native.codegen.target import host
@@ -43,9 +43,9 @@ class NativeLearner(KerasLearner):
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
-        states = [each for step in self.update.gradient_steps for each in step.state]
-        self._copies = VariableCopies([each.value for each in [*self._variables, *states]])
-        self._arrays = [self._copies.array(each.value) for each in self._variables]
+        held = [*self._variables, *(variable for variable, _ in self._rescaling.unit_values())]
+        held += [variable for step in self.update.gradient_steps for variable in step.state]
+        self._copies = VariableCopies(variable.value for variable in held)
         self._names = list(dict.fromkeys([*self.update.metrics, *self.update.outputs]))
         self._programs: dict[int, Program] = {}  # By the batch size.
         self._updates = 0
@@ -86,16 +86,14 @@ class NativeLearner(KerasLearner):
             program = self._program(batch_size)
             self._move_to(units)
             if sample and sample.statistics is not None:
-                for array, part in zip(
-                    self._arrays, self._statistics.views(sample.statistics), strict=False
-                ):
-                    self._copies.assign(array, part)
+                parts = self._statistics.views(sample.statistics)
+                for variable, part in zip(self._statistics.variables, parts, strict=True):
+                    self._assign(variable, part)
             numbers = np.arange(self._updates + 1, self._updates + 1 + count)
-            outputs = program.run(
-                count, [numbers, *fields], self.threads.choose(program.cpu_seconds)
-            )
+            outputs = program.run(count, [numbers, *fields], self.threads.choose())
+            self.threads.record(*program.last_run)
             self._updates += count
-            weights, rescaling = self._own_weights(), self._rescaling
+            weights, rescaling = self._read(self._variables), self._rescaling
 
         def read() -> BlockResult:
             values = dict(zip(self._names, outputs, strict=True))
@@ -108,8 +106,12 @@ class NativeLearner(KerasLearner):
 
         return read
 
-    def _own_weights(self) -> Array:
-        return np.concatenate(self._arrays, axis=None, dtype=np.float32, casting="unsafe")
+    def _read(self, variables: list[keras.Variable]) -> Array:
+        values = [self._copies.value(variable.value) for variable in variables]
+        return np.concatenate(values, axis=None, dtype=np.float32, casting="unsafe")
+
+    def _assign(self, variable: keras.Variable, value: Any) -> None:
+        self._copies.assign(variable.value, value)
 
     def _program(self, batch_size: int) -> Program:
         def update(number: Any, *fields: Any) -> list[Any]:
@@ -120,8 +122,9 @@ class NativeLearner(KerasLearner):
         if batch_size not in self._programs:
             template = self._layout.zeros(batch_size)
             specs = [tf.TensorSpec(x.shape, x.dtype) for x in tf.nest.flatten(template)]
-            with self.tracing(), tf.device(self.strategy.extended.worker_devices[0]):
+            device = self.strategy.extended.worker_devices[0]
+            with uncollected(), self.tracing(), tf.device(device):
                 function = tf.function(update, autograph=False)
                 traced = function.get_concrete_function(tf.TensorSpec((), tf.int64), *specs)
-            self._programs[batch_size] = Program(traced, copies=self._copies)
+                self._programs[batch_size] = Program(traced, copies=self._copies)
         return self._programs[batch_size]

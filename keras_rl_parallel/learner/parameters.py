@@ -43,8 +43,9 @@ class Parameters:
     def rescale(self, values: list[Array], old: Units, new: Units) -> None:
         """Change the variables' `values` in place, to mean in new units what they did in old."""
 
-    def set_units(self, units: Units) -> None:
-        """Compute in these units from now on."""
+    def values_for(self, units: Units) -> list[tuple[keras.Variable, Any]]:
+        """The other variables that it computes with, and their values in these units."""
+        return []
 
     def soft_update(self, source: Parameters, tau: Any) -> None:
         """Move a share `tau` of the way to `source`."""
@@ -91,9 +92,9 @@ class NetworkParameters(Parameters):
             if head.shifted is not None:
                 values[head.shifted] += (old.shift - new.shift) / (new.scale * head.gain)
 
-    def set_units(self, units: Units) -> None:
-        for first, variable in zip(self.bound.first_layers, self._input_units, strict=True):
-            variable.assign(self._for_layer(first, units))
+    def values_for(self, units: Units) -> list[tuple[keras.Variable, Any]]:
+        pairs = zip(self._input_units, self.bound.first_layers, strict=True)
+        return [(variable, self._for_layer(first, units)) for variable, first in pairs]
 
     def _for_layer(self, first: FirstLayer, units: Units | None) -> Array:
         """The centre and the gain of each of the layer's inputs."""

@@ -88,9 +88,9 @@ class Rescaling:
             parts.append(dataclasses.replace(part, units=new, has_fresh_values=is_still_fresh))
         return dataclasses.replace(self, parts=tuple(parts))
 
-    def assign_units(self) -> None:
-        for part in self.parts:
-            part.group.set_units(part.units)
+    def unit_values(self) -> list[tuple[Any, Any]]:
+        """The variables beside the weights that depend on the units, with their values."""
+        return [pair for part in self.parts for pair in part.group.values_for(part.units)]
 
     def get_state(self) -> Array:
         """A row for each network."""

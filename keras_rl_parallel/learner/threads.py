@@ -11,9 +11,10 @@ from keras_rl_parallel.common import machine
 
 VARIABLE = "KRP_LEARNER_THREADS"
 _SECONDS_BETWEEN_LOOKS = 0.25
-# A thread that shares its core holds up the others while it waits. It still pays on a core that
-# is free for this share of the time.
-_LEAST_FREE_SHARE = 0.3
+# A thread that shares its core holds up the others while it waits. It is still worth adding on a
+# core that is free for the first share of the time, and worth keeping down to the second.
+_FREE_SHARE_TO_ADD = 0.3
+_FREE_SHARE_TO_KEEP = 0.1
 
 
 class Load(NamedTuple):
@@ -47,7 +48,7 @@ class ThreadCount:
         self._fixed = _fixed_count()
         self.most = self._fixed or min(most, self._quota, machine.physical_cores())
         self.current = self._fixed or 1
-        self._load, self._own_seconds = read_load(), 0.0
+        self._load, self._own_seconds, self._wanted_seconds = read_load(), 0.0, 0.0
 
     @property
     def summary(self) -> str:
@@ -57,18 +58,29 @@ class ThreadCount:
             else f"{'' if self._fixed else 'up to '}{self.most} threads"
         )
 
-    def choose(self, own_seconds: float) -> int:
-        """The count for the next block, given the processor time that the learner has used."""
+    def record(self, seconds: float, cpu_seconds: float) -> None:
+        """Take in how long a block ran, and the processor time that its threads got."""
+        self._wanted_seconds += seconds * self.current
+        self._own_seconds += cpu_seconds
+
+    def choose(self) -> int:
+        """The count for the next block."""
         is_due = self._clock() - self._load.clock >= _SECONDS_BETWEEN_LOOKS
         if is_due and self.most > 1 and not self._fixed:
-            load, own = self._read_load(), own_seconds - self._own_seconds
-            seconds, everyone, ours = (new - old for new, old in zip(load, self._load, strict=True))
-            free = min(
-                self._cores - (everyone - own) / seconds, self._quota - (ours - own) / seconds
+            free = self._free_cores()
+            least, most = (
+                int(free + 1 - each) for each in (_FREE_SHARE_TO_ADD, _FREE_SHARE_TO_KEEP)
             )
-            self.current = max(1, min(self.most, int(free + 1 - _LEAST_FREE_SHARE)))
-            self._load, self._own_seconds = load, own_seconds
+            self.current = max(1, min(max(self.current, least), most, self.most))
         return self.current
+
+    def _free_cores(self) -> float:
+        """Since the last look. Where we got less than we wanted, so did the others."""
+        load, own, wanted = self._read_load(), self._own_seconds, self._wanted_seconds
+        seconds, everyone, ours = (new - old for new, old in zip(load, self._load, strict=True))
+        self._load, self._own_seconds, self._wanted_seconds = load, 0.0, 0.0
+        demand = (wanted / own if own else 1) / seconds
+        return min(self._cores - (everyone - own) * demand, self._quota - (ours - own) * demand)
 
 
 def _fixed_count() -> int:

@@ -6,7 +6,7 @@ as the weights of the stock layers that do the same in a saved model (`networks/
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from keras_rl_parallel.envs.observations import (
 from keras_rl_parallel.replay.statistics import FeatureStatistics, Summary
 
 _FIRST_SUMMARY = (-10.0, 10.0, 0.0, 1.0)  # Until there is data, it only clips.
+_FEW_FEATURES = 64
 _LEAST_WIDTH = 1e-30  # A narrower range counts as constant, or its inverse would overflow.
 
 
@@ -78,8 +79,13 @@ class StandardizedLeaf:
         centre = centre.reshape(shape)
 
         def standardize(values: Array) -> Array:
-            result = ((values - centre) * gain).astype(np.float32, copy=False)
-            return np.minimum(np.maximum(result, least, out=result), most, out=result)
+            rows: Iterable[Array] = centre, gain, least, most
+            if self.features < _FEW_FEATURES and values.ndim == len(self.spec.shape) + 2:
+                # NumPy is slow to repeat a short row over a block of batches.
+                rows = (np.broadcast_to(row, values.shape[1:]).copy() for row in rows)
+            shift, factor, lowest, highest = rows
+            result = ((values - shift) * factor).astype(np.float32, copy=False)
+            return np.minimum(np.maximum(result, lowest, out=result), highest, out=result)
 
         return standardize
 

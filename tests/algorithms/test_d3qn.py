@@ -227,11 +227,11 @@ def test_compiling_only_the_optimizer_changes_nothing(monkeypatch):
         steps = [keras.layers.Reshape((2, 1)), keras.layers.Conv1D(4, 1), keras.layers.Flatten()]
         return keras.Sequential([keras.Input((2,)), *steps, keras.layers.Dense(2)])
 
-    in_the_graph = trained(model=convolutional(), learning_rate=1e-3)
+    in_the_graph = trained(model=convolutional(), learning_rate=1e-3, learner="tensorflow")
     monkeypatch.setattr(gradient_step, "_MOST_WEIGHTS_TO_JOIN", 0)
-    compiled = trained(model=convolutional(), learning_rate=1e-3)
+    compiled = trained(model=convolutional(), learning_rate=1e-3, learner="tensorflow")
     np.testing.assert_allclose(compiled, in_the_graph, atol=1e-5)
-    learner = run_of(small_agent(model=convolutional())).prepare_learner()
+    learner = run_of(small_agent(model=convolutional(), learner="tensorflow")).prepare_learner()
     assert learner.update.gradient_steps[0].compiles_optimizer and not learner.execution.uses_xla
 
 
@@ -242,8 +242,8 @@ def test_agents_with_different_networks_and_replicas_share_a_process():
         assert agent.config.batch_size % count == 0
 
 
-def test_default_is_the_fused_loop_under_a_mirrored_strategy():
-    agent = small_agent()
+def test_tensorflow_runs_the_fused_loop_under_a_mirrored_strategy():
+    agent = small_agent(learner="tensorflow")
     learner = run_of(agent).prepare_learner()
     assert isinstance(learner.strategy, tf.distribute.MirroredStrategy)
     with contextlib.closing(learner.new_feed()) as feed:
@@ -257,7 +257,9 @@ def test_default_is_the_fused_loop_under_a_mirrored_strategy():
 
 def test_agents_share_compiled_code_only_if_their_updates_are_equal():
     def train(**settings):
-        agent = small_agent(**{"model": with_dropout, "tau": 0.5} | settings)
+        agent = small_agent(
+            **{"model": with_dropout, "tau": 0.5, "learner": "tensorflow"} | settings
+        )
         agent.fit(60, actors=0, mode="sync", **QUIET)
         return weights_of(agent), len(function_cache._functions)
 

@@ -71,8 +71,9 @@ def test_best_model_trains_on_with_its_critics(agent):
     best = run_of(agent).state.ranking.candidates[0].snapshot.weights
     learner = learner_of(krp.load(agent.history.run_dir / "best.keras", toy_envs.Aim))
     np.testing.assert_equal(learner.weights()[: learner.trained_size], best[: learner.trained_size])
-    for target, online in learner.update.targets:
-        np.testing.assert_equal(target.variables[0].numpy(), online.variables[0].numpy())
+    with learner.keras_variables():
+        for target, online in learner.update.targets:
+            np.testing.assert_equal(target.variables[0].numpy(), online.variables[0].numpy())
 
 
 def test_files_act_in_stock_keras_and_with_no_env(runs):

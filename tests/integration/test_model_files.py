@@ -249,7 +249,7 @@ def test_atari_game_runs_end_to_end():
     agent = krp.D3QN(pong, buffer_size=2_000_000, hidden=[16], updates_per_step=0.05)
     history = agent.fit(300, max_episode_steps=50, eval_episodes=1, run_dir="run", verbose=0)
     assert (history.updates, history.restarts) == (13, 0)
-    assert run_of(agent).learner.execution.uses_xla == uses_gpu(run_of(agent).learner.strategy)
+    assert ("native" in run_of(agent).learner.summary) != uses_gpu(run_of(agent).learner.strategy)
     assert krp.load("run/best.keras").predict(pong().reset()[0]) in range(6)
 
 

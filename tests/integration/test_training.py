@@ -49,7 +49,8 @@ def test_updates_per_step_holds_throughout(actors, ratio):
     history = agent.fit(6000, actors=actors, envs_per_actor=1, callbacks=[Lead()], **QUIET)
     assert (history.steps, history.updates) == (6000, round(5900 * ratio))
     assert min(leads) >= 0 and max(leads) <= 0.02 * 6000
-    assert run_of(agent).learner.update.gradient_steps[0].optimizer.iterations == history.updates
+    with (learner := run_of(agent).learner).keras_variables():
+        assert learner.update.gradient_steps[0].optimizer.iterations == history.updates
 
 
 def sync_run(seed=3, **options):

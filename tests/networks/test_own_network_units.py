@@ -114,7 +114,7 @@ def test_own_networks_resume_exactly_and_agree_over_replicas():
 
     one, two = run(1), run(2)
     np.testing.assert_allclose(two.q_values(RAW), one.q_values(RAW), atol=50)
-    loaded = krp.load("run1", ODD)
+    loaded = krp.load("run1", ODD, strategy=replicas(1))
     np.testing.assert_equal(run_of(loaded).learner.get_state(), run_of(one).learner.get_state())
     for number, agent in enumerate((one, loaded)):
         run_of(agent).buffer.storage._heads.clear()
@@ -178,9 +178,10 @@ def test_a_change_of_units_keeps_what_a_trained_network_computes(name):
     for _ in range(2):
         inputs = rng.uniform(0.5, 3, (2, len(is_centred))) * [is_centred, is_centred | True]
         shift = 0 if name == "no biases" else rng.normal(0, 5)
-        learner._rescale(units := Units(shift, rng.uniform(2, 9), True, inputs))
-        np.testing.assert_allclose(units.values(network(x).numpy()), model(x), atol=1e-3)
-        assert not np.allclose(read_weights(network.variables), weights, atol=0.1)
+        learner._move_to(units := Units(shift, rng.uniform(2, 9), True, inputs))
+        with learner.keras_variables():
+            np.testing.assert_allclose(units.values(network(x).numpy()), model(x), atol=1e-3)
+            assert not np.allclose(read_weights(network.variables), weights, atol=0.1)
         np.testing.assert_allclose(learner.weights()[: network.size], weights, atol=1e-4)
 
 

@@ -32,9 +32,13 @@ def test_very_fast_env_gets_one_actor_with_many_envs():
 
 
 def test_one_env_trains_where_that_keeps_the_learner_busy_and_evaluation_is_still_batched():
-    fast = plan(10e-6, facts={"learner_seconds_per_step": 200e-6})
+    fast = plan(10e-6, facts={"learner_seconds_per_step": 600e-6})
     assert (fast.actors, fast.envs_per_actor, fast.evaluation_envs) == (1, 1, 20)
     assert plan(10e-6, actors=1, envs_per_actor=1).evaluation_envs == 0
+
+
+def test_a_quick_learner_gets_a_few_envs_so_that_the_actor_leaves_it_the_cores():
+    assert plan(10e-6, facts={"learner_seconds_per_step": 150e-6}).envs_per_actor == 4
 
 
 def test_slow_env_gets_every_core_single_steps_and_little_evaluation():

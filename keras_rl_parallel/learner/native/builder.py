@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -148,9 +147,9 @@ def _in_loop(tensor: Tensor, shape: Shape) -> Tensor:
 
 
 def _sum_of_products(*factors: Expr) -> Expr:
-    first, *rest = zip(factors[::2], factors[1::2], strict=True)
-    if first[0].dtype.kind != "f":
+    if factors[0].dtype.kind != "f":
         raise UnsupportedError("a product of integer matrices")
-    return functools.reduce(
-        lambda total, pair: multiply_add(*pair, total), rest, operator.mul(*first)
-    )
+    total = factors[0] * factors[1]
+    for x, y in zip(factors[2::2], factors[3::2], strict=True):
+        total = multiply_add(x, y, total)
+    return total

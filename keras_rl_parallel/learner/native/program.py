@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.backend import uncollected
 from keras_rl_parallel.learner.native.codegen import jit
 from keras_rl_parallel.learner.native.codegen.driver import (
     COUNTER_SPACING,
@@ -45,7 +46,7 @@ class Program:
     It works on `copies` of the function's variables. Only one thread may use it at a time.
 
     Attributes:
-        cpu_seconds: The processor time that its runs have taken, on all threads.
+        last_run: The seconds that the latest run took, and the processor time of its threads.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class Program:
         self._bounds: dict[int, Array] = {}
         self._table: Array | None = None
         self._helpers = ThreadPoolExecutor(_MOST_HELPERS, "krp-learner-helper")
-        self.cpu_seconds = 0.0
+        self.last_run = 0.0, 0.0
 
     @property
     def multiplications(self) -> int:
@@ -82,7 +83,8 @@ class Program:
     def run(self, calls: int, inputs: Sequence[Array | None], threads: int = 1) -> list[Array]:
         """Call the function on each row of the inputs, and stack its results. None is zeros."""
         if self._table is None:
-            self._compile()
+            with uncollected():
+                self._compile()
         outputs = [np.empty((calls, *each.shape), each.dtype) for each in self._outputs]
         buffers = [*self._inputs, *(each.buffer for each in self._outputs)]
         arrays = [_rows(*pair, calls) for pair in zip([*inputs, *outputs], buffers, strict=True)]
@@ -94,22 +96,28 @@ class Program:
             )
         counters = aligned_bytes(8 * COUNTER_SPACING * (threads + 1))
         work = functools.partial(self._work, counters, calls, threads)
+        helpers = []
         with self._copies.in_use(self._read, self._written):
+            started = time.perf_counter()
             try:
                 for part in range(1, threads):
-                    self._helpers.submit(work, part)
+                    helpers.append(self._helpers.submit(work, part))
             finally:  # Even after Ctrl-C, as a helper that has begun needs the arrays to the end.
-                work(0)
+                own = work(0)
+        # Nobody waits for a helper that has yet to return. It will have got about as much time.
+        others = (helper.result() if helper.done() else own for helper in helpers)
+        self.last_run = time.perf_counter() - started, own + sum(others)
         return outputs
 
-    def _work(self, counters: Array, calls: int, parts: int, own_part: int) -> None:
+    def _work(self, counters: Array, calls: int, parts: int, own_part: int) -> float:
+        """Take part in a run, and return the processor time that it took."""
         started = time.thread_time()
         arrays = self._table, self._phase_starts, self._bounds[parts], counters
         scratch = aligned_bytes(4 * SCRATCH_FLOATS)
         addresses = [each.ctypes.data for each in (*arrays, scratch) if each is not None]
         sizes = len(self.phases), calls, parts, own_part
-        self._driver(*DriverArguments(*addresses, *_ways_to_wait(), *sizes))
-        self.cpu_seconds += time.thread_time() - started
+        self._driver(*DriverArguments._make([*addresses, *_ways_to_wait(), *sizes]))
+        return time.thread_time() - started
 
     def _compile(self) -> None:
         self._memory |= place_temporaries(self.phases)

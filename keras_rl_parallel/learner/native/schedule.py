@@ -34,7 +34,7 @@ def schedule(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
         following[each.earlier].append(each)
         phases[each.later] = max(phases[each.later], phases[each.earlier] + each.gap)
 
-    # From the last kernel back, each loop moves down to its first successor, and joins it if it can.
+    # From the last back, each loop moves down to its first successor, and joins it if it can.
     homes = list(range(len(kernels)))  # The kernel that each has joined.
     groups = [[kernel] for kernel in kernels]
     for number, kernel in reversed(list(enumerate(kernels))):

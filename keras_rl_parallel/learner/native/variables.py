@@ -17,7 +17,7 @@ def unmirrored(variable: Any) -> Any:
 
 
 class VariableCopies:
-    """The copy of a `held` variable has its true value. Any other is copied in and out for a run."""
+    """A `held` variable's copy has its true value. Any other is copied in and out for a run."""
 
     def __init__(self, held: Iterable[Any] = ()) -> None:
         self._pairs: dict[int, tuple[Any, Array]] = {}
@@ -39,10 +39,17 @@ class VariableCopies:
     def is_held(self, variable: Any) -> bool:
         return id(unmirrored(variable)) in self._held
 
-    def assign(self, array: Array, value: Array) -> None:
-        """Set the copy of a held variable."""
-        array[...] = value
-        self._is_ahead = True
+    def value(self, variable: Any) -> Array:
+        """A held variable's true value, which the next run may overwrite."""
+        return variable.numpy() if self._is_lent else self.array(variable)
+
+    def assign(self, variable: Any, value: Any) -> None:
+        """Set a held variable."""
+        (array := self.array(variable))[...] = value
+        if self._is_lent:
+            variable.assign(array.copy())
+        else:
+            self._is_ahead = True
 
     @contextlib.contextmanager
     def in_use(self, read: Iterable[Any], written: Iterable[Any]) -> Iterator[None]:

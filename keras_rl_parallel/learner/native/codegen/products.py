@@ -38,7 +38,7 @@ def product_arguments(product: Product) -> tuple[list[Tensor], list[int]]:
     rows, rest = range(out.rank - 1), range(out.rank - 1, a.rank)
     tables = [a.with_axes(rows), a.with_axes(rest), out.with_axes(rows)]
     per_index = 0 if product.splits_columns else product.rows // product.split.length
-    sizes = _Sizes(product.rows, *b.shape, *b.strides, product.adds, per_index)  # type: ignore[call-arg]
+    sizes = _Sizes._make([product.rows, *b.shape, *b.strides, product.adds, per_index])
     return [a, b, out, *(Tensor.constant(table.offsets()) for table in tables)], [*sizes]
 
 
@@ -155,7 +155,7 @@ class _ProductCode:
         return square
 
     def _next_panel(self, first: Value, depth: Value, column: Value, top: Value) -> list[Value]:
-        """Where a tile starts to prefetch the next panel, and how far it moves for each of b's rows.
+        """Where a tile starts to prefetch the next panel, and its stride for each of b's rows.
 
         Weights are seldom in the cache, so the first tiles each fetch a share while they multiply.
         """

@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_rl_parallel.learner.native.builder import Builder, identity, positions
 from keras_rl_parallel.learner.native.expressions import where
+from keras_rl_parallel.learner.native.kernels import Combine
 from keras_rl_parallel.learner.native.ops.table import Attributes, OpTable
 from keras_rl_parallel.learner.native.tensors import Tensor, UnsupportedError
 
@@ -225,7 +226,7 @@ def _matching_sum(
         > _MOST_COMPARISONS
     ):
         raise UnsupportedError("a lookup in a large table")
-    combine = "max" if values.dtype == np.bool_ else "add"
+    combine: Combine = "max" if values.dtype == np.bool_ else "add"
     total = builder.reduce(
         combine, [axis], lambda x, i, place: where(i.equals(place), x, 0), values, indices, places
     )
