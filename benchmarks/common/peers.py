@@ -5,7 +5,12 @@ import subprocess
 import venv
 from pathlib import Path
 
-NAMES = {"sbx": "SBX", "stable_baselines3": "Stable-Baselines3", "tf_agents": "TF-Agents"}
+NAMES = {
+    "sbx": "SBX",
+    "stable_baselines3": "Stable-Baselines3",
+    "tf_agents": "TF-Agents",
+    "rltools": "RLtools",
+}
 # Each inner list is one call of pip.
 _BASELINES = [
     ["torch==2.13.0", "stable-baselines3==2.9.*", "sbx-rl==0.28.*"],
@@ -16,10 +21,12 @@ _TF_AGENTS = [
     ["gin-config", "gym", "gymnasium", "pillow"],
     ["--no-deps", "tf-agents==0.19.0"],  # Its own pins cannot be met any more.
 ]
+_RLTOOLS = [["rltools[mkl]==2.2.1", "gymnasium", "setuptools"]]  # It needs a C++ compiler.
+_APART = {"tf_agents": ("tf-agents", _TF_AGENTS), "rltools": ("rltools", _RLTOOLS)}
 
 
 def python_for(library: str, root: Path) -> Path:
-    name, calls = ("tf-agents", _TF_AGENTS) if library == "tf_agents" else ("baselines", _BASELINES)
+    name, calls = _APART.get(library, ("baselines", _BASELINES))
     folder = root.absolute() / name
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     stamp = folder / "installed.txt"

@@ -29,12 +29,18 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "small": Workload("DQN", "CartPole-v1", [64, 64], 64, 0.25, 500_000),
-    "wide": Workload("DQN", "CartPole-v1", [256, 256], 64, 0.5, 60_000),
-    "td3": Workload("TD3", "Pendulum-v1", [256, 256], 256, 1, 4000, 256),
-    "sac": Workload("SAC", "Pendulum-v1", [256, 256], 256, 1, 3000, 256),
+    "wide": Workload("DQN", "CartPole-v1", [256, 256], 64, 0.5, 45_000),
+    "td3": Workload("TD3", "Pendulum-v1", [256, 256], 256, 1, 3000, 256),
+    "sac": Workload("SAC", "Pendulum-v1", [256, 256], 256, 1, 2400, 256),
+    "sac64": Workload("SAC", "Pendulum-v1", [64, 64], 100, 1, 45_000, 100),
     "minatar": Workload("DQN", "MinAtar/Breakout-v1", [128], 64, 0.25, 30_000),
-    "atari": Workload("DQN", "ALE/Breakout-v5", [512], 32, 0.25, 2000, 128, 10_000),
+    "atari": Workload("DQN", "ALE/Breakout-v5", [512], 32, 0.25, 1600, 128, 10_000),
     "computing": Workload("DQN", "computing", [64, 64], 64, 0.05, 8000, 256),
+}
+# Agents with default settings: the algorithm, the env, and the steps.
+DEFAULTS = {
+    "default D3QN": ("D3QN", "CartPole-v1", 40_000),
+    "default SAC": ("SAC", "Pendulum-v1", 8000),
 }
 SMALL = WORKLOADS["small"]
 

@@ -1,5 +1,6 @@
-"""The whole table of speeds, beside SBX, Stable-Baselines3 and TF-Agents at their fastest.
+"""The table of speeds, beside SBX, RLtools and Stable-Baselines3 at their fastest.
 
+It takes under an hour. The parts after LunarLander-v3 are run only if they are named.
 Keep the machine otherwise idle. Exits with 1 if a target is missed.
 """
 
@@ -9,19 +10,23 @@ import sys
 from pathlib import Path
 
 from benchmarks.common.rows import ROOT, Rows, add_row_flags, print_table
-from benchmarks.speed import chart, solving, throughput
+from benchmarks.speed import chart, learners, solving, throughput
 from benchmarks.speed.zoo_settings import TASKS
 
-PARTS = {
+MAIN_PARTS = {
     **{name: functools.partial(throughput.throughput, name) for name in throughput.TARGETS},
-    **{name: getattr(throughput, name) for name in ("computing", "startup", "scale")},
-    **{env: functools.partial(solving.solve, env) for env in TASKS},
+    "learners": learners.learners,
+    "bare": learners.bare,
+    **{env: functools.partial(solving.seconds_to_solve, env) for env in TASKS},
 }
+_FURTHER = ("slower_peers", "all_of_d3qn", "computing", "startup", "scale")
+PARTS = MAIN_PARTS | {name: getattr(throughput, name) for name in _FURTHER}
+PARTS["steps_to_solve"] = solving.steps_to_solve
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(MAIN_PARTS))
     parser.add_argument("--peers", type=Path, default=ROOT / ".peers")
     parser.add_argument("--chart", type=Path, help="Also draw the chart, into this file.")
     add_row_flags(parser, "speed")

@@ -7,6 +7,11 @@ import keras_rl_parallel as krp
 from benchmarks.common import workloads
 
 
+def default_agent(name: str, seed: int, **settings: Any) -> Any:
+    algorithm, env, _ = workloads.DEFAULTS[name]
+    return getattr(krp, algorithm)(env, seed=seed, **settings)
+
+
 def agent_for(work: workloads.Workload, seed: int, all_of_d3qn: bool = False) -> Any:
     is_stock = work.env in ("CartPole-v1", "Pendulum-v1")
     env = work.env if is_stock else functools.partial(workloads.make_env, work.env)

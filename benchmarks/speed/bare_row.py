@@ -1,13 +1,15 @@
-"""One row: a workload's learner alone, on one block that stays in memory."""
+"""One row: the learner alone, on one block that stays in memory, for several agents."""
 
 import math
+import os
 
 from benchmarks.common import rows, workloads
-from benchmarks.speed.agent import agent_for
+from benchmarks.speed.agent import agent_for, default_agent
 from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.doctor.timing import seconds_per_update
+from keras_rl_parallel.learner.threads import VARIABLE
 
-SECONDS = 3
+SECONDS = 1.5
 
 
 def pass_costs(network) -> tuple[int, int]:
@@ -28,16 +30,16 @@ def multiplications(algorithm: str, trained) -> float:
     return for_critics + train + 4 * run_critic
 
 
-given = rows.inputs()
-work = workloads.WORKLOADS[given["workload"]]
-agent = agent_for(work, given["seed"], **given.get("settings", {}))
-seconds = seconds_per_update(agent, SECONDS)
-learner = run_of(agent).learner
-samples_per_step = work.batch_size * work.updates_per_step
-flops_per_sample = 2 * multiplications(work.algorithm, learner.update.trained)
-rows.report(
-    {
-        "steps_per_second": round(1 / seconds / work.updates_per_step, 1),
-        "flops_per_step": samples_per_step * flops_per_sample,
-    }
-)
+given, results = rows.inputs(), {}
+for name in workloads.DEFAULTS:
+    for threads in (1, 2):
+        os.environ[VARIABLE] = str(threads)
+        seconds = seconds_per_update(default_agent(name, given["seed"]), SECONDS)
+        results[f"{name} on {threads}"] = round(1 / seconds, 1)
+for name in given["workloads"]:
+    work = workloads.WORKLOADS[name]
+    seconds = seconds_per_update(agent := agent_for(work, given["seed"]), SECONDS)
+    per_sample = 2 * multiplications(work.algorithm, run_of(agent).learner.update.trained)
+    results[f"{name} flops a step"] = per_sample * work.batch_size * work.updates_per_step
+    results[f"{name} GFLOP/s"] = round(per_sample * work.batch_size / seconds / 1e9, 1)
+rows.report(results)

@@ -9,19 +9,20 @@ from matplotlib.patches import Patch
 from benchmarks.common import peers
 from benchmarks.common.comparison import Line
 
-COLOURS = dict(zip(peers.NAMES, ("#0072b2", "#e69f00", "#009e73"), strict=True))
+COLOURS = {"sbx": "#0072b2", "stable_baselines3": "#e69f00", "rltools": "#009e73"}
 TITLES = {
     "small": "DQN, 64-64",
     "wide": "DQN, 256-256",
     "td3": "TD3, 256-256",
     "sac": "SAC, 256-256",
+    "sac64": "SAC, 64-64",
     "minatar": "DQN on MinAtar",
     "atari": "DQN on Atari",
 }
 
 
 def draw(lines: list[Line], file: Path) -> None:
-    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
     axes, place, ticks = figure.subplots(), 0.0, {}
     for name, title in TITLES.items():
         bars = {line.rivalry[1]: line.ratio for line in lines if line.rivalry[:1] == (name,)}
@@ -36,9 +37,9 @@ def draw(lines: list[Line], file: Path) -> None:
             place += 1
         place += 0.7
     axes.set_xscale("log")
-    axes.set_xticks([1, 2, 5, 10, 20], ["as fast", "2x", "5x", "10x", "20x"])
+    axes.set_xticks([1, 2, 3, 5, 10], ["as fast", "2x", "3x", "5x", "10x"])
     ratios = [line.ratio for line in lines if line.rivalry]
-    axes.set_xlim(0.9 * min([1, *ratios]), 1.5 * max([20, *ratios]))
+    axes.set_xlim(0.9 * min([1, *ratios]), 1.3 * max([10, *ratios]))
     axes.minorticks_off()
     axes.set_yticks(list(ticks), list(ticks.values()))
     axes.tick_params(axis="y", length=0)
@@ -47,6 +48,6 @@ def draw(lines: list[Line], file: Path) -> None:
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.set_title("Our steps a second, as a multiple of each library's", loc="left")
     keys = [Patch(color=colour, label=peers.NAMES[name]) for name, colour in COLOURS.items()]
-    axes.legend(handles=keys, loc="lower right", frameon=False)
+    axes.legend(handles=keys, loc="upper right", frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
         figure.savefig(file, metadata={"Date": None})

@@ -1,11 +1,12 @@
-"""One row: how fast all cores multiply large matrices."""
+"""One row: how fast all cores multiply large matrices, with NumPy's BLAS."""
 
-import tensorflow as tf
+import numpy as np
 
 from benchmarks.common import rows
 
-SIDE = 1024
+SIDE = 2048
 
-matrix = tf.random.normal((SIDE, SIDE))
-products = rows.calls_per_second(lambda: tf.matmul(matrix, matrix).numpy(), 3)
-rows.report({"flops": round(products * 2 * SIDE**3)})
+matrix = np.random.default_rng(0).random((SIDE, SIDE), np.float32)
+other, product = matrix.copy(), matrix.copy()
+products = rows.calls_per_second(lambda: np.matmul(matrix, other, out=product), 2)
+rows.report({"GFLOP/s": round(products * 2 * SIDE**3 / 1e9, 1)})

@@ -1,6 +1,7 @@
 """One row: a peer on a task, evaluated as we are, on a batch of envs with our seeds."""
 
 import importlib
+import math
 import time
 
 import numpy as np
@@ -18,7 +19,8 @@ class Solved(BaseCallback):
         if self.num_timesteps % task.eval_every == 0 and self._evaluate() >= task.score:
             self.model.save("best")
             self.is_solved = True
-        return not self.is_solved
+        is_late = time.time() - given["launched_at"] > given.get("most_seconds", math.inf)
+        return not (self.is_solved or is_late)
 
     def _evaluate(self) -> float:
         playing = {env: env.reset(seed=FIRST_SEED + n)[0] for n, env in enumerate(evaluation_envs)}

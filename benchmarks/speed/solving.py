@@ -7,31 +7,37 @@ from benchmarks.common.comparison import Entry, Line, compare, interleaved, medi
 from benchmarks.common.rows import Rows
 from benchmarks.speed.zoo_settings import TASKS
 
-TIME_TARGETS = {"sbx": 0.5, "stable_baselines3": 0.25}
+TIME_TARGET = 0.2
+STEPS_TARGET = 0.5
+# A peer that is stopped here counts as if it had solved the task, which is in its favour.
+PEER_SECONDS = 150
 
 
-def solve(env: str, rows: Rows, root: Path) -> list[Line]:
-    entries = {
-        name: Entry("speed/our_solving_row.py", {"env": env, "settings": settings})
-        for name, settings in {"ours": {}, "preset": {"preset": "sample_efficient"}}.items()
-    }
-    for library in TIME_TARGETS:
-        inputs = {"env": env, "library": library}
-        entries[library] = Entry(
-            "speed/peer_solving_row.py", inputs, peers.python_for(library, root)
+def _ours(env: str, **settings: object) -> Entry:
+    return Entry("speed/our_solving_row.py", {"env": env, "settings": settings})
+
+
+def _peer(env: str, library: str, root: Path, **inputs: object) -> Entry:
+    inputs |= {"env": env, "library": library}
+    return Entry("speed/peer_solving_row.py", inputs, peers.python_for(library, root))
+
+
+def seconds_to_solve(env: str, rows: Rows, root: Path) -> list[Line]:
+    entries = {"ours": _ours(env), "sbx": _peer(env, "sbx", root, most_seconds=PEER_SECONDS)}
+    runs = interleaved(rows, entries).values()
+    return [compare(f"{env}, seconds to solve: SBX", "seconds", *runs, TIME_TARGET, most=True)]
+
+
+def steps_to_solve(rows: Rows, root: Path) -> list[Line]:
+    lines = []
+    for env, task in TASKS.items():
+        rivals = {library: _peer(env, library, root) for library in ("sbx", "stable_baselines3")}
+        runs = interleaved(
+            rows, rivals | {"preset": _ours(env, preset="sample_efficient")}, task.seeds
         )
-    runs = interleaved(rows, entries, TASKS[env].seeds)
-    lines = [
-        compare(
-            f"{env}, seconds to solve: {peers.NAMES[name]}",
-            "seconds",
-            runs["ours"],
-            runs[name],
-            share,
-            most=True,
+        better = min(rivals, key=lambda name: median(runs[name], "steps"))
+        measure = f"{env}, the preset's steps to solve: {peers.NAMES[better]}"
+        lines.append(
+            compare(measure, "steps", runs["preset"], runs[better], STEPS_TARGET, most=True)
         )
-        for name, share in TIME_TARGETS.items()
-    ]
-    better = min(TIME_TARGETS, key=lambda name: median(runs[name], "steps"))
-    measure = f"{env}, the preset's steps to solve: {peers.NAMES[better]}"
-    return [*lines, compare(measure, "steps", runs["preset"], runs[better], 0.5, most=True)]
+    return lines

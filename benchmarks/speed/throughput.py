@@ -4,27 +4,35 @@ from pathlib import Path
 
 from benchmarks.common import peers
 from benchmarks.common.comparison import Entry, Line, compare, interleaved, median, spread
-from benchmarks.common.rows import BENCHMARKS, Row, Rows
+from benchmarks.common.rows import BENCHMARKS, Rows
 
 RATE = "steps_per_second"
+# The fastest peer for each workload, and the multiple of its speed to reach.
 TARGETS = {
-    "small": {"sbx": 2.5, "stable_baselines3": 18, "tf_agents": 15},
-    "wide": {"sbx": 1.3, "stable_baselines3": 3},
-    "td3": {"sbx": 1.05, "stable_baselines3": 2.2},
-    "sac": {"sbx": 1.05, "stable_baselines3": 2.2},
-    "minatar": {"stable_baselines3": 1.3},
-    "atari": {"stable_baselines3": 1.3},
+    "small": ("sbx", 3),
+    "wide": ("sbx", 1.6),
+    "td3": ("sbx", 1.4),
+    "sac": ("sbx", 1.4),
+    "sac64": ("rltools", 2.5),
+    "minatar": ("stable_baselines3", 2.5),
+    "atari": ("stable_baselines3", 1.3),
+}
+SLOWER_PEERS = {
+    "small": {"stable_baselines3": 18, "tf_agents": 15},
+    "wide": {"stable_baselines3": 3},
+    "td3": {"stable_baselines3": 2.2},
+    "sac": {"stable_baselines3": 2.2},
 }
 # Vectorised envs, and env steps between two rounds of updates.
 PEER_SETTINGS = {
-    "small": [(16, 256), (64, 1024), (256, 4096)],
+    "small": [(64, 1024), (256, 4096)],
     "wide": [(16, 256), (64, 1024)],
     "td3": [(1, 2), (32, 64)],
     "sac": [(1, 2), (32, 64)],
     "minatar": [(4, 4), (32, 256)],
     "atari": [(1, 4), (8, 64)],
 }
-TRIAL_SECONDS, TIMED_SECONDS = 3, 8
+TRIAL_SECONDS, TIMED_SECONDS = 2, 6
 
 
 def ours(workload: str, **options: object) -> Entry:
@@ -32,8 +40,11 @@ def ours(workload: str, **options: object) -> Entry:
 
 
 def fastest(rows: Rows, workload: str, library: str, root: Path) -> Entry:
-    script = "speed/tf_agents_row.py" if library == "tf_agents" else "speed/peer_row.py"
     python = peers.python_for(library, root)
+    if library == "rltools":  # It has one env and one thread.
+        inputs = {"workload": workload, "envs": 1, "seconds": TIMED_SECONDS}
+        return Entry("speed/rltools_row.py", inputs, python)
+    script = "speed/tf_agents_row.py" if library == "tf_agents" else "speed/peer_row.py"
 
     def rate(setting: dict) -> float:
         return rows.measure(
@@ -49,28 +60,37 @@ def fastest(rows: Rows, workload: str, library: str, root: Path) -> Entry:
 
 
 def throughput(workload: str, rows: Rows, root: Path) -> list[Line]:
-    entries = {"ours": ours(workload), "bare": Entry("speed/bare_row.py", {"workload": workload})}
-    entries["matrix"] = Entry("speed/matrix_row.py", {"beside": workload})
-    entries |= {library: fastest(rows, workload, library, root) for library in TARGETS[workload]}
-    entries |= {"all": ours(workload, all_of_d3qn=True)} if workload == "small" else {}
-    runs, lines = interleaved(rows, entries), []
-    for library, target in TARGETS[workload].items():
-        envs = entries[library].inputs["envs"]
-        name = f"{workload}, steps a second: {peers.NAMES[library]}, {envs} envs"
-        line = compare(name, RATE, runs["ours"], runs[library], target)
-        lines.append(line._replace(rivalry=(workload, library)))
-    lines.append(compare(f"{workload}: the bare loop", RATE, runs["ours"], runs["bare"], 0.85))
-    lines.append(matrix_share(workload, runs))
-    if "all" in runs:
-        lines.append(compare("small with all of D3QN: plain", RATE, runs["all"], runs["ours"], 0.6))
+    library, target = TARGETS[workload]
+    entries = {workload: ours(workload), "peer": fastest(rows, workload, library, root)}
+    if workload in ("td3", "sac"):
+        entries[f"{workload} after a small agent"] = ours(workload, after_a_small_agent=True)
+    runs = interleaved(rows, entries)
+    against = f"steps a second: {_name_of(library, entries['peer'])}"
+    peer = runs.pop("peer")
+    first, *rest = (compare(f"{name}, {against}", RATE, runs[name], peer, target) for name in runs)
+    return [first._replace(rivalry=(workload, library)), *rest]
+
+
+def slower_peers(rows: Rows, root: Path) -> list[Line]:
+    lines = []
+    for workload, targets in SLOWER_PEERS.items():
+        entries = {library: fastest(rows, workload, library, root) for library in targets}
+        runs = interleaved(rows, entries | {"ours": ours(workload, beside="slower peers")})
+        for library, target in targets.items():
+            name = f"{workload}, steps a second: {_name_of(library, entries[library])}"
+            lines.append(compare(name, RATE, runs["ours"], runs[library], target))
     return lines
 
 
-def matrix_share(workload: str, runs: dict[str, list[Row]]) -> Line:
-    flops = runs["bare"][0]["flops_per_step"]
-    reached = [{"rate": run[RATE] * flops / 1e9} for run in runs["ours"]]
-    most = [{"rate": run["flops"] / 1e9} for run in runs["matrix"]]
-    return compare(f"{workload}, GFLOP/s: large matrix products", "rate", reached, most, None)
+def _name_of(library: str, entry: Entry) -> str:
+    return f"{peers.NAMES[library]}, {entry.inputs['envs']} env{'s' * (entry.inputs['envs'] > 1)}"
+
+
+def all_of_d3qn(rows: Rows, root: Path) -> list[Line]:
+    entries = {is_all: ours("small", all_of_d3qn=is_all) for is_all in (True, False)}
+    return [
+        compare("small with all of D3QN: plain", RATE, *interleaved(rows, entries).values(), 0.6)
+    ]
 
 
 def computing(rows: Rows, root: Path) -> list[Line]:

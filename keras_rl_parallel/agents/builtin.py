@@ -22,7 +22,7 @@ class D3QN(Agent[D3QNConfig]):
             env, or an env. A callable with a parameter `index` gets a number of its own.
         model: A Keras model from raw observations to Q-values, or a function that builds one.
             It is the starting point, and holds the trained weights afterwards.
-        strategy: A `tf.distribute.MirroredStrategy`. By default all GPUs, else the CPU.
+        strategy: A `tf.distribute.MirroredStrategy`. By default all GPUs, else the CPU's cores.
         seed: Seeds the weights, the envs, exploration and sampling.
         **settings: Fields of `D3QNConfig`, which is kept as `config`.
     """
@@ -50,7 +50,7 @@ class DDPG(Agent[DDPGConfig]):
         actor: A Keras model from observations to a flat action in [-1, 1], or a function that
             builds one. It is the starting point, and holds the trained weights afterwards.
         critic: The same, from `[observation, action]` to a Q-value. The action is in [-1, 1].
-        strategy: A `tf.distribute.MirroredStrategy`. By default all GPUs, else the CPU.
+        strategy: A `tf.distribute.MirroredStrategy`. By default all GPUs, else the CPU's cores.
         seed: Seeds the weights, the envs, exploration and sampling.
         **settings: Fields of `DDPGConfig`, which is kept as `config`.
     """

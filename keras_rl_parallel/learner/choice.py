@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from keras_rl_parallel.learner.devices import uses_gpu
 from keras_rl_parallel.learner.keras_learner import KerasLearner, Task
+from keras_rl_parallel.learner.native.tensors import UnsupportedError
 from keras_rl_parallel.learner.tensorflow_learner import TensorFlowLearner
 
 
@@ -21,14 +22,15 @@ def new_learner(
     elif mixed_precision:
         reason = "`mixed_precision` is set"
     else:
-        # Imported here, as LLVM takes time and memory that actors and GPU runs should be spared.
-        from keras_rl_parallel.learner.native.tensors import UnsupportedError
-        from keras_rl_parallel.learner.native_learner import NativeLearner
-
         try:
+            # Imported here, as LLVM takes time and memory that actors and GPU runs can be spared.
+            from keras_rl_parallel.learner.native_learner import NativeLearner
+
             return NativeLearner(task)
         except UnsupportedError as error:
             reason = f"the update has {error}"
+        except OSError as error:
+            reason = f"this system does not run llvmlite ({error})"
     if wanted == "native":
         raise ValueError(
             f"The native learner cannot run this agent, as {reason}. Leave out "

@@ -12,6 +12,7 @@ from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras, tf, uncollected
 from keras_rl_parallel.learner.base import BlockResult
 from keras_rl_parallel.learner.keras_learner import KerasLearner, Task
+from keras_rl_parallel.learner.native.codegen import jit
 from keras_rl_parallel.learner.native.codegen.target import host
 from keras_rl_parallel.learner.native.program import Program
 from keras_rl_parallel.learner.native.variables import VariableCopies
@@ -23,7 +24,8 @@ from keras_rl_parallel.replay.scaling import ENV_UNITS
 _SECONDS_PER_UPDATE = 5e-6
 _MULTIPLICATIONS_PER_SECOND = 70e9
 _LOOP_ELEMENTS_PER_SECOND = 6e9
-_SECONDS_WORTH_A_THREAD = 6e-6
+_SECONDS_WORTH_A_THREAD = 6e-6  # Of an update.
+_SECONDS_TO_WAKE_THREADS = 150e-6  # A shorter block is over before they would help.
 
 
 class _NoFeed:
@@ -42,6 +44,7 @@ class NativeLearner(KerasLearner):
     """
 
     def __init__(self, task: Task) -> None:
+        jit.check_allowed()
         super().__init__(task)
         held = [*self._variables, *(variable for variable, _ in self._rescaling.unit_values())]
         held += [variable for step in self.update.gradient_steps for variable in step.state]
@@ -90,7 +93,9 @@ class NativeLearner(KerasLearner):
                 for variable, part in zip(self._statistics.variables, parts, strict=True):
                     self._assign(variable, part)
             numbers = np.arange(self._updates + 1, self._updates + 1 + count)
-            outputs = program.run(count, [numbers, *fields], self.threads.choose())
+            is_brief = count * self.update_seconds < _SECONDS_TO_WAKE_THREADS
+            threads = 1 if is_brief else self.threads.choose()
+            outputs = program.run(count, [numbers, *fields], threads)
             self.threads.record(*program.last_run)
             self._updates += count
             weights, rescaling = self._read(self._variables), self._rescaling

@@ -59,8 +59,8 @@ class ThreadCount:
         )
 
     def record(self, seconds: float, cpu_seconds: float) -> None:
-        """Take in how long a block ran, and the processor time that its threads got."""
-        self._wanted_seconds += seconds * self.current
+        """Take in the time that a block's threads wanted, and the processor time that they got."""
+        self._wanted_seconds += seconds
         self._own_seconds += cpu_seconds
 
     def choose(self) -> int:

@@ -16,6 +16,7 @@ SLOW_STEP_SECONDS = 5e-3
 _TURN_SECONDS = 50e-6  # The forward pass, and all else that a turn of an actor's envs costs once.
 _ACTOR_SHARE = 0.6  # Of the learner's time for a step, which leaves room for evaluation.
 _TURN_SHARE = 0.1  # The same for turns alone, which take a core from a learner that uses all.
+_UNNOTICED_SECONDS = 0.4  # If all turns of a run take no longer, more envs would save nothing.
 _EPISODES_PER_ENV = 4
 _UNKNOWN_EPISODE_LENGTH = 250
 CHUNK_SECONDS = 0.05
@@ -120,7 +121,8 @@ def _useful_envs(measured: Measurements) -> int:
     spare = _ACTOR_SHARE * learner_seconds - (measured.step_seconds or 0)
     affordable = min(spare, _TURN_SHARE * learner_seconds)
     needed = math.ceil(_TURN_SECONDS / affordable) if affordable > 0 else math.inf
-    return int(min(needed, _batchable_envs(measured)))
+    noticeable = math.ceil(measured.budget.guessed_steps * _TURN_SECONDS / _UNNOTICED_SECONDS)
+    return int(min(needed, noticeable, _batchable_envs(measured)))
 
 
 def _batchable_envs(measured: Measurements) -> int:

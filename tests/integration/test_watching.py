@@ -127,7 +127,7 @@ def test_off_a_terminal_progress_is_plain_lines(capsys):
     small_agent().fit(200, actors=1, run_dir="run")
     printed = capsys.readouterr().out
     assert "\r" not in printed and "\x1b" not in printed
-    for expected in ("(MirroredStrategy, ", "1 process", "200/200", " left", "best.keras"):
+    for expected in ("learner: ", "1 process", "200/200", " left", "best.keras"):
         assert expected in printed
 
 

@@ -6,6 +6,7 @@ import re
 import runpy
 
 import keras
+import llvmlite.binding
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -264,6 +265,14 @@ def test_the_run_says_which_learner_it_uses_and_why(settings, said, capsys):
     settings |= {"strategy": replicas(1)} if "strategy" in settings else {}
     assert small_agent(**settings).fit(30, **SYNC | {"verbose": 2}).updates
     assert re.search(f"learner: {said}", " ".join(capsys.readouterr().out.split()))
+
+
+def test_a_system_that_forbids_new_code_trains_in_tensorflow(monkeypatch):
+    def forbid():
+        raise PermissionError("cannot allocate executable memory")
+
+    monkeypatch.setattr(llvmlite.binding, "check_jit_execution", forbid)
+    assert "does not run llvmlite (cannot allocate" in learner_of(small_agent()).summary
 
 
 def test_asking_for_the_native_learner_where_it_cannot_run_names_the_cause():

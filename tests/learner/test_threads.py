@@ -20,7 +20,7 @@ class Machine:
             wanted = self.count.current + strangers + actors
             share = min(1, self.cores / wanted)
             ours = share * (self.count.current + actors) * self.has_quota
-            self.count.record(1, share * self.count.current)
+            self.count.record(self.count.current, share * self.count.current)
             self.load = Load(
                 *(a + b for a, b in zip(self.load, [1, share * wanted, ours], strict=True))
             )

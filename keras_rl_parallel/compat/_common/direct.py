@@ -43,14 +43,14 @@ class DirectUpdates:
         """Update on the first `count` batches. Returns their TD errors and the metrics' means."""
         if isinstance(self._learner, TensorFlowLearner):
             return self._run_in_one_call(self._learner, sample, count)
-        steps, weights = tf.nest.map_structure(
-            lambda field: None if field is None else field[:count],
-            (sample.transitions, sample.weights),
-        )
+        if count < len(sample.weights):
+            steps, weights = tf.nest.map_structure(
+                lambda field: None if field is None else field[:count],
+                (sample.transitions, sample.weights),
+            )
+            sample = dataclasses.replace(sample, transitions=steps, weights=weights)
         self.pull()
-        result = self._learner.run_block(
-            None, dataclasses.replace(sample, transitions=steps, weights=weights)
-        )()
+        result = self._learner.run_block(None, sample)()
         means = np.array([*result.metric_sums.values()]) / count
         if np.isfinite(means).all():
             self.push()

@@ -128,7 +128,11 @@ class _Lowering:
         given = sorted((k, v.SerializeToString()) for k, v in node.attr.items() if k[0] != "_")
         key = node.op, *given, *map(self._now, tensors), self.builder.guard
         if key not in self._computed:
-            self._computed[key] = [*map(self._now, self._op(node, tensors))]
+            try:
+                self._computed[key] = [*map(self._now, self._op(node, tensors))]
+            except (LookupError, TypeError, ValueError, tf.errors.OpError) as error:
+                # TensorFlow either runs this form of the op, or says best what is wrong with it.
+                raise UnsupportedError(f"an unusual form of the op {node.op}") from error
         return self._computed[key]
 
     def _now(self, tensor: Tensor) -> _Read:

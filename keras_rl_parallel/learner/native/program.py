@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -9,7 +10,7 @@ import math
 import sys
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class Program:
     It works on `copies` of the function's variables. Only one thread may use it at a time.
 
     Attributes:
-        last_run: The seconds that the latest run took, and the processor time of its threads.
+        last_run: The seconds that the latest run took and its processor time, summed over threads.
     """
 
     def __init__(
@@ -60,7 +61,9 @@ class Program:
         self._copies = copies = copies or VariableCopies()
         self._memory = {buffer: copies.array(each) for buffer, each in lowered.variables.items()}
         written = {access.tensor.buffer for kernel in self._kernels for access in kernel.writes}
-        used = written | {x.tensor.buffer for kernel in self._kernels for x in kernel.reads}
+        # What is written only under a guard keeps its old value otherwise.
+        uses = ([*k.reads, *k.writes] if k.guard else k.reads for k in self._kernels)
+        used = {access.tensor.buffer for accesses in uses for access in accesses}
         outside = [pair for pair in lowered.variables.items() if not copies.is_held(pair[1])]
         self._read = [variable for buffer, variable in outside if buffer in used]
         self._written = [variable for buffer, variable in outside if buffer in written]
@@ -96,17 +99,18 @@ class Program:
             )
         counters = aligned_bytes(8 * COUNTER_SPACING * (threads + 1))
         work = functools.partial(self._work, counters, calls, threads)
-        helpers = []
+        helpers: list[Future[float]] = []
         with self._copies.in_use(self._read, self._written):
             started = time.perf_counter()
             try:
-                for part in range(1, threads):
-                    helpers.append(self._helpers.submit(work, part))
+                # No thread starts once Python has begun to exit. This one then takes all parts.
+                with contextlib.suppress(RuntimeError):
+                    helpers += (self._helpers.submit(work, part) for part in range(1, threads))
             finally:  # Even after Ctrl-C, as a helper that has begun needs the arrays to the end.
                 own = work(0)
         # Nobody waits for a helper that has yet to return. It will have got about as much time.
         others = (helper.result() if helper.done() else own for helper in helpers)
-        self.last_run = time.perf_counter() - started, own + sum(others)
+        self.last_run = threads * (time.perf_counter() - started), own + sum(others)
         return outputs
 
     def _work(self, counters: Array, calls: int, parts: int, own_part: int) -> float:

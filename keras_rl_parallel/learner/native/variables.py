@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import tf
 from keras_rl_parallel.learner.native.memory import aligned_bytes
@@ -77,10 +79,14 @@ class VariableCopies:
             self._is_lent = False
             self._read(held)
 
+    # The plain ops take a third of the time of a variable's own methods.
+
     def _read(self, variables: Iterable[Any]) -> None:
         for variable in variables:
-            self._pairs[id(variable)][1][...] = variable.numpy()
+            value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+            self._pairs[id(variable)][1][...] = value
 
     def _write(self, variables: Iterable[Any]) -> None:
         for variable in variables:  # A copy, as TensorFlow may keep the array that it is given.
-            variable.assign(self._pairs[id(variable)][1].copy())
+            value = np.array(self._pairs[id(variable)][1])
+            tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)

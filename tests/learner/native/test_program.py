@@ -131,6 +131,13 @@ def test_other_python_threads_go_on_during_a_run():
     assert turns > 100
 
 
+def test_a_run_goes_on_when_no_thread_can_be_started():
+    program, count, _matrix = squaring()
+    program._helpers.shutdown()
+    program.run(5, [], threads=3)
+    assert count.numpy() == 5
+
+
 def test_ctrl_c_leaves_whole_calls_and_no_thread_at_work():
     program, count, _matrix = squaring()
     submit = program._helpers.submit

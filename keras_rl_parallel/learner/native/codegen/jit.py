@@ -46,6 +46,11 @@ def module_of(sources: dict[str, Source], target: Target) -> Any:
     return parsed
 
 
+def check_allowed() -> None:
+    """Raise `OSError` if the system forbids code that is made at run time, as SELinux can."""
+    binding.check_jit_execution()
+
+
 def machine_of(target: Target) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()

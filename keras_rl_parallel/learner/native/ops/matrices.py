@@ -46,12 +46,13 @@ class _Windows:
     def __init__(self, attributes: Attributes, shape: Sequence[int], size: Sequence[int]) -> None:
         if attributes["data_format"] != "NHWC" or attributes["padding"] == "EXPLICIT":
             raise UnsupportedError("images with channels first, or explicit padding")
+        if any(rate != 1 for rate in attributes.get("dilations", ())):
+            raise UnsupportedError("a dilated convolution")
         self.size = tuple(size)
         self._steps = attributes["strides"][1:3]
-        self._dilations = attributes.get("dilations", [1] * 4)[1:3]
         self._counts, margins = [], []
         for axis, length in enumerate(shape[1:3]):
-            step, reach = self._steps[axis], (size[axis] - 1) * self._dilations[axis] + 1
+            step, reach = self._steps[axis], size[axis]
             starts = length if attributes["padding"] == "SAME" else length - reach + 1
             self._counts.append(count := -(-starts // step))
             margin = max((count - 1) * step + reach - length, 0)
@@ -62,7 +63,7 @@ class _Windows:
     def of(self, padded: Tensor) -> Tensor:
         """A view with the axes: image, the window's row and column, those within it, channel."""
         image, *plane, channel = padded.strides
-        moves = [*map(operator.mul, plane * 2, [*self._steps, *self._dilations])]
+        moves = [*map(operator.mul, plane, self._steps), *plane]
         shape = (padded.shape[0], *self._counts, *self.size, padded.shape[3])
         return Tensor(padded.buffer, shape, (image, *moves, channel), padded.offset)
 
