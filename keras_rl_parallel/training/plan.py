@@ -138,8 +138,8 @@ def _useful_actors(measured: Measurements, envs: int) -> int:
     actors_per_learner = (
         measured.step_seconds + FORWARD_SECONDS / envs
     ) / measured.learner_seconds_per_step
-    # The learner needs a core to itself unless it would mostly wait.
-    has_all = measured.is_remote or actors_per_learner > 2 * measured.cores
+    # The learner needs a core to itself, unless the other cores' actors cannot keep it busy.
+    has_all = measured.is_remote or actors_per_learner > measured.cores - 1
     cores = measured.cores if has_all else measured.cores - 1
     if measured.busy_share < WAITING_SHARE:
         sharing = int(0.8 * measured.cores / max(measured.busy_share, 0.01))

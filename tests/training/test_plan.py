@@ -57,7 +57,21 @@ def test_auto_respects_cores_memory_and_budget():
     assert plan(0.1, facts={"actors_that_fit": 3}).actors == 3
     assert plan(0.1, steps=10_000).actors == 5  # Four episodes of 500 steps each.
     quick = {"learner_seconds_per_step": 20e-6}
-    assert plan(10e-6, steps=20_000, facts=quick).envs_per_actor == 5
+    assert (
+        plan(10e-6, steps=60_000, facts=quick | {"episode_limit": 1500}, actors=1).envs_per_actor
+        == 5
+    )
+
+
+def test_actors_get_the_learners_core_too_once_it_would_wait_for_them():
+    facts = {"cores": 2, "learner_seconds_per_step": 12e-6}
+    assert [plan(seconds, facts=facts).actors for seconds in (8e-6, 15e-6)] == [1, 2]
+
+
+def test_a_short_run_gets_few_envs_as_more_would_save_no_time():
+    quick = {"learner_seconds_per_step": 5e-6, "episode_limit": 6}
+    counts = [plan(10e-6, steps, quick).envs_per_actor for steps in (2400, 20_000, 600_000)]
+    assert counts == [1, 3, 64]
 
 
 def test_given_numbers_are_kept():

@@ -29,11 +29,6 @@ class Split(NamedTuple):
     def of_axis(cls, length: int) -> Split:
         return cls(length, 4 if length < 128 else 8 if length < 1024 else 16)
 
-    def bounds(self, parts: int) -> list[int]:
-        granules = self.length / self.granule
-        cuts = (self.granule * int(granules * part / parts + 0.5) for part in range(parts))
-        return [*(min(cut, self.length) for cut in cuts), self.length]
-
 
 UNSPLIT = Split(1, 1)
 

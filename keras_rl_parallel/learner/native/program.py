@@ -35,6 +35,7 @@ from keras_rl_parallel.learner.native.kernels import Kernel, Loop, Product
 from keras_rl_parallel.learner.native.lowering import lower
 from keras_rl_parallel.learner.native.memory import aligned_bytes, place_temporaries
 from keras_rl_parallel.learner.native.schedule import schedule
+from keras_rl_parallel.learner.native.shares import Shares
 from keras_rl_parallel.learner.native.tensors import Buffer, Tensor
 from keras_rl_parallel.learner.native.variables import VariableCopies
 
@@ -68,7 +69,7 @@ class Program:
         self._read = [variable for buffer, variable in outside if buffer in used]
         self._written = [variable for buffer, variable in outside if buffer in written]
         self._records: dict[Buffer, Array] = {}
-        self._bounds: dict[int, Array] = {}
+        self._shares: dict[int, Shares] = {}  # By the number of threads.
         self._table: Array | None = None
         self._helpers = ThreadPoolExecutor(_MOST_HELPERS, "krp-learner-helper")
         self.last_run = 0.0, 0.0
@@ -93,12 +94,11 @@ class Program:
         arrays = [_rows(*pair, calls) for pair in zip([*inputs, *outputs], buffers, strict=True)]
         for array, buffer in zip(arrays, buffers, strict=True):
             self._record(buffer)[0] = array.ctypes.data
-        if threads not in self._bounds:
-            self._bounds[threads] = _integers(
-                [each.split.bounds(threads) for each in self._kernels]
-            )
-        counters = aligned_bytes(8 * COUNTER_SPACING * (threads + 1))
-        work = functools.partial(self._work, counters, calls, threads)
+        if threads not in self._shares:
+            self._shares[threads] = Shares([kernel.split for kernel in self._kernels], threads)
+        shares = self._shares[threads]
+        counters = aligned_bytes(8 * COUNTER_SPACING * (threads + 1)).view(np.int64)
+        work = functools.partial(self._work, shares.bounds(), counters, calls, threads)
         helpers: list[Future[float]] = []
         with self._copies.in_use(self._read, self._written):
             started = time.perf_counter()
@@ -108,15 +108,16 @@ class Program:
                     helpers += (self._helpers.submit(work, part) for part in range(1, threads))
             finally:  # Even after Ctrl-C, as a helper that has begun needs the arrays to the end.
                 own = work(0)
+        shares.record(counters[COUNTER_SPACING + 1 :: COUNTER_SPACING])
         # Nobody waits for a helper that has yet to return. It will have got about as much time.
         others = (helper.result() if helper.done() else own for helper in helpers)
         self.last_run = threads * (time.perf_counter() - started), own + sum(others)
         return outputs
 
-    def _work(self, counters: Array, calls: int, parts: int, own_part: int) -> float:
+    def _work(self, bounds: Array, counters: Array, calls: int, parts: int, own_part: int) -> float:
         """Take part in a run, and return the processor time that it took."""
         started = time.thread_time()
-        arrays = self._table, self._phase_starts, self._bounds[parts], counters
+        arrays = self._table, self._phase_starts, bounds, counters
         scratch = aligned_bytes(4 * SCRATCH_FLOATS)
         addresses = [each.ctypes.data for each in (*arrays, scratch) if each is not None]
         sizes = len(self.phases), calls, parts, own_part

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_rl_parallel.learner.native.kernels import Loop
+from keras_rl_parallel.learner.native.kernels import UNSPLIT, Loop, Split
 from keras_rl_parallel.learner.native.program import Program
+from keras_rl_parallel.learner.native.shares import Shares
 from keras_rl_parallel.learner.native.variables import VariableCopies
 
 
@@ -97,6 +98,25 @@ def test_an_optimizers_arithmetic_is_one_pass_over_the_weights():
 
     ((loop,),) = Program(traced(step, normal(0, 64, 64))).phases
     assert isinstance(loop, Loop) and (len(loop.reads), len(loop.writes)) == (4, 3)
+
+
+def test_a_slower_core_gets_less_of_each_kernel():
+    shares = Shares([Split.of_axis(256), Split.of_axis(21), UNSPLIT], 2)
+    for _ in range(10):
+        shares.record(np.diff(shares.bounds()[0]) * [1, 1.67])
+    assert shares.bounds().tolist() == [[0, 160, 256], [0, 12, 21], [0, 1, 1]]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_shares_cover_each_kernel_once_and_cut_it_at_granules(seed):
+    rng = np.random.default_rng(seed)
+    splits = [UNSPLIT, *(Split.of_axis(int(n)) for n in rng.integers(16, 2000, 30))]
+    shares = Shares(splits, parts := int(rng.integers(2, 20)))
+    for _ in range(5):
+        shares.record(10 ** rng.uniform(0, 6, parts))
+        for (length, granule), cuts in zip(splits, shares.bounds(), strict=True):
+            assert (cuts[0], cuts[-1]) == (0, length) and (np.diff(cuts) >= 0).all()
+            assert all(cut % granule == 0 or cut == length for cut in cuts)
 
 
 def test_held_variables_reach_tensorflow_only_on_request():

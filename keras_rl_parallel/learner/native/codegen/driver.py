@@ -32,7 +32,7 @@ class DriverArguments(NamedTuple):
     kernels: Any  # For each: the addresses of its code, its arguments and its guard.
     phase_starts: Any  # The first kernel of each phase, and then the number of kernels.
     bounds: Any  # For each kernel: where each part starts, and where the last one stops.
-    counters: Any  # The parts done in this run, and for each part the phases claimed.
+    counters: Any  # The parts done in this run, and for each part its phases claimed and its time.
     scratch: Any
     yield_thread: Any  # A function that lets another thread have this core.
     sleep: Any  # One that sleeps for so many microseconds.
@@ -64,7 +64,8 @@ def emit_driver(module: Any, name: str, target: Target) -> None:
             with free:
                 claim = builder.cmpxchg(claimed, step, builder.add(step, INT(1)), "monotonic")
                 with builder.if_then(builder.extract_value(claim, 1)):
-                    _run_part(emitter, given, step, part)
+                    with _timed(emitter, emitter.moved(claimed, 1), target):
+                        _run_part(emitter, given, step, part)
                     builder.atomic_rmw("add", counters, INT(1), "release")
             with taken:
                 _wait(emitter, given, spins, target)
@@ -118,6 +119,18 @@ def _wait(emitter: Emitter, given: DriverArguments, spins: Value, target: Target
         function = builder.select(is_long, given.sleep, given.yield_thread)
         signature = ir.FunctionType(LANE, [LANE])
         builder.call(emitter.pointer(function, signature), [LANE(_SLEEP_MICROSECONDS)])
+
+
+@contextlib.contextmanager
+def _timed(emitter: Emitter, total: Value, target: Target) -> Iterator[None]:
+    """Add the cycles that the code inside takes to `total`. On ARM, a program may not read them."""
+
+    def now() -> Value:
+        return emitter.intrinsic("llvm.readcyclecounter", INT) if target.is_x86 else INT(0)
+
+    builder, started = emitter.ir, now()
+    yield
+    builder.store(builder.add(builder.load(total), builder.sub(now(), started)), total)
 
 
 @contextlib.contextmanager
