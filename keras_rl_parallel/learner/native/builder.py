@@ -26,10 +26,10 @@ def identity(x: Expr) -> Expr:
 class Builder:
     """Each method appends kernels. A `function` gets an element of each of the `inputs`."""
 
-    def __init__(self, panel: int) -> None:
+    def __init__(self, panels: Sequence[int]) -> None:
         self.kernels: list[Kernel] = []
         self.guard: Tensor | None = None
-        self._panel = panel
+        self._panels = panels
 
     @contextlib.contextmanager
     def guarded(self, guard: Tensor | None) -> Iterator[None]:
@@ -111,12 +111,14 @@ class Builder:
 
     def padded_columns(self, columns: int) -> int:
         """The room that a product needs in each row of its output."""
-        return columns + -columns % self._panel
+        return columns + -columns % self._panels[0]
 
     def multiply_into(self, out: Tensor, a: Tensor, b: Tensor, *, adds: bool) -> None:
         if a.dtype != np.float32 or not (a.size and b.size):
             raise UnsupportedError(f"a product of {a.dtype} in the shapes {a.shape}, {b.shape}")
-        self.kernels.append(Product(a, b, out, adds, self._panel, self.guard))
+        room = self.padded_columns(b.shape[1])
+        panel = max(width for width in self._panels if room % width == 0)
+        self.kernels.append(Product(a, b, out, adds, panel, self.guard))
 
     def _add_loop(self, shape: Shape, reduced: Iterable[int], stores: Sequence[Store]) -> None:
         if math.prod(shape):

@@ -35,7 +35,7 @@ class Lowered(NamedTuple):
     variables: dict[Buffer, Any]
 
 
-def lower(function: Any, panel: int) -> Lowered:
+def lower(function: Any, panels: Sequence[int]) -> Lowered:
     """Lower a concrete function with fixed shapes, or raise `UnsupportedError`."""
     by_handle = {id(each.handle): each for each in map(unmirrored, function.variables)}
     count = len(function.inputs) - len(function.captured_inputs)
@@ -50,7 +50,7 @@ def lower(function: Any, panel: int) -> Lowered:
             variables[tensor.buffer] = variable
         else:
             raise UnsupportedError("a resource other than a variable, such as a lookup table")
-    lowering = _Lowering(function.graph, Builder(panel))
+    lowering = _Lowering(function.graph, Builder(panels))
     results = [*map(lowering.tensor, lowering.call(function.function_def, arguments))]
     outputs = [Tensor.new(result.shape, result.dtype, "streamed") for result in results]
     for output, result in zip(outputs, results, strict=True):

@@ -27,7 +27,7 @@ from keras_rl_parallel.learner.native.codegen.driver import (
 from keras_rl_parallel.learner.native.codegen.loop_plan import plan_loop
 from keras_rl_parallel.learner.native.codegen.products import (
     SCRATCH_FLOATS,
-    emit_product,
+    ProductPlan,
     product_arguments,
 )
 from keras_rl_parallel.learner.native.codegen.target import Target, host
@@ -55,7 +55,7 @@ class Program:
         self, function: Any, target: Target | None = None, copies: VariableCopies | None = None
     ) -> None:
         self._target = target or host()
-        lowered = lower(function, self._target.panel)
+        lowered = lower(function, self._target.panels)
         self.phases = schedule(lowered.kernels)
         self._kernels = [kernel for phase in self.phases for kernel in phase]
         self._inputs, self._outputs = lowered.inputs, lowered.outputs
@@ -157,7 +157,7 @@ class Program:
 def _described(kernel: Kernel) -> tuple[jit.Source, list[Tensor], list[int]]:
     """The source of a kernel's code, and the tensors and integers that the code takes."""
     if isinstance(kernel, Product):
-        return emit_product, *product_arguments(kernel)
+        return ProductPlan(kernel.panel), *product_arguments(kernel)
     return *plan_loop(kernel), []
 
 

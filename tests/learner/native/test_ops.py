@@ -11,7 +11,7 @@ from llvmlite import binding
 from keras_rl_parallel.learner.native.codegen import jit
 from keras_rl_parallel.learner.native.codegen.driver import emit_driver
 from keras_rl_parallel.learner.native.codegen.loop_plan import plan_loop
-from keras_rl_parallel.learner.native.codegen.products import emit_product
+from keras_rl_parallel.learner.native.codegen.products import ProductPlan
 from keras_rl_parallel.learner.native.codegen.target import Target, host
 from keras_rl_parallel.learner.native.kernels import Loop
 from keras_rl_parallel.learner.native.ops import OPS
@@ -82,6 +82,7 @@ def unary(draw):
     def function(x):
         positive = tf.abs(x) + 0.5
         backward = [f(gradients=x, outputs=tf.sin(x)) for f in (raw.EluGrad, raw.SeluGrad)]
+        backward.append(raw.SoftplusGrad(gradients=x, features=tf.sin(x)))
         others = [
             tf.atanh(tf.sin(x) * 0.9),
             x**2,
@@ -297,11 +298,12 @@ def test_the_cases_use_every_op():
     assert OPS.keys() - used == set()
 
 
-@pytest.mark.parametrize("lanes_rows_panel", [(4, 6, 8), (4, 6, 16), (8, 6, 16), (16, 8, 32)])
+@pytest.mark.parametrize("widths", [(4, (8,)), (4, (16,)), (8, (16,)), (16, (16, 32, 64))], ids=str)
 @pytest.mark.parametrize("make", [binary, reductions, products, large_products, images])
-def test_the_code_for_other_vector_widths_is_right_too(make, lanes_rows_panel):
-    target = Target(*host()[:3], *lanes_rows_panel)  # LLVM fits any width to this processor.
-    assert_as_tensorflow(*case_for(make, 100 + target.panel), target=target, rtol=1e-4, atol=1e-4)
+def test_the_code_for_other_vector_widths_is_right_too(make, widths):
+    target = Target(*host()[:3], *widths)  # LLVM fits any width to this processor.
+    case = case_for(make, 100 + target.panels[-1])
+    assert_as_tensorflow(*case, target=target, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.skipif(not host().is_x86, reason="It runs the instructions of the first x86-64.")
@@ -327,9 +329,22 @@ def test_other_processors_get_their_own_vector_instructions(triple, cpu, feature
     x = np.zeros((20, 64), np.float32)
     kernels = [k for phase in Program(traced(tf.tanh, x), target).phases for k in phase]
     (loop,) = [plan_loop(kernel)[0] for kernel in kernels if isinstance(kernel, Loop)]
-    for source in (loop, emit_product):
+    for source in (loop, ProductPlan(target.panels[-1])):
         module = jit.module_of({"kernel": source, "driver": emit_driver}, target)
         assert re.search(instruction, jit.machine_of(target).emit_assembly(module))
+
+
+@pytest.mark.skipif(not host().is_x86, reason="It reads x86's assembly.")
+@pytest.mark.parametrize("features", ["+avx512f", "+avx,+avx2,+fma"])
+@pytest.mark.parametrize("cpu", ["haswell", "znver3"])
+def test_a_product_keeps_its_vectors_in_registers(cpu, features):
+    target = Target.of(host().triple, cpu, features)
+    for width in target.panels:
+        module = jit.module_of({"kernel": ProductPlan(width)}, target)
+        blocks = re.split(r"LBB\d+_\d+:", jit.machine_of(target).emit_assembly(module))
+        inner_loops = "".join(block for block in blocks if "vfmadd" in block)
+        assert "vfmadd" in inner_loops
+        assert not re.findall(r"[yz]mm\d+, -?\d*\(%rsp\)", inner_loops)
 
 
 @pytest.mark.parametrize(

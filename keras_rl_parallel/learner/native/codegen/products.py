@@ -7,6 +7,7 @@ so the same code serves transposes and the windows of a convolution.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -17,9 +18,11 @@ from keras_rl_parallel.learner.native.codegen.target import Target
 from keras_rl_parallel.learner.native.kernels import Product
 from keras_rl_parallel.learner.native.tensors import Tensor
 
-SCRATCH_FLOATS = 4096
-_SHORT_TILE = 4
+SCRATCH_FLOATS = 8192
+_MOST_DEPTH = 256
+_TALL_TILE, _SHORT_TILE = 6, 4  # Rows. With eight, LLVM spills registers on AVX-512.
 _UNROLLED = 4
+_CACHE_LINE = 16  # In floats.
 
 
 class _Sizes(NamedTuple):
@@ -42,13 +45,19 @@ def product_arguments(product: Product) -> tuple[list[Tensor], list[int]]:
     return [a, b, out, *(Tensor.constant(table.offsets()) for table in tables)], [*sizes]
 
 
-def emit_product(module: Any, name: str, target: Target) -> None:
-    _ProductCode(Emitter(module, name), target).emit()
+@dataclasses.dataclass(frozen=True)
+class ProductPlan:
+    """Emits the function for all products whose panels have `width` columns."""
+
+    width: int
+
+    def __call__(self, module: Any, name: str, target: Target) -> None:
+        _ProductCode(Emitter(module, name), self.width, target.lanes).emit()
 
 
 class _ProductCode:
-    def __init__(self, emitter: Emitter, target: Target) -> None:
-        self._emitter, self._target = emitter, target
+    def __init__(self, emitter: Emitter, width: int, lanes: int) -> None:
+        self._emitter, self._width, self._lanes = emitter, width, lanes
         tensors = [emitter.tensor_argument(*each) for each in enumerate([FLOAT] * 3 + [INT] * 3)]
         self._a, self._b, self._out, self._a_rows, self._a_columns, self._out_rows = tensors
         arguments, start, stop, _, scratch = emitter.parameters
@@ -57,14 +66,14 @@ class _ProductCode:
         self._packed = emitter.pointer(scratch, FLOAT)
         builder = emitter.ir
         by_rows = builder.icmp_signed(">", sizes.rows_per_index, INT(0))
-        panels = self._steps_to_cover(sizes.columns, target.panel)
+        panels = self._steps_to_cover(sizes.columns, width)
         self._first_row = builder.mul(start, sizes.rows_per_index)
         self._end_row = builder.select(by_rows, builder.mul(stop, sizes.rows_per_index), sizes.rows)
         self._panels = builder.select(by_rows, INT(0), start), builder.select(by_rows, panels, stop)
 
     def emit(self) -> None:
         emitter, builder, sizes = self._emitter, self._emitter.ir, self._sizes
-        most = SCRATCH_FLOATS // self._target.panel
+        most = min(SCRATCH_FLOATS // self._width, _MOST_DEPTH)
 
         def block(number: Value) -> None:
             first = builder.mul(number, INT(most))
@@ -79,8 +88,8 @@ class _ProductCode:
 
     def _panel(self, first: Value, depth: Value, number: Value) -> None:
         """Multiply all rows with one panel, over `depth` of b's rows from `first`."""
-        emitter, builder, tall = self._emitter, self._emitter.ir, self._target.tile_rows
-        column = builder.mul(number, INT(self._target.panel))
+        emitter, builder, tall = self._emitter, self._emitter.ir, _TALL_TILE
+        column = builder.mul(number, INT(self._width))
         self._pack(first, depth, column)
 
         def has_more_than(count: int, row: Value) -> Value:
@@ -102,7 +111,7 @@ class _ProductCode:
     def _pack(self, first: Value, depth: Value, column: Value) -> None:
         """Copy a panel by rows, by transposed squares, or else element by element."""
         emitter, builder, sizes = self._emitter, self._emitter.ir, self._sizes
-        panel, side = self._target.panel, min(self._target.lanes, 8)
+        panel, side = self._width, min(self._lanes, 8)
         corner = emitter.moved(self._b, first, sizes.b_row_stride)
         corner = emitter.moved(corner, column, sizes.b_column_stride)
         columns = emitter.least(builder.sub(sizes.columns, column), panel)
@@ -159,13 +168,8 @@ class _ProductCode:
 
         Weights are seldom in the cache, so the first tiles each fetch a share while they multiply.
         """
-        emitter, builder, sizes, panel = (
-            self._emitter,
-            self._emitter.ir,
-            self._sizes,
-            self._target.panel,
-        )
-        share = builder.udiv(builder.sub(top, self._first_row), INT(self._target.tile_rows))
+        emitter, builder, sizes, panel = self._emitter, self._emitter.ir, self._sizes, self._width
+        share = builder.udiv(builder.sub(top, self._first_row), INT(_TALL_TILE))
         corner = emitter.moved(self._b, first, sizes.b_row_stride)
         corner = emitter.moved(corner, builder.add(column, INT(panel)), sizes.b_column_stride)
         is_transposed = builder.icmp_signed("==", sizes.b_row_stride, INT(1))
@@ -180,7 +184,7 @@ class _ProductCode:
         self, first: Value, depth: Value, column: Value, height: int, top: Value
     ) -> list[Value]:
         """Multiply `height` rows from `top`. Those past the end repeat the last one."""
-        emitter, builder, panel = self._emitter, self._emitter.ir, self._target.panel
+        emitter, builder, panel = self._emitter, self._emitter.ir, self._width
         last = builder.sub(self._end_row, INT(1))
         rows = [emitter.least(builder.add(top, INT(i)), last) for i in range(height)]
 
@@ -202,7 +206,8 @@ class _ProductCode:
 
         def multiply(count: int, start: Value, *totals: Value) -> list[Value]:
             sums = list(totals)
-            emitter.prefetch(emitter.moved(ahead, start, pace))
+            for line in range(0, panel, _CACHE_LINE):
+                emitter.prefetch(emitter.moved(emitter.moved(ahead, start, pace), line))
             for i in range(count):
                 offset = builder.load(emitter.moved(emitter.moved(a_columns, start), i))
                 b = emitter.load(

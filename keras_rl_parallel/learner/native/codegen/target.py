@@ -15,18 +15,17 @@ class Target(NamedTuple):
     cpu: str
     features: str
     lanes: int  # The float32 numbers in a vector register.
-    tile_rows: int  # With `panel`, the block of a product that is held in registers.
-    panel: int
+    panels: tuple[int, ...]  # How many columns a product may hold in registers, narrowest first.
 
     @classmethod
     def of(cls, triple: str, cpu: str, features: str) -> Target:
         has = set(features.split(","))
         if "+avx512f" in has:
-            return cls(triple, cpu, features, 16, 8, 32)
+            return cls(triple, cpu, features, 16, (16, 32, 64))
         if "+avx" in has:
-            return cls(triple, cpu, features, 8, 6, 16)
+            return cls(triple, cpu, features, 8, (16,))
         has_32_registers = triple.startswith(("aarch64", "arm64"))
-        return cls(triple, cpu, features, 4, 6, 16 if has_32_registers else 8)
+        return cls(triple, cpu, features, 4, (16 if has_32_registers else 8,))
 
     @property
     def vector_name(self) -> str:
