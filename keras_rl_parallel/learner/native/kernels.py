@@ -16,6 +16,7 @@ from keras_rl_parallel.learner.native.expressions import Expr
 from keras_rl_parallel.learner.native.tensors import Shape, Tensor
 
 LEAST_TO_SPLIT = 16
+SPARSE_SIDE = 64  # Of the blocks of `b` in a product that skips zeros: the bits in a mask.
 Combine = Literal["add", "mul", "max", "min"]
 
 
@@ -108,6 +109,13 @@ class Product:
         return self.rows * self.b.size
 
     @property
+    def may_be_sparse(self) -> bool:
+        """Whether its shapes suit the code that skips the zeros of `a`."""
+        depth, columns = self.b.shape
+        is_plain = self.a.rank == 2 and 1 in self.a.strides and not self.adds
+        return is_plain and min(self.rows, depth) >= 32 and columns % SPARSE_SIDE == 0
+
+    @property
     def splits_columns(self) -> bool:
         """Whether `b` is so large that each part should read only its own columns of it."""
         return self.rows <= 64 and self.b.size >= 2**17 and self.b.shape[1] >= 8 * self.panel
@@ -119,7 +127,8 @@ class Product:
     @property
     def split(self) -> Split:
         if self.splits_columns:
-            return Split(self.out.shape[-1] // self.panel, 1)
+            granule = SPARSE_SIDE // self.panel if self.may_be_sparse else 1
+            return Split(self.out.shape[-1] // self.panel, granule)
         if self._splits_first_axis:
             return Split.of_axis(self.out.shape[0])
         return Split(self.rows, 4) if self.rows >= 8 else UNSPLIT

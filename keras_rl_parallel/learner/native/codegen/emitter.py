@@ -69,6 +69,14 @@ class Emitter:
 
         return self.repeat(fits, advance, integer(start), *carried)
 
+    def blocks(self, length: Value, most: int, body: Callable[[Value, Value], None]) -> None:
+        """Call `body(start, size)` for each block of at most `most` indices in a range."""
+
+        def block(start: Value) -> None:
+            body(start, self.least(self.ir.sub(length, start), most))
+
+        self.loop(0, self.ir.add(length, INT(most - 1)), block, step=most)
+
     def repeat(
         self, goes_on: Callable[..., Value], body: Callable[..., Sequence[Value]], *carried: Value
     ) -> list[Value]:

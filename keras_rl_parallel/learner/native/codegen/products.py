@@ -1,4 +1,4 @@
-"""The code of all matrix products, whatever their shapes.
+"""The code of all matrix products, whatever their shapes. It hands on those with many zeros.
 
 A panel of `b`'s columns is copied to scratch memory, where it fits the fastest cache. Each tile of
 rows is then multiplied with it in registers. `a` and `out` are reached through tables of offsets,
@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from keras_rl_parallel.learner.native.codegen import sparse_products
 from keras_rl_parallel.learner.native.codegen.emitter import FLOAT, INT, Emitter, Value
+from keras_rl_parallel.learner.native.codegen.packing import Matrix, pack
 from keras_rl_parallel.learner.native.codegen.target import Target
 from keras_rl_parallel.learner.native.kernels import Product
 from keras_rl_parallel.learner.native.tensors import Tensor
 
-SCRATCH_FLOATS = 8192
+_PANEL_FLOATS = 8192
+SCRATCH_FLOATS = max(_PANEL_FLOATS, sparse_products.SCRATCH_FLOATS)
 _MOST_DEPTH = 256
 _TALL_TILE, _SHORT_TILE = 6, 4  # Rows. With eight, LLVM spills registers on AVX-512.
 _UNROLLED = 4
@@ -32,6 +35,7 @@ class _Sizes(NamedTuple):
     b_row_stride: Any
     b_column_stride: Any
     adds: Any
+    may_be_sparse: Any
     rows_per_index: Any  # Of the split. With 0, its indices are panels of columns instead.
 
 
@@ -41,7 +45,8 @@ def product_arguments(product: Product) -> tuple[list[Tensor], list[int]]:
     rows, rest = range(out.rank - 1), range(out.rank - 1, a.rank)
     tables = [a.with_axes(rows), a.with_axes(rest), out.with_axes(rows)]
     per_index = 0 if product.splits_columns else product.rows // product.split.length
-    sizes = _Sizes._make([product.rows, *b.shape, *b.strides, product.adds, per_index])
+    flags = product.adds, product.may_be_sparse
+    sizes = _Sizes._make([product.rows, *b.shape, *b.strides, *flags, per_index])
     return [a, b, out, *(Tensor.constant(table.offsets()) for table in tables)], [*sizes]
 
 
@@ -52,17 +57,21 @@ class ProductPlan:
     width: int
 
     def __call__(self, module: Any, name: str, target: Target) -> None:
-        _ProductCode(Emitter(module, name), self.width, target.lanes).emit()
+        code = _ProductCode(Emitter(module, name), self.width, target.lanes)
+        if self.width == target.panels[-1]:  # No product with a narrower panel may be sparse.
+            code.emit_sparse(target.most_sparse_density)
+        code.emit_dense()
 
 
 class _ProductCode:
     def __init__(self, emitter: Emitter, width: int, lanes: int) -> None:
         self._emitter, self._width, self._lanes = emitter, width, lanes
         tensors = [emitter.tensor_argument(*each) for each in enumerate([FLOAT] * 3 + [INT] * 3)]
-        self._a, self._b, self._out, self._a_rows, self._a_columns, self._out_rows = tensors
+        self._a, b, self._out, self._a_rows, self._a_columns, self._out_rows = tensors
         arguments, start, stop, _, scratch = emitter.parameters
         places = range(2 * len(tensors), 2 * len(tensors) + len(_Sizes._fields))
         self._sizes = sizes = _Sizes(*(emitter.entry(arguments, place) for place in places))
+        self._b = Matrix(b, sizes.b_row_stride, sizes.b_column_stride)
         self._packed = emitter.pointer(scratch, FLOAT)
         builder = emitter.ir
         by_rows = builder.icmp_signed(">", sizes.rows_per_index, INT(0))
@@ -71,17 +80,44 @@ class _ProductCode:
         self._end_row = builder.select(by_rows, builder.mul(stop, sizes.rows_per_index), sizes.rows)
         self._panels = builder.select(by_rows, INT(0), start), builder.select(by_rows, panels, stop)
 
-    def emit(self) -> None:
-        emitter, builder, sizes = self._emitter, self._emitter.ir, self._sizes
-        most = min(SCRATCH_FLOATS // self._width, _MOST_DEPTH)
+    def emit_sparse(self, most_density: float) -> None:
+        """Code that runs the whole part and returns, if `a` has enough zeros."""
+        emitter, builder = self._emitter, self._emitter.ir
+        with builder.if_then(builder.icmp_signed("!=", self._sizes.may_be_sparse, INT(0))):
+            part = self._part()
+            with builder.if_then(sparse_products.is_sparse(emitter, part, most_density)):
+                sparse_products.SparseProductCode(emitter, part, self._packed, self._lanes).emit()
+                builder.ret_void()
 
-        def block(number: Value) -> None:
-            first = builder.mul(number, INT(most))
-            depth = emitter.least(builder.sub(sizes.depth, first), most)
+    def emit_dense(self) -> None:
+        emitter = self._emitter
+
+        def block(first: Value, depth: Value) -> None:
             emitter.loop(*self._panels, functools.partial(self._panel, first, depth))
 
-        emitter.loop(0, self._steps_to_cover(sizes.depth, most), block)
-        builder.ret_void()
+        most = min(_PANEL_FLOATS // self._width, _MOST_DEPTH)
+        emitter.blocks(self._sizes.depth, most, block)
+        emitter.ir.ret_void()
+
+    def _part(self) -> sparse_products.Part:
+        """This thread's part, where `a` and `out` are plain matrices."""
+        emitter, builder, sizes = self._emitter, self._emitter.ir, self._sizes
+
+        def stride(table: Value) -> Value:
+            return builder.load(emitter.moved(table, 1))
+
+        top = self._first_row
+        left, right = (builder.mul(panel, INT(self._width)) for panel in self._panels)
+        a = Matrix(self._a, stride(self._a_rows), stride(self._a_columns))
+        out = Matrix(self._out, stride(self._out_rows), INT(1))
+        return sparse_products.Part(
+            a.starting_at(emitter, top, 0),
+            self._b.starting_at(emitter, 0, left),
+            out.starting_at(emitter, top, left),
+            rows=builder.sub(self._end_row, top),
+            depth=sizes.depth,
+            columns=builder.sub(right, left),
+        )
 
     def _steps_to_cover(self, length: Value, step: int) -> Value:
         return self._emitter.ir.udiv(self._emitter.ir.add(length, INT(step - 1)), INT(step))
@@ -90,7 +126,9 @@ class _ProductCode:
         """Multiply all rows with one panel, over `depth` of b's rows from `first`."""
         emitter, builder, tall = self._emitter, self._emitter.ir, _TALL_TILE
         column = builder.mul(number, INT(self._width))
-        self._pack(first, depth, column)
+        shape = depth, emitter.least(builder.sub(self._sizes.columns, column), self._width)
+        b = self._b.starting_at(emitter, first, column)
+        pack(emitter, b, shape, self._packed, self._width, self._lanes)
 
         def has_more_than(count: int, row: Value) -> Value:
             return builder.icmp_signed(">", builder.sub(self._end_row, row), INT(count))
@@ -108,61 +146,6 @@ class _ProductCode:
             functools.partial(has_more_than, 0), functools.partial(tile, _SHORT_TILE), row
         )
 
-    def _pack(self, first: Value, depth: Value, column: Value) -> None:
-        """Copy a panel by rows, by transposed squares, or else element by element."""
-        emitter, builder, sizes = self._emitter, self._emitter.ir, self._sizes
-        panel, side = self._width, min(self._lanes, 8)
-        corner = emitter.moved(self._b, first, sizes.b_row_stride)
-        corner = emitter.moved(corner, column, sizes.b_column_stride)
-        columns = emitter.least(builder.sub(sizes.columns, column), panel)
-
-        def source(row: Value, column: Value | int) -> Value:
-            start = emitter.moved(corner, row, sizes.b_row_stride)
-            return emitter.moved(start, column, sizes.b_column_stride)
-
-        def place(row: Value, column: Value | int) -> Value:
-            return emitter.moved(emitter.moved(self._packed, row, panel), column)
-
-        def depth_if_contiguous(stride: Value) -> Value:
-            is_whole = builder.icmp_signed("==", columns, INT(panel))
-            is_fast = builder.and_(is_whole, builder.icmp_signed("==", stride, INT(1)))
-            return builder.select(is_fast, depth, INT(0))
-
-        def copy_row(row: Value) -> None:
-            emitter.store(emitter.load(source(row, 0), panel), place(row, 0))
-
-        def copy_squares(row: Value) -> None:
-            for left in range(0, panel, side):
-                square = [emitter.load(source(row, left + i), side) for i in range(side)]
-                for i, vector in enumerate(self._transposed(square)):
-                    emitter.store(vector, place(row, left + i * panel))
-
-        def copy_elements(row: Value) -> None:
-            def copy(column: Value) -> None:
-                builder.store(builder.load(source(row, column)), place(row, column))
-
-            emitter.loop(0, columns, copy)
-
-        (done,) = emitter.loop(0, depth_if_contiguous(sizes.b_column_stride), copy_row)
-        (done,) = emitter.loop(
-            done, depth_if_contiguous(sizes.b_row_stride), copy_squares, step=side
-        )
-        emitter.loop(done, depth, copy_elements)
-
-    def _transposed(self, square: list[Value]) -> list[Value]:
-        """Swap the off-diagonal blocks of size 1, then 2, then 4."""
-        side = len(square)
-        for size in (2**power for power in range(side.bit_length() - 1)):
-            upper = [side + lane - size if lane & size else lane for lane in range(side)]
-            lower = [lane + size for lane in upper]
-            square = [
-                self._emitter.shuffle(
-                    square[i & ~size], square[i | size], lower if i & size else upper
-                )
-                for i in range(side)
-            ]
-        return square
-
     def _next_panel(self, first: Value, depth: Value, column: Value, top: Value) -> list[Value]:
         """Where a tile starts to prefetch the next panel, and its stride for each of b's rows.
 
@@ -170,8 +153,7 @@ class _ProductCode:
         """
         emitter, builder, sizes, panel = self._emitter, self._emitter.ir, self._sizes, self._width
         share = builder.udiv(builder.sub(top, self._first_row), INT(_TALL_TILE))
-        corner = emitter.moved(self._b, first, sizes.b_row_stride)
-        corner = emitter.moved(corner, builder.add(column, INT(panel)), sizes.b_column_stride)
+        corner = self._b.at(emitter, first, builder.add(column, INT(panel)))
         is_transposed = builder.icmp_signed("==", sizes.b_row_stride, INT(1))
         by_columns = builder.mul(sizes.b_column_stride, INT(panel // _UNROLLED))
         between = builder.select(is_transposed, by_columns, sizes.b_row_stride)
@@ -224,5 +206,5 @@ class _ProductCode:
                 done, depth, functools.partial(multiply, count), *sums, step=count
             )
         for total, output in zip(sums, outputs(), strict=True):
-            emitter.store(total, output)
+            emitter.store(sparse_products.without_negative_zero(emitter, total), output)
         return [builder.add(top, INT(height))]

@@ -28,6 +28,14 @@ class Target(NamedTuple):
         return cls(triple, cpu, features, 4, (16 if has_32_registers else 8,))
 
     @property
+    def most_sparse_density(self) -> float:
+        """The share of numbers other than zero up to which a product gains by skipping zeros.
+
+        On AVX2 the two ways are level at about 0.7. Other vectors have a cautious estimate.
+        """
+        return 0.65 if self.lanes == 8 else 0.25
+
+    @property
     def vector_name(self) -> str:
         known = {"+avx512f": "AVX-512", "+avx2": "AVX2", "+avx": "AVX"}
         found = (name for feature, name in known.items() if feature in self.features.split(","))
