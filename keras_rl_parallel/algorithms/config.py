@@ -155,7 +155,7 @@ class AgentConfig(Settings):
     learner: str = setting(
         "auto",
         one_of("auto", "native", "tensorflow"),
-        "What runs the updates. Auto is the native learner on a CPU, wherever it can run them.",
+        'What runs the updates: "native" or "tensorflow". Auto is native on a CPU, if it can be.',
     )
     preset: str | None = setting(
         None,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from keras_rl_parallel.learner.keras_learner import KerasLearner, Task
 from keras_rl_parallel.learner.native.codegen import jit
 from keras_rl_parallel.learner.native.codegen.target import host
 from keras_rl_parallel.learner.native.program import Program
+from keras_rl_parallel.learner.native.tensors import UnsupportedError
 from keras_rl_parallel.learner.native.variables import VariableCopies
 from keras_rl_parallel.learner.threads import ThreadCount
 from keras_rl_parallel.replay.buffers import Sample
@@ -131,5 +133,22 @@ class NativeLearner(KerasLearner):
             with uncollected(), self.tracing(), tf.device(device):
                 function = tf.function(update, autograph=False)
                 traced = function.get_concrete_function(tf.TensorSpec((), tf.int64), *specs)
-                self._programs[batch_size] = Program(traced, copies=self._copies)
+                try:
+                    self._programs[batch_size] = Program(traced, copies=self._copies)
+                except UnsupportedError as error:
+                    layers = [layer for each in self._networks for layer in each.bound.layers]
+                    raise UnsupportedError(_with_layer(error, layers)) from error
         return self._programs[batch_size]
+
+
+def _with_layer(error: UnsupportedError, layers: list[keras.Layer]) -> str:
+    """The error's text, with the kind of layer that made the op, if its name tells that."""
+
+    def stem(name: str) -> str:
+        return re.sub(r"(_\d+)+$", "", name)  # TensorFlow numbers each use of a name.
+
+    for scope in reversed(error.scopes):
+        kinds = {type(layer).__name__ for layer in layers if stem(layer.name) == stem(scope)}
+        if len(kinds) == 1:
+            return f"{error}, in its {kinds.pop()} layer"
+    return str(error)

@@ -34,7 +34,7 @@ class TensorFlowLearner(KerasLearner):
     def __init__(self, task: Task, mixed_precision: bool | str = False, reason: str = "") -> None:
         """`reason` tells the user why this is not the native learner."""
         super().__init__(task)
-        strategy = self.strategy
+        strategy, self.reason = self.strategy, reason
         with tf.device(strategy.extended.worker_devices[0]):
             self._updates = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.execution = execution = choose_execution(

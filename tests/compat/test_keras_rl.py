@@ -7,6 +7,7 @@ import gymnasium
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import toy_envs
 from helpers import weights_of
 from keras import layers
@@ -77,6 +78,17 @@ def test_ddpg_update_by_hand_with_the_action_first_and_unclipped(warmup, actor):
     assert agent.critic.get_weights()[0].ravel() == pytest.approx([3.125, 1.225])
     assert agent.select_action([[1]]) == pytest.approx([actor])
     assert agent.target_critic.get_weights()[0].ravel().tolist() == [2, 1]
+
+
+@pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="It is about the CPU.")
+def test_a_model_that_the_native_learner_cannot_run_trains_and_names_its_layer():
+    model = keras.Sequential([keras.Input((2, 1)), layers.GRU(3), layers.Dense(2)])
+    memory, before = SequentialMemory(50, window_length=2), model.get_weights()[-1]
+    agent = DQNAgent(model, nb_actions=2, memory=memory, nb_steps_warmup=8, batch_size=4)
+    with pytest.warns(UserWarning, match="trains in TensorFlow.* in its GRU layer"):
+        agent.compile(keras.optimizers.SGD(0.1))
+        agent.fit(Counter(), 12, verbose=0)
+    assert (model.get_weights()[-1] != before).any()
 
 
 def test_windows_history_logs_and_time_limits():

@@ -149,6 +149,15 @@ def test_own_convolutional_networks():
     assert_same_after_a_block(krp.D3QN, PIXELS, model=model)
 
 
+def test_a_network_with_channels_first_trains_natively():
+    first = {"data_format": "channels_first"}
+    convolution = layers.Conv2D(6, 2, activation="relu", **first)
+    model = stack((9, 11, 3), convolution, layers.MaxPooling2D(**first), layers.Flatten())()
+    before = model.get_weights()[0]
+    assert small_agent(PIXELS, model=model, learner="native").fit(60, **SYNC).updates
+    assert (model.get_weights()[0] != before).any()
+
+
 def test_dropout_draws_anew_for_each_update():
     model = stack((2,), layers.Dense(32), layers.Dropout(0.5), layers.GaussianNoise(0.1))
     agent = small_agent(model=model, learner="native", learning_rate=1e-12, warmup_steps=99)
@@ -257,7 +266,10 @@ RECURRENT = stack((2,), layers.Reshape((2, 1)), layers.LSTM(3))
         ({"strategy": 1}, "TensorFlow on .*, as a `strategy` is given"),
         ({"strategy": 1, "learner": "native"}, "native on the CPU"),
         ({"mixed_precision": "bfloat16"}, "TensorFlow on .*, as `mixed_precision` is set"),
-        ({"model": RECURRENT}, r"TensorFlow on .*, as the update has the op \w+"),
+        (
+            {"model": RECURRENT},
+            r"TensorFlow on .*, as the update has the op \w+, in its LSTM layer",
+        ),
     ],
     ids=["default", "asked", "strategy", "both", "precision", "op"],
 )
@@ -276,7 +288,7 @@ def test_a_system_that_forbids_new_code_trains_in_tensorflow(monkeypatch):
 
 
 def test_asking_for_the_native_learner_where_it_cannot_run_names_the_cause():
-    with pytest.raises(ValueError, match=r"has the op \w+\. Leave out `learner="):
+    with pytest.raises(ValueError, match=r"in its LSTM layer\. Leave out `learner="):
         small_agent(model=RECURRENT, learner="native").fit(30, **SYNC)
     with pytest.raises(ValueError, match="as a `strategy` is given"):
         small_agent(strategy=replicas(2), learner="native").fit(30, **SYNC)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -18,10 +19,11 @@ from keras_rl_parallel.compat._common.memory import seed_from_globals
 from keras_rl_parallel.envs.actions import BoxActions, DiscreteActions
 from keras_rl_parallel.envs.observations import ArraySpec, NestedSpec, ObservationSpec
 from keras_rl_parallel.envs.spaces import Spaces
-from keras_rl_parallel.learner.devices import resolve_strategy, strategy_on
+from keras_rl_parallel.learner.devices import resolve_strategy, strategy_on, uses_gpu
 from keras_rl_parallel.learner.gradient_step import Batch, GradientStep, TrainingPasses, Update
 from keras_rl_parallel.learner.optimizers import new_optimizer
 from keras_rl_parallel.learner.parameters import NetworkParameters
+from keras_rl_parallel.learner.tensorflow_learner import TensorFlowLearner
 from keras_rl_parallel.networks.bound import BoundModel
 from keras_rl_parallel.networks.validation import KnownNetwork, validate_model
 from keras_rl_parallel.replay.buffers import ReplayBuffer
@@ -277,7 +279,11 @@ def new_run(spec: UpdateSpec, spaces: Spaces, gamma: float) -> Run:
     given = config.as_dict() | dict(zip(kind.roles, map(KnownNetwork, spec.models), strict=True))
     device = resolve_strategy(None).extended.worker_devices[0].rpartition("device:")[2]
     run = Run(kind(config, spaces, seed_from_globals(), spec), None, given, strategy_on([device]))
-    run.learner = run.new_learner()
+    run.learner = learner = run.new_learner()
+    if isinstance(learner, TensorFlowLearner) and not uses_gpu(learner.strategy):
+        # These classes print only what their originals do, so no first lines name the learner.
+        message = f"This agent trains in TensorFlow, which is slower on a CPU, as {learner.reason}."
+        warnings.warn(message, stacklevel=1)
     return run
 
 

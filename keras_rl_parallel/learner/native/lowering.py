@@ -98,7 +98,11 @@ class _Lowering:
         values = {arg.name: x for arg, x in zip(signature.input_arg, arguments, strict=True)}
         for node in _needed_nodes(definition):
             inputs = [values[name] for name in node.input if not name.startswith("^")]
-            outputs = self._node(node, inputs)
+            try:
+                outputs = self._node(node, inputs)
+            except UnsupportedError as error:
+                error.scopes = (*node.name.split("/"), *error.scopes)
+                raise
             names = [arg.name for arg in self._graph.op_def_for_type(node.op).output_arg]
             for place, output in enumerate(outputs):  # Either one list, or several single ones.
                 name, index = (names[0], place) if len(names) == 1 else (names[place], 0)

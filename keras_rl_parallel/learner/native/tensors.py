@@ -20,6 +20,8 @@ BufferKind = Literal["temporary", "constant", "variable", "streamed"]
 class UnsupportedError(Exception):
     """The graph needs something that is not compiled. The message names it."""
 
+    scopes: tuple[str, ...] = ()  # The parts of the op's name, from the outermost.
+
 
 @dataclasses.dataclass(eq=False)
 class Buffer:

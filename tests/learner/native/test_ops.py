@@ -48,7 +48,9 @@ def with_gradients(function):
             outputs = tf.nest.flatten(function(*inputs))
             values = [y for y in outputs if y.dtype.is_floating]
             uneven = [np.cos(np.arange(y.shape.num_elements())).reshape(y.shape) for y in values]
-        gradients = tape.gradient(values, floats, [tf.constant(x, "float32") for x in uneven])
+        # An op on constants would be left to TensorFlow, so these depend on an input.
+        zero = tf.cast(tf.reshape(tf.cast(inputs[0], "float32"), [-1])[0] == 0.123, "float32")
+        gradients = tape.gradient(values, floats, [zero + np.float32(x) for x in uneven])
         return outputs + [tf.convert_to_tensor(x) for x in gradients if x is not None]
 
     return both
@@ -289,13 +291,38 @@ def test_ops_and_their_gradients_equal_tensorflows(make, repeat):
     assert_as_tensorflow(*case_for(make, repeat), rtol=1e-4, atol=1e-4)
 
 
-def test_the_cases_use_every_op():
-    used = set()
+@pytest.mark.parametrize("repeat", range(4))
+def test_images_with_channels_first_give_what_they_give_with_channels_last(repeat):
+    draw = Draw("layouts", repeat)
+    (batch, channels, filters), size = draw.sizes(3), draw.ints(1, 4, 2).tolist()
+    options = {"strides": draw.ints(1, 4, 2).tolist(), "padding": ["SAME", "VALID"][repeat % 2]}
+
+    def in_layout(layout, there, back):
+        def function(x, kernel):
+            x, given = tf.transpose(x, there), options | {"data_format": layout}
+            pooled = [pool(x, size, **given) for pool in (tf.nn.max_pool2d, tf.nn.avg_pool2d)]
+            return [tf.transpose(y, back) for y in [tf.nn.conv2d(x, kernel, **given), *pooled]]
+
+        return with_gradients(function)
+
+    inputs = draw.floats(batch, 5, 7, channels) / 4, draw.floats(*size, channels, filters) / 4
+    program = Program(traced(in_layout("NCHW", [0, 3, 1, 2], [0, 2, 3, 1]), *inputs))
+    expected = in_layout("NHWC", [0, 1, 2, 3], [0, 1, 2, 3])(*map(tf.constant, inputs))
+    for found, wanted in zip(program.run(1, [x[None] for x in inputs], 3), expected, strict=True):
+        np.testing.assert_allclose(found[0], wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_the_cases_compile_every_op(monkeypatch):
+    unused = set(OPS)
+
+    def noting(name, op):
+        return lambda *arguments: unused.discard(name) or op(*arguments)
+
+    for name, op in [*OPS.items()]:
+        monkeypatch.setitem(OPS, name, noting(name, op))
     for make in CASES:
-        graph = traced(*case_for(make, 0)).graph.as_graph_def()
-        bodies = [graph.node, *(function.node_def for function in graph.library.function)]
-        used |= {node.op for nodes in bodies for node in nodes}
-    assert OPS.keys() - used == set()
+        Program(traced(*case_for(make, 0)))
+    assert unused == set()
 
 
 @pytest.mark.parametrize("widths", [(4, (8,)), (4, (16,)), (8, (16,)), (16, (16, 32, 64))], ids=str)

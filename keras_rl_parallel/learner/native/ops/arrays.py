@@ -22,7 +22,7 @@ VIEWS = {"Shape", "Fill", "BroadcastTo", "ExpandDims", "Squeeze", "StridedSlice"
 _MOST_COMPARISONS = 2**21
 
 
-@OPS.add("Identity", "IdentityN", "StopGradient", "Snapshot", "EnsureShape", "PreventGradient")
+@OPS.add("StopGradient", "Snapshot", "EnsureShape", "PreventGradient")
 def _identity(_: Builder, __: Attributes, *inputs: Tensor) -> Sequence[Tensor]:
     return inputs
 

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from keras_rl_parallel.learner.native.builder import Builder, identity, unpadded
 from keras_rl_parallel.learner.native.expressions import where
 from keras_rl_parallel.learner.native.ops.reductions import first_match
-from keras_rl_parallel.learner.native.ops.table import Attributes, OpTable
+from keras_rl_parallel.learner.native.ops.table import Attributes, Op, OpTable
 from keras_rl_parallel.learner.native.tensors import Tensor, UnsupportedError
 
 OPS = OpTable()
 _MOST_MULTIPLICATIONS_IN_A_LOOP = 2**22
 _WINDOW_AXES = (3, 4)
+_TO_CHANNELS_LAST, _TO_CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 
 
 @OPS.add("MatMul")
@@ -40,12 +43,36 @@ def _flipped(x: Tensor, is_transposed: bool) -> Tensor:
     return x.with_axes([*range(x.rank - 2), -1, -2]) if is_transposed else x
 
 
+def _in_either_layout(*images: int, gives_images: bool = True) -> Callable[[Op], Op]:
+    """Lets an op for channels last take them first. `images` are the places of such inputs."""
+
+    def channels_last(x: Tensor) -> Tensor:
+        if x.rank == 1:  # Not images, but their shape.
+            return Tensor.constant(x.value()[_TO_CHANNELS_LAST])
+        return x.with_axes(_TO_CHANNELS_LAST)
+
+    def decorate(op: Op) -> Op:
+        @functools.wraps(op)
+        def either(builder: Builder, attributes: Attributes, *inputs: Tensor) -> Any:
+            if attributes["data_format"] == "NHWC":
+                return op(builder, attributes, *inputs)
+            by_axis = attributes.keys() & {"strides", "ksize"}
+            moved = {name: [attributes[name][i] for i in _TO_CHANNELS_LAST] for name in by_axis}
+            tensors = [channels_last(x) if i in images else x for i, x in enumerate(inputs)]
+            result: Any = op(builder, {**attributes, **moved}, *tensors)
+            return result.with_axes(_TO_CHANNELS_FIRST) if gives_images else result
+
+        return either
+
+    return decorate
+
+
 class _Windows:
     """Where a window of `size` lies on images of `shape`, which is [B, H, W, C]."""
 
     def __init__(self, attributes: Attributes, shape: Sequence[int], size: Sequence[int]) -> None:
-        if attributes["data_format"] != "NHWC" or attributes["padding"] == "EXPLICIT":
-            raise UnsupportedError("images with channels first, or explicit padding")
+        if attributes["padding"] == "EXPLICIT":
+            raise UnsupportedError("explicit padding")
         if any(rate != 1 for rate in attributes.get("dilations", ())):
             raise UnsupportedError("a dilated convolution")
         self.size = tuple(size)
@@ -82,6 +109,7 @@ def _convolution_windows(
 
 
 @OPS.add("Conv2D")
+@_in_either_layout(0)
 def _convolve(builder: Builder, attributes: Attributes, x: Tensor, filters: Tensor) -> Tensor:
     windows = _convolution_windows(attributes, x.shape, filters.shape)
     matrix = builder.reshape(filters, [-1, filters.shape[3]])
@@ -89,6 +117,7 @@ def _convolve(builder: Builder, attributes: Attributes, x: Tensor, filters: Tens
 
 
 @OPS.add("Conv2DBackpropFilter")
+@_in_either_layout(0, 2, gives_images=False)
 def _filter_gradient(builder: Builder, attributes: Attributes, *inputs: Tensor) -> Tensor:
     x, shape, gradient = inputs
     windows = _convolution_windows(attributes, x.shape, shape.ints())
@@ -97,6 +126,7 @@ def _filter_gradient(builder: Builder, attributes: Attributes, *inputs: Tensor) 
 
 
 @OPS.add("Conv2DBackpropInput")
+@_in_either_layout(0, 2)
 def _image_gradient(builder: Builder, attributes: Attributes, *inputs: Tensor) -> Tensor:
     shape, filters, gradient = inputs
     windows = _convolution_windows(attributes, shape.ints(), filters.shape)
@@ -117,6 +147,7 @@ def _pool_windows(attributes: Attributes, shape: Sequence[int]) -> _Windows:
 
 
 @OPS.add("MaxPool")
+@_in_either_layout(0)
 def _max_pool(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
     windows = _pool_windows(attributes, x.shape)
     patches = windows.of(builder.pad(x, windows.padding, -math.inf))
@@ -124,6 +155,7 @@ def _max_pool(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
 
 
 @OPS.add("MaxPoolGrad")
+@_in_either_layout(0, 1, 2)
 def _max_pool_grad(builder: Builder, attributes: Attributes, *inputs: Tensor) -> Tensor:
     x, largest, gradient = inputs
     windows = _pool_windows(attributes, x.shape)
@@ -142,6 +174,7 @@ def _max_pool_grad(builder: Builder, attributes: Attributes, *inputs: Tensor) ->
 
 
 @OPS.add("AvgPool")
+@_in_either_layout(0)
 def _average_pool(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
     windows = _pool_windows(attributes, x.shape)
     counts = _pixel_counts(builder, windows, x.shape)
@@ -149,6 +182,7 @@ def _average_pool(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor
 
 
 @OPS.add("AvgPoolGrad")
+@_in_either_layout(0, 1)
 def _average_pool_grad(builder: Builder, attributes: Attributes, *inputs: Tensor) -> Tensor:
     shape, gradient = inputs
     windows = _pool_windows(attributes, shape.ints())
