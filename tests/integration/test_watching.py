@@ -155,7 +155,7 @@ def test_on_a_terminal_progress_is_a_bar():
             def on_episode_end(self, episode, logs):
                 print("[/mine]", end="", flush=True)
 
-        helpers.small_agent().fit(500, callbacks=[Prints()])
+        helpers.small_agent().fit(500, actors=1, envs_per_actor=1, callbacks=[Prints()])
     """
     command = [sys.executable, write("s.py", script)]
     shown = b""
