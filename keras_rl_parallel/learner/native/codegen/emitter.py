@@ -14,6 +14,7 @@ FLOAT = ir.FloatType()
 # A kernel takes its arguments' address, the start and the stop of its part, the number of the
 # call within the run, and the address of the thread's scratch memory.
 KERNEL = ir.FunctionType(ir.VoidType(), [INT] * 5)
+_FLOATS_IN_A_CACHE_LINE = 16
 
 
 class Emitter:
@@ -124,10 +125,11 @@ class Emitter:
             element = self.ir.extract_element(vector, LANE(lane))
             self.ir.store(element, self.moved(pointer, lane * stride))
 
-    def prefetch(self, pointer: Value) -> None:
-        """Start to load a cache line. Any address is safe."""
-        as_bytes = self.ir.bitcast(pointer, ir.IntType(8).as_pointer())
-        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), as_bytes, LANE(0), LANE(2), LANE(1))
+    def prefetch(self, pointer: Value, floats: int) -> None:
+        """Start to load the cache lines of so many floats. Any address is safe."""
+        for offset in range(0, floats, _FLOATS_IN_A_CACHE_LINE):
+            line = self.ir.bitcast(self.moved(pointer, offset), ir.IntType(8).as_pointer())
+            self.intrinsic("llvm.prefetch.p0", ir.VoidType(), line, LANE(0), LANE(2), LANE(1))
 
     def shuffle(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
         """Those lanes of two vectors joined."""

@@ -25,7 +25,6 @@ SCRATCH_FLOATS = max(_PANEL_FLOATS, sparse_products.SCRATCH_FLOATS)
 _MOST_DEPTH = 256
 _TALL_TILE, _SHORT_TILE = 6, 4  # Rows. With eight, LLVM spills registers on AVX-512.
 _UNROLLED = 4
-_CACHE_LINE = 16  # In floats.
 
 
 class _Sizes(NamedTuple):
@@ -188,8 +187,7 @@ class _ProductCode:
 
         def multiply(count: int, start: Value, *totals: Value) -> list[Value]:
             sums = list(totals)
-            for line in range(0, panel, _CACHE_LINE):
-                emitter.prefetch(emitter.moved(emitter.moved(ahead, start, pace), line))
+            emitter.prefetch(emitter.moved(ahead, start, pace), panel)
             for i in range(count):
                 offset = builder.load(emitter.moved(emitter.moved(a_columns, start), i))
                 b = emitter.load(

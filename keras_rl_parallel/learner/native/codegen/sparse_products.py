@@ -1,6 +1,6 @@
 """The code of a matrix product that skips the zeros of `a`.
 
-After a ReLU, half or more of the activations and of their gradients are zero. For each row of a
+After a ReLU, about half of the activations and of their gradients are zero. For each row of a
 block of `a`, a bit mask marks the other numbers, and only their rows of a block of `b` are added.
 The sums have the same order as in a dense product, and so the same bits.
 """
@@ -19,7 +19,6 @@ from keras_rl_parallel.learner.native.kernels import SPARSE_SIDE as SIDE
 _MOST_ROWS = 128  # Of a block of `a`.
 SCRATCH_FLOATS = SIDE * SIDE + _MOST_ROWS * (SIDE + 2)
 _SAMPLES = 64
-_CACHE_LINE = 16  # In floats.
 
 
 class Part(NamedTuple):
@@ -128,9 +127,7 @@ class SparseProductCode:
         stride = builder.sub(builder.add(block.row_stride, block.column_stride), INT(1))
         with builder.if_then(builder.icmp_signed("<", row, INT(half))):
             for line in (row, builder.add(row, INT(half))):
-                start = emitter.moved(block.corner, line, stride)
-                for offset in range(0, SIDE, _CACHE_LINE):
-                    emitter.prefetch(emitter.moved(start, offset))
+                emitter.prefetch(emitter.moved(block.corner, line, stride), SIDE)
 
 
 def _is_not_zero(emitter: Emitter, numbers: Value) -> Value:
