@@ -1,6 +1,7 @@
 """What a cluster needs, as far as it can be checked without one."""
 
 import functools
+import pickle
 import socket
 import sys
 import threading
@@ -15,7 +16,8 @@ import keras_rl_parallel as krp
 from keras_rl_parallel.cli.main import main
 from keras_rl_parallel.common import limits
 from keras_rl_parallel.envs import lookup
-from keras_rl_parallel.runtime.cluster import code_bundle
+from keras_rl_parallel.runtime.cluster import code_bundle, connection
+from keras_rl_parallel.runtime.cluster.messages import ClusterStatus
 from keras_rl_parallel.runtime.missing_dependencies import missing_dependency
 from keras_rl_parallel.training.options import FitOptions
 
@@ -64,6 +66,38 @@ def test_closed_port_fails_at_once_and_frees_the_folder():
         with pytest.raises(ConnectionError, match="No Ray cluster answers"):
             krp.sweep([krp.D3QN], [toy_envs.Match], steps=100, cluster=address, run_dir="sweep")
     assert names_in() == ["run"] and names_in("run") == ["logs"]
+
+
+@pytest.mark.parametrize(
+    ("address", "silent", "tries"), [("ray://a:1", 2, 3), ("ray://a:1", 9, 4), ("a:1", 9, 1)]
+)
+def test_only_a_silent_client_server_is_tried_again(address, silent, tries, monkeypatch):
+    cleared = []
+
+    class Gateway:
+        def __init__(self, spec, listener, *_):
+            self.listener = listener
+            cleared.append(False)
+
+        def send(self, message):
+            if len(cleared) > silent:
+                self.listener.on_payload(pickle.dumps(ClusterStatus([], 0)))
+
+        def clear(self):
+            cleared[-1] = True
+            self.listener.on_end(connection.Exit(-9))
+
+    monkeypatch.setattr(connection, "LocalProcess", Gateway)
+    monkeypatch.setattr(connection, "reachable", str)
+    monkeypatch.setattr(connection, "_JOIN_SECONDS", 0.0)
+    monkeypatch.setattr(connection, "_UPLOAD_BYTES_PER_SECOND", 1e12)
+    join = functools.partial(connection.Connection, address, [], [], lambda _: None, None)
+    if silent < tries:
+        join().check()
+    else:
+        with pytest.raises(ConnectionError, match="did not let this machine in"):
+            join()
+    assert cleared == [True] * (tries - 1) + [silent >= tries]
 
 
 def test_env_that_cannot_leave_this_process_is_refused():

@@ -90,7 +90,9 @@ class Node:
         flags += (f"--node-ip-address={self.address}", "--object-store-memory=200000000")
         command = [self.python, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"]
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        self._starting = self.popen(*command, *flags, stdout=self._log, stderr=self._log)
+        # With gRPC's fork support, one in four of the client server's forks dies.
+        options = {"environment": {"GRPC_ENABLE_FORK_SUPPORT": "0"}}
+        self._starting = self.popen(*command, *flags, stdout=self._log, stderr=self._log, **options)
 
     def await_ray(self):
         with self._log:

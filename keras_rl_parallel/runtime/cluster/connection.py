@@ -28,6 +28,8 @@ from keras_rl_parallel.runtime.local import LocalProcess
 from keras_rl_parallel.runtime.process import THREAD_VARIABLES, Exit, Listener, ProcessSpec, Shared
 
 _JOIN_SECONDS = 25.0
+# Ray's client server starts a process for each client, which now and then dies without a word.
+_CLIENT_SERVER_ATTEMPTS = 4
 _UPLOAD_BYTES_PER_SECOND = 1e6
 _SILENT_SECONDS = 60.0
 _LONGEST_TICK = 1.0  # More than this between two looks passed while this process was held up.
@@ -49,26 +51,24 @@ class Connection:
         hear: Callable[[object], None],
         log: Path | None,
     ) -> None:
-        started = time.monotonic()
         self.address = reachable(address)
         self._hear = hear
         self._trouble: str | None = None
         self._has_answered = threading.Event()
-        self._silence, self._looked_at = 0.0, started
+        self._silence, self._looked_at = 0.0, time.monotonic()
         self._keys: dict[int, int] = {}  # From the identity of a live shared part.
         self._new_keys = itertools.count()
         self._lock = threading.Lock()
         with tempfile.TemporaryDirectory() as folder:
             layout = pack(code, files, archive := Path(folder, "code.zip"))
-            listener = Listener(self._take, self._note_end)
-            self._gateway = LocalProcess(_GATEWAY, listener, log, uuid.uuid4().hex)
-            try:
-                self.send(Connect(self.address, str(archive), layout))
-                seconds = _JOIN_SECONDS + archive.stat().st_size / _UPLOAD_BYTES_PER_SECOND
-                self._await_status(started + seconds)
-            except BaseException:
-                self._gateway.clear()
-                raise
+            request = Connect(self.address, str(archive), layout)
+            seconds = _JOIN_SECONDS + archive.stat().st_size / _UPLOAD_BYTES_PER_SECOND
+            attempts = _CLIENT_SERVER_ATTEMPTS if self.address.startswith("ray://") else 1
+            if not any(self._join(request, seconds, log) for _ in range(attempts)):
+                raise self._join_error(
+                    f"It did not let this machine in within {_JOIN_SECONDS:.0f} s. Check that "
+                    "`ray status` works here, and that the port is the head's, usually 6379."
+                )
 
     def send(self, message: object) -> None:
         self._gateway.send(message)
@@ -106,14 +106,25 @@ class Connection:
         finally:
             self._gateway.clear()
 
-    def _await_status(self, deadline: float) -> None:
-        if not self._has_answered.wait(deadline - time.monotonic()):
-            self._trouble = (
-                f"It did not let this machine in within {_JOIN_SECONDS:.0f} s. Check that "
-                "`ray status` works here, and that the port is the head's, usually 6379."
-            )
-        if self._trouble:
-            raise ConnectionError(f"Cannot join the Ray cluster at {self.address}. {self._trouble}")
+    def _join(self, request: Connect, seconds: float, log: Path | None) -> bool:
+        """Start a gateway. Returns whether the cluster answered in time."""
+        self._trouble, has_joined = None, False
+        self._has_answered.clear()
+        listener = Listener(self._take, self._note_end)
+        self._gateway = LocalProcess(_GATEWAY, listener, log, uuid.uuid4().hex)
+        try:
+            self.send(request)
+            has_answered = self._has_answered.wait(seconds)
+            if self._trouble:
+                raise self._join_error(self._trouble)
+            has_joined = has_answered
+        finally:
+            if not has_joined:
+                self._gateway.clear()
+        return has_joined
+
+    def _join_error(self, reason: str) -> ConnectionError:
+        return ConnectionError(f"Cannot join the Ray cluster at {self.address}. {reason}")
 
     def _share(self, part: Shared) -> int:
         with self._lock:
