@@ -29,8 +29,9 @@ def pytest_configure():
 
 
 @pytest.fixture(autouse=True)
-def in_own_folder_and_leaving_no_process(tmp_path, monkeypatch):
+def in_own_folder_and_leaving_no_process(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))  # Of timings.
     yield
     assert psutil.Process().children(recursive=True) == []
 

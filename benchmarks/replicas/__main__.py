@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import keras_rl_parallel as krp
 from benchmarks.common.rows import print_table
-from keras_rl_parallel.doctor.timing import seconds_per_update
+from benchmarks.common.update_time import seconds_per_update
 from keras_rl_parallel.envs.actions import BoxActions, DiscreteActions
 from keras_rl_parallel.envs.observations import ArraySpec
 from keras_rl_parallel.envs.spaces import Spaces

@@ -4,9 +4,9 @@ import math
 import os
 
 from benchmarks.common import rows, workloads
+from benchmarks.common.update_time import seconds_per_update
 from benchmarks.speed.agent import agent_for, default_agent
 from keras_rl_parallel.agents.agent import run_of
-from keras_rl_parallel.doctor.timing import seconds_per_update
 from keras_rl_parallel.learner.threads import VARIABLE
 
 SECONDS = 1.5

@@ -28,6 +28,7 @@ from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.io.best_models import RankedModel
 from keras_rl_parallel.io.run_folder import RunFolder
+from keras_rl_parallel.learner.devices import Devices, Placement
 from keras_rl_parallel.networks.weights import Snapshot
 from keras_rl_parallel.training.checkpoint import stored_settings
 from keras_rl_parallel.training.evaluate import evaluate
@@ -59,7 +60,13 @@ class Agent(Generic[Config]):
     _is_training = False
 
     def __init__(
-        self, env: Any, *, strategy: Any = None, seed: int | None = None, **arguments: Any
+        self,
+        env: Any,
+        *,
+        devices: Devices = "auto",
+        strategy: Any = None,
+        seed: int | None = None,
+        **arguments: Any,
     ) -> None:
         """`arguments` are the algorithm's networks, by role, and its settings."""
         check_backend()
@@ -67,10 +74,11 @@ class Agent(Generic[Config]):
         settings = {name: value for name, value in arguments.items() if name not in kind.roles}
         _check_settings(kind, settings)
         seed = given_or(whole(0).or_(None).check("seed", seed), secrets.randbelow(2**31))
+        placement = Placement(devices, strategy)
         # `load` passes an env that it has inspected, or only the spaces if it has none.
         env = env if isinstance(env, InspectedEnv | Spaces) else EnvSource.of(env).inspect()
         spaces, env = (env, None) if isinstance(env, Spaces) else (env.spaces, env)
-        self._attach(Run(kind.configured(spaces, settings, seed), env, arguments, strategy))
+        self._attach(Run(kind.configured(spaces, settings, seed), env, arguments, placement))
 
     def __setattr__(self, name: str, value: Any) -> None:
         kind = type(self)

@@ -12,6 +12,7 @@ from keras_rl_parallel.algorithms.sac import SACAlgorithm, SACConfig, SACSetting
 from keras_rl_parallel.algorithms.td3 import TD3Algorithm, TD3Config, TD3Settings
 from keras_rl_parallel.envs.actions import BoxActions
 from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.learner.devices import Devices
 
 
 class D3QN(Agent[D3QNConfig]):
@@ -22,7 +23,9 @@ class D3QN(Agent[D3QNConfig]):
             env, or an env. A callable with a parameter `index` gets a number of its own.
         model: A Keras model from raw observations to Q-values, or a function that builds one.
             It is the starting point, and holds the trained weights afterwards.
-        strategy: A `tf.distribute.MirroredStrategy`. By default all GPUs, else the CPU's cores.
+        devices: Where to train: "auto" for whatever is fastest, "all" for every GPU, "cpu", or a
+            list of GPUs' numbers.
+        strategy: A `tf.distribute.MirroredStrategy`, in place of `devices`.
         seed: Seeds the weights, the envs, exploration and sampling.
         **settings: Fields of `D3QNConfig`, which is kept as `config`.
     """
@@ -34,11 +37,14 @@ class D3QN(Agent[D3QNConfig]):
         env: Any,
         *,
         model: Any = None,
+        devices: Devices = "auto",
         strategy: Any = None,
         seed: int | None = None,
         **settings: Unpack[D3QNSettings],
     ) -> None:
-        super().__init__(env, model=model, strategy=strategy, seed=seed, **settings)
+        super().__init__(
+            env, model=model, devices=devices, strategy=strategy, seed=seed, **settings
+        )
 
 
 class DDPG(Agent[DDPGConfig]):
@@ -50,7 +56,9 @@ class DDPG(Agent[DDPGConfig]):
         actor: A Keras model from observations to a flat action in [-1, 1], or a function that
             builds one. It is the starting point, and holds the trained weights afterwards.
         critic: The same, from `[observation, action]` to a Q-value. The action is in [-1, 1].
-        strategy: A `tf.distribute.MirroredStrategy`. By default all GPUs, else the CPU's cores.
+        devices: Where to train: "auto" for whatever is fastest, "all" for every GPU, "cpu", or a
+            list of GPUs' numbers.
+        strategy: A `tf.distribute.MirroredStrategy`, in place of `devices`.
         seed: Seeds the weights, the envs, exploration and sampling.
         **settings: Fields of `DDPGConfig`, which is kept as `config`.
     """
@@ -63,11 +71,20 @@ class DDPG(Agent[DDPGConfig]):
         *,
         actor: Any = None,
         critic: Any = None,
+        devices: Devices = "auto",
         strategy: Any = None,
         seed: int | None = None,
         **settings: Unpack[DDPGSettings],
     ) -> None:
-        super().__init__(env, actor=actor, critic=critic, strategy=strategy, seed=seed, **settings)
+        super().__init__(
+            env,
+            actor=actor,
+            critic=critic,
+            devices=devices,
+            strategy=strategy,
+            seed=seed,
+            **settings,
+        )
 
 
 class TD3(Agent[TD3Config]):
@@ -85,11 +102,20 @@ class TD3(Agent[TD3Config]):
         *,
         actor: Any = None,
         critic: Any = None,
+        devices: Devices = "auto",
         strategy: Any = None,
         seed: int | None = None,
         **settings: Unpack[TD3Settings],
     ) -> None:
-        super().__init__(env, actor=actor, critic=critic, strategy=strategy, seed=seed, **settings)
+        super().__init__(
+            env,
+            actor=actor,
+            critic=critic,
+            devices=devices,
+            strategy=strategy,
+            seed=seed,
+            **settings,
+        )
 
 
 class SAC(Agent[SACConfig]):
@@ -111,11 +137,20 @@ class SAC(Agent[SACConfig]):
         *,
         actor: Any = None,
         critic: Any = None,
+        devices: Devices = "auto",
         strategy: Any = None,
         seed: int | None = None,
         **settings: Unpack[SACSettings],
     ) -> None:
-        super().__init__(env, actor=actor, critic=critic, strategy=strategy, seed=seed, **settings)
+        super().__init__(
+            env,
+            actor=actor,
+            critic=critic,
+            devices=devices,
+            strategy=strategy,
+            seed=seed,
+            **settings,
+        )
 
 
 _CLASSES: dict[Any, Any] = {each.algorithm_type: each for each in (D3QN, DDPG, TD3, SAC)}

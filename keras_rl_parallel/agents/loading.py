@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
 from pathlib import Path
@@ -14,7 +15,7 @@ from keras_rl_parallel.agents.builtin import agent_class, default_agent_class
 from keras_rl_parallel.algorithms.base import ALGORITHMS, Algorithm
 from keras_rl_parallel.algorithms.config import from_json
 from keras_rl_parallel.algorithms.d3qn import D3QNAlgorithm
-from keras_rl_parallel.common.backend import keras
+from keras_rl_parallel.common.backend import keras, tf
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.internals import safe_mode
 from keras_rl_parallel.common.settings import as_path
@@ -27,6 +28,7 @@ from keras_rl_parallel.io.checkpoints import CheckpointFiles
 from keras_rl_parallel.io.model_file import REBUILD_ADVICE, read_metadata, read_model, read_snapshot
 from keras_rl_parallel.io.run_folder import RunFolder
 from keras_rl_parallel.io.weights_file import read_weights_for
+from keras_rl_parallel.learner.devices import Placement
 from keras_rl_parallel.networks.live_model import refuse_whole_policy
 from keras_rl_parallel.networks.validation import KnownNetwork
 from keras_rl_parallel.networks.weights import Snapshot
@@ -53,9 +55,9 @@ def load(
         path: A .keras or .h5 file, or a run folder.
         env: The env, in any form that an agent takes. `predict` works without one.
         custom_objects: Classes that the file names, as for `keras.models.load_model`.
-        **settings: Override the stored settings, except those that shaped the network. `seed`
-            and `strategy` are taken too, and so are `model`, `actor` and `critic`, which stand in
-            for layers that cannot be loaded.
+        **settings: Override the stored settings, except those that shaped the network. `seed`,
+            `devices` and `strategy` are taken too, and so are `model`, `actor` and `critic`, which
+            stand in for layers that cannot be loaded.
     """
     file = as_path(path)
     folder = RunFolder.at(file) if file.is_dir() else None
@@ -94,7 +96,8 @@ def load(
             f"{inspected.spaces}. Pass the env that it was trained on."
         )
 
-    models, weights = _read_models(file, metadata, algorithm.roles[0], custom_objects, settings)
+    with _device_for(settings):
+        models, weights = _read_models(file, metadata, algorithm.roles[0], custom_objects, settings)
     is_default = not metadata.get("has_own_networks")
     models |= {role: settings[role] for role in metadata["weight_shapes"] if role in settings}
     known = {role: KnownNetwork(model, is_default) for role, model in models.items()}
@@ -110,6 +113,10 @@ def load(
         checkpoint.check_fits(run, folder)
         checkpoint.restore(run, folder)
     return agent
+
+
+def _device_for(settings: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    return tf.device(Placement(settings.get("devices", "auto"), settings.get("strategy")).home)
 
 
 def _refuse_reshaping(
@@ -174,8 +181,9 @@ def _from_foreign_model(
     """A Q-network or an actor that other code saved."""
     _refuse_reshaping(D3QNAlgorithm, settings, {})
     given = settings.get("model", settings.get("actor"))
-    model = read_model(file, custom_objects) if given is None else given
-    model = model() if callable(model) and not isinstance(model, keras.Layer) else model
+    with _device_for(settings):
+        model = read_model(file, custom_objects) if given is None else given
+        model = model() if callable(model) and not isinstance(model, keras.Layer) else model
     refuse_whole_policy(model)
     spaces = env.spaces if env else _spaces_of(model, file)
     kind = default_agent_class(spaces)

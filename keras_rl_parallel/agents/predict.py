@@ -48,8 +48,9 @@ def q_values(run: Run, observations: Array, actions: Array | None) -> Array:
     if actions is None:
         state = greedy.initial_state(run.algorithm.spaces.action, len(observations))
         actions = greedy.act(live.forward, observations, None, state, np.random.default_rng(0))
-    inputs = [*live.network_inputs(observations), tf.constant(actions, tf.float32)]
-    return np.reshape(critic(inputs, training=False), -1)
+    with tf.device(run.models.device):
+        inputs = [*live.network_inputs(observations), tf.constant(actions, tf.float32)]
+        return np.reshape(critic(inputs, training=False), -1)
 
 
 def stored_actions(given: Any, actions: ActionSpec, count: int) -> Array:

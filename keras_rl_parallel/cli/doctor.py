@@ -5,6 +5,7 @@ import platform
 import statistics
 from typing import Any
 
+from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.agents.builtin import default_agent_class
 from keras_rl_parallel.cli.flags import (
     ENV_HELP,
@@ -13,21 +14,24 @@ from keras_rl_parallel.cli.flags import (
     given_settings,
 )
 from keras_rl_parallel.common import machine
-from keras_rl_parallel.common.backend import keras, suppressed_stderr, tf
+from keras_rl_parallel.common.backend import keras, tf
 from keras_rl_parallel.common.console import say
+from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.common.text import counted, short_duration
 from keras_rl_parallel.common.version import VERSION
 from keras_rl_parallel.doctor.env_check import EnvReport, check_env
 from keras_rl_parallel.doctor.gpus import find_gpus, why_unusable
-from keras_rl_parallel.doctor.timing import seconds_per_update
+from keras_rl_parallel.doctor.verify import MOST_DIFFERENCE, UPDATES, verify
 from keras_rl_parallel.envs.actions import BoxActions, DiscreteActions
 from keras_rl_parallel.envs.observations import ArraySpec
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.envs.spaces import Spaces
-from keras_rl_parallel.learner.devices import strategy_on
+from keras_rl_parallel.learner.devices import gpu_names
 from keras_rl_parallel.training.options import Budget, FitOptions
 from keras_rl_parallel.training.plan import Measurements, make_plan
 
 _PLANNED_STEPS = 100_000
+_TIMED_SECONDS = 1.0
 _FOUR_CHOICES = DiscreteActions((4,), (0,))
 _TYPICAL_SPACES = {
     "8 numbers": Spaces(ArraySpec((8,), "float32"), _FOUR_CHOICES),
@@ -44,6 +48,11 @@ def add_doctor(commands: Any) -> None:
         usage="krp doctor [ENV] [options]",
     )
     parser.add_argument("env", nargs="?", metavar="ENV", help=ENV_HELP)
+    parser.add_argument(
+        "--verify",
+        action="store_true",
+        help="Check that the CPU, one GPU and all GPUs give the same weights.",
+    )
     add_agent_flags(parser)
     parser.set_defaults(run=_doctor, parser=parser)
 
@@ -52,31 +61,34 @@ def _doctor(arguments: argparse.Namespace) -> None:
     settings = given_settings(arguments)
     if arguments.env is None and (settings or arguments.algorithm):
         raise ValueError("An algorithm and its settings are timed on an env. Name one too.")
+    if arguments.verify and arguments.env:
+        raise ValueError("`--verify` uses networks of its own. Leave out the env.")
     say(
-        f"krp {VERSION}, Python {platform.python_version()}, {machine.usable_cores()} cores, "
+        f"krp {VERSION}, Python {platform.python_version()}, {platform.platform(terse=True)}, "
+        f"{machine.usable_cores()} cores, "
         f"{machine.total_memory() / 1e9:.1f} GB of memory"
     )
     if arguments.env is None:
-        choices = _show_devices()
+        _show_devices()
+        if arguments.verify:
+            _verify()
+            return
         for name, spaces in _TYPICAL_SPACES.items():
-            _time_updates(default_agent_class(spaces), spaces, name, choices, {})
+            _time_updates(default_agent_class(spaces), spaces, name, {})
         return
     env = EnvSource.of(arguments.env).inspect()
     report = _show_env(env)
     algorithm = chosen_agent_class(arguments.algorithm, env.spaces)
-    seconds = _time_updates(algorithm, env.spaces, env.source.name, _show_devices(), settings)
+    _show_devices()
+    seconds = _time_updates(algorithm, env.spaces, env.source.name, settings)
     _suggest_actors(
         env, report, seconds * algorithm(env.spaces, **settings).config.updates_per_step
     )
 
 
-def _show_devices() -> list[list[str]]:
-    """Return the sets of devices that are worth timing."""
-    with suppressed_stderr():
-        physical, gpus = (
-            tf.config.list_physical_devices("GPU"),
-            tf.config.list_logical_devices("GPU"),
-        )
+def _show_devices() -> None:
+    gpu_names()  # Starts TensorFlow quietly.
+    physical = tf.config.list_physical_devices("GPU")
     say(f"\nTensorFlow {tf.version.VERSION} and Keras {keras.version()} see:\n  CPU")
     for number, gpu in enumerate(physical):
         details = tf.config.experimental.get_device_details(gpu)
@@ -88,31 +100,42 @@ def _show_devices() -> list[list[str]]:
             say(f"  {cause}")
     elif not physical:
         say("This machine has no NVIDIA GPU.")
-    numbers = [str(number) for number in range(len(gpus))]
-    return [["cpu"], *[numbers[:1]] * (len(gpus) > 0), *[numbers] * (len(gpus) > 1)]
+    else:
+        say(f"The driver lists: {'; '.join(hardware.names) or 'no NVIDIA GPU'}")
 
 
-def _time_updates(
-    algorithm: Any, spaces: Spaces, name: str, choices: list[list[str]], settings: dict[str, Any]
-) -> float:
+def _time_updates(algorithm: Any, spaces: Spaces, name: str, settings: dict[str, Any]) -> float:
     """Return the seconds on the fastest devices."""
     say(f"\nOne update of {algorithm.__name__} on {name}:")
-    times = {}
-    for devices in choices:
-        flag = f"--devices {' '.join(devices)}"
-        agent = algorithm(spaces, strategy=strategy_on(devices), seed=0, **settings)
-        try:
-            times[flag] = seconds_per_update(agent)
-            say(f"  {flag}: {_duration(times[flag])}")
-        except tf.errors.OpError as error:
-            if not times:
-                raise
-            say(f"  {flag}: failed with {type(error).__name__}: {error.message[:500]}")
-    best = min(times, key=lambda flag: times[flag])
-    if len(choices) > 1:
-        is_default = best == f"--devices {' '.join(choices[-1])}"
-        say(f"  Fastest: {best}" + (", which is the default." if is_default else ". Pass that."))
-    return times[best]
+    choice = run_of(algorithm(spaces, seed=0, **settings)).new_choice()
+    times = choice.time_all(_TIMED_SECONDS)
+    for line in [
+        *(f"on {where}: {short_duration(s)}" for where, s in times.items()),
+        *choice.failures,
+    ]:
+        say(f"  {line}")
+    if len(times) > 1:
+        say(f"  A long run with these settings now uses {min(times, key=times.__getitem__)}.")
+    return min(times.values())
+
+
+def _verify() -> None:
+    say(f"\nThe same {UPDATES} updates on each, and how far the weights end from the CPU's:\n")
+    say("| Network | On | An update | Difference | Result |\n|---|---|---|---|---|")
+    failed = 0
+    for check in verify():
+        cells = [check.network, check.learner, "", ""]
+        if check.seconds is not None:
+            cells[2:] = short_duration(check.seconds), f"{check.difference:.1e}"
+        result = "; ".join(["ok" if check.has_passed else "FAILED", *check.notes])
+        say(f"| {' | '.join(cells)} | {result.replace('|', '/')} |")
+        failed += not check.has_passed
+    say(f"\nA difference is a share of the largest change. Up to {MOST_DIFFERENCE} is rounding.")
+    if failed:
+        raise RunError(
+            f"{counted(failed, 'check')} failed. Please paste all of this into a bug report, and "
+            'meanwhile train with `devices="cpu"` or on devices that passed.'
+        )
 
 
 def _show_env(env: InspectedEnv) -> EnvReport:
@@ -120,8 +143,8 @@ def _show_env(env: InspectedEnv) -> EnvReport:
     report = check_env(env)
     say(f"  It kept its contract for {report.steps:,} random steps.")
     say(
-        f"  A step takes {_duration(report.step_seconds)} and a reset "
-        f"{_duration(report.reset_seconds)}, using {report.busy_share:.0%} of a core."
+        f"  A step takes {short_duration(report.step_seconds)} and a reset "
+        f"{short_duration(report.reset_seconds)}, using {report.busy_share:.0%} of a core."
     )
     if report.episode_lengths:
         say(f"  Random episodes last {statistics.fmean(report.episode_lengths):.0f} steps.")
@@ -153,7 +176,3 @@ def _suggest_actors(env: InspectedEnv, report: EnvReport, learner_seconds_per_st
         f"{plan.envs_per_actor}, for up to {1 / max(env_seconds, learner_seconds_per_step):,.1f} "
         f"steps a second. The {slower} sets that pace."
     )
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"

@@ -19,6 +19,7 @@ from keras_rl_parallel.algorithms.config import AUTO_FLAG, PRECISION
 from keras_rl_parallel.common.settings import FLAG, PATHS, SIZES, Settings
 from keras_rl_parallel.envs import lookup
 from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.learner.devices import DEVICES
 
 ENV_HELP = "A Gymnasium id, module:Id-v0, or file.py:ClassOrFunction."
 
@@ -62,8 +63,8 @@ def add_flags(
                 "help": argparse.SUPPRESS,
             }
             group.add_argument(flag_of(f"no_{field.name}"), dest=field.name, **off)
-        elif rule is SIZES:
-            options |= {"nargs": "+", "action": Listing, "metavar": "N"}
+        elif rule is SIZES or rule is DEVICES:
+            options |= {"nargs": "+", "action": Listing, "metavar": "N" if rule is SIZES else "D"}
         elif rule is PATHS:
             options |= {"nargs": "+", "metavar": "PATH"}
         elif field.name.endswith("_dir"):

@@ -18,7 +18,6 @@ from keras_rl_parallel.cli.flags import (
 )
 from keras_rl_parallel.envs.source import EnvSource
 from keras_rl_parallel.io.run_folder import MODEL_FORMATS, RunFolder
-from keras_rl_parallel.learner.devices import strategy_on
 from keras_rl_parallel.training.options import FitOptions
 
 _DEFAULT_STEPS = 100_000
@@ -37,7 +36,7 @@ def add_train(commands: Any) -> None:
         nargs="+",
         action=Listing,
         metavar="D",
-        help="Where the learner runs: cpu, or GPUs' numbers. Default: all GPUs, else the CPU.",
+        help="Where the learner runs: cpu, all, or GPUs' numbers. Default: auto, the fastest.",
     )
     parser.add_argument("--seed", type=parse_value, metavar="X", help="Default: a random one.")
     parser.add_argument("--eval-env", metavar="ENV", help="What evaluation runs on, if not ENV.")
@@ -69,7 +68,6 @@ def _train(arguments: argparse.Namespace) -> None:
     options = FitOptions(**given)
     env = EnvSource.of(arguments.env).inspect()
     algorithm = chosen_agent_class(name, env.spaces)
-    strategy = strategy_on(arguments.devices) if arguments.devices else None
-    agent = algorithm(env, strategy=strategy, seed=arguments.seed, **settings)
+    agent = algorithm(env, devices=arguments.devices or "auto", seed=arguments.seed, **settings)
     best = [BestModels(options.keep_best, format or "keras")] if options.keep_best else []
     agent.fit(**given, eval_env=arguments.eval_env, callbacks=best)

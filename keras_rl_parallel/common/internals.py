@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from keras_rl_parallel.common.backend import is_loaded, keras, load, tf
@@ -74,8 +74,27 @@ def cross_device_ops(strategy: Any) -> Any:
     return getattr(strategy.extended, "_cross_device_ops", None)
 
 
-def sums_without_merge_call() -> bool:
-    return tf.__internal__.distribute.strategy_supports_no_merge_call()
+def branches_of(op: Any) -> Sequence[Any]:
+    """The graphs of an `If` op: for a true condition, and for a false one."""
+    return importlib.import_module("tensorflow.python.ops.cond_v2").get_func_graphs(op)
+
+
+def written_resources(op: Any) -> list[Any]:
+    """Those of its inputs that are handles, and that it may write through."""
+    module = importlib.import_module("tensorflow.python.framework.auto_control_deps_utils")
+    return list(module.get_read_write_resource_inputs(op)[1])
+
+
+def variable_dtype(handle: Any) -> Any:
+    """None for another kind of resource, such as a lookup table."""
+    found = tf.__internal__.ops.get_resource_handle_data(handle).shape_and_type
+    return tf.as_dtype(found[0].dtype) if len(found) == 1 else None
+
+
+def share_functions(source: Any, destination: Any) -> None:
+    """Let one graph's ops call the functions that another's do."""
+    for function in list(source._functions.values()):
+        destination._add_function_recursive(function)
 
 
 def is_in_scope() -> bool:

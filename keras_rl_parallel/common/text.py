@@ -42,6 +42,10 @@ def duration(seconds: float) -> str:
     return f"{hours}:" * bool(hours) + f"{minutes:02}:{int(seconds) % 60:02}"
 
 
+def short_duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
 def number(value: float, unlike: float | None = None) -> str:
     """A score of any size, to about four digits, or as many more as tell it from `unlike`."""
     digits = 4

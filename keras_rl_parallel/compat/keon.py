@@ -10,6 +10,7 @@ from keras_rl_parallel.common.settings import as_path, one_of, whole
 from keras_rl_parallel.compat._common.models import Name
 from keras_rl_parallel.compat._common.q_agent import QAgent
 from keras_rl_parallel.io.weights_file import write_weights_file
+from keras_rl_parallel.learner.devices import Devices
 
 __all__ = ["DQNAgent"]
 
@@ -24,9 +25,13 @@ class DQNAgent(QAgent):
         action_size: Actions to choose from.
         variant: Whose defaults to take: "dqn", "dqn_batch" (one update for each `replay`, not for
             each sample) or "ddqn" (Huber loss, a faster decay, and a target network at once).
+        devices: Where updates run, as for `krp.D3QN`.
     """
 
-    def __init__(self, state_size: int, action_size: int, *, variant: str = "dqn") -> None:
+    def __init__(
+        self, state_size: int, action_size: int, *, variant: str = "dqn", devices: Devices = "auto"
+    ) -> None:
+        self._use_devices(devices)
         self._variant = one_of("dqn", "dqn_batch", "ddqn").check("variant", variant)
         self._uses_target = variant == "ddqn"
         self.state_size = state_size

@@ -26,8 +26,7 @@ class BlockResult(NamedTuple):
 class Feed(Protocol):
     """Carries samples to a learner, ahead of their use."""
 
-    def put(self, sample: Sample | None) -> None:
-        """Queue a sample; None queues a block of no updates."""
+    def put(self, sample: Sample) -> None: ...
 
     def close(self) -> None: ...
 
@@ -43,7 +42,9 @@ class Learner(abc.ABC):
     block_capacity: int  # The most updates in a block.
     noise_size: int  # Standard normal draws that it needs for each step of a batch.
     trained_size: int  # The number of weights before the targets.
-    update_seconds: float  # By the cost model, not by a clock.
+    updates_together = 1  # A block takes as long as if its length were a multiple of this.
+    replicas = 1  # Each batch is split over so many devices.
+    update_seconds: float  # By a cost model, until it has been measured.
     summary: str  # Which learner it is and where it runs, for the user.
     notices: tuple[str, ...] = ()  # Of anything that slows it.
     may_gain_by_half = False  # Whether mixed precision is worth a try.
@@ -53,8 +54,15 @@ class Learner(abc.ABC):
         """Call it from the thread that has the user's models, as it may trace them."""
 
     @abc.abstractmethod
-    def run_block(self, feed: Any, sample: Sample | None = None) -> Callable[[], BlockResult]:
-        """Run the feed's next block, which `sample` was put as. Any thread may read the result."""
+    def compile(self) -> None:
+        """Do now what the first block would otherwise wait for."""
+
+    @abc.abstractmethod
+    def run_block(self, feed: Any, sample: Sample) -> Callable[[], BlockResult]:
+        """Run the feed's next block, which `sample` was put as. Any thread may read the result.
+
+        With no feed, the sample is run as it is, and the result has no weights.
+        """
 
     @abc.abstractmethod
     def weights(self) -> Array: ...
@@ -98,8 +106,7 @@ class LearnerThread:
         self._feed = learner.new_feed()
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="krp-learner", daemon=True)
-        self._feed.put(None)  # An empty block compiles the loop while the actors warm up.
-        self.then(lambda: learner.run_block(self._feed))
+        self.then(learner.compile)  # While the actors warm up.
         self._thread.start()
 
     def submit(self, request_id: int, sample: Sample) -> None:
@@ -126,8 +133,8 @@ class LearnerThread:
     def close(self) -> None:
         """Finish the submitted blocks and stop."""
         self._jobs.put(None)
-        self._feed.close()
         self._thread.join()
+        self._feed.close()
 
     def _run(self) -> None:
         try:

@@ -1,4 +1,4 @@
-"""The parts of a learning rule: an update on one batch, and a gradient step over all replicas."""
+"""The parts of a learning rule: an update on one batch, and a gradient step."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import numpy as np
 from keras_rl_parallel.common import internals
 from keras_rl_parallel.common.backend import keras, tf
 from keras_rl_parallel.learner.parameters import NetworkParameters, Parameters
+from keras_rl_parallel.learner.replica import current_replica
 from keras_rl_parallel.networks.weights import flatten, unflatten
 from keras_rl_parallel.replay.storage import Transitions
 
@@ -30,12 +31,15 @@ class Batch(NamedTuple):
     noise: Any  # [B, noise_size], standard normal.
 
 
+Changes = list[tuple[Any, Any]]  # Variables, and their new values.
+
+
 class TrainingPasses:
     """Runs networks in training mode, and gathers their penalties and moving statistics."""
 
     def __init__(self, seed: Any) -> None:
         self.penalty: Any = 0.0
-        self.changes: list[tuple[keras.Variable, Any]] = []
+        self.changes: Changes = []
         self._seed = seed
 
     def __call__(self, network: NetworkParameters, *inputs: Any) -> Any:
@@ -51,7 +55,7 @@ Loss = Callable[[Batch, TrainingPasses], tuple[Any, dict[str, Any]]]
 
 
 class GradientStep:
-    """Minimises a loss over some weights. Build it inside the strategy's scope."""
+    """Minimises a loss over some weights. With several replicas, it sums their gradients."""
 
     def __init__(
         self,
@@ -67,16 +71,13 @@ class GradientStep:
         self.has_own_rate = False  # Apart from the agent's learning rate.
         self._held_updates = held_updates
         self.optimizer = optimizer
-        self.compiles_gradients = False
-        self.compiles_optimizer = False
         self.scales_loss = False
-        self._strategy = tf.distribute.get_strategy()
         self.variables = [variable for weights in trained for variable in weights.trainable]
         self._max_grad_norm = max_grad_norm
         self._weight_decay = weight_decay
         # Not a constant, so that agents with other seeds can share the compiled update.
         self._seed = keras.Variable(seed % 2**20, dtype="int64", trainable=False, name="seed")
-        self._loss_scale = keras.Variable(_LARGEST_LOSS_SCALE, trainable=False, name="loss_scale")
+        self.loss_scale = keras.Variable(_LARGEST_LOSS_SCALE, trainable=False, name="loss_scale")
         self._schedule_offset = _shift_schedule(optimizer, updates_apart)
         self._updates_apart = updates_apart
         # One vector takes a fraction of the kernels, to compile and to run. For a large one,
@@ -86,7 +87,7 @@ class GradientStep:
         if is_small and _is_elementwise(optimizer, self.variables):
             self.flat = keras.Variable(flatten(self.variables).numpy(), name="flat")
         _exclude_copies_from_decay(optimizer, trained)
-        # Keras's own accumulation has a branch that cannot run on replicas.
+        # Keras's own accumulation would count every update as a step, and decay weights in each.
         self._accumulated_steps = optimizer.gradient_accumulation_steps or 1
         optimizer.gradient_accumulation_steps = None
         optimizer.build(optimized := self.variables if self.flat is None else [self.flat])
@@ -101,39 +102,23 @@ class GradientStep:
         `loss(batch, train)` returns a loss for each step, and a dict of other values for each. It
         calls a network that it trains as `train(network, *inputs)`.
 
-        Returns the loss's other values over the whole batch, with the weighted loss as "loss".
+        Returns the loss's other values, with the weighted loss as "loss".
         """
-        changed: list[keras.Variable] = []
-
-        def gradients(batch: Batch, seed: Any) -> tuple[Any, dict[str, Any], list[Any]]:
-            passes = TrainingPasses(seed)
-            gradient, values = self._gradients(loss, batch, passes)
-            changed[:] = [variable for variable, _ in passes.changes]
-            return gradient, values, [value for _, value in passes.changes]
-
-        if self.compiles_gradients:
-            gradients = tf.function(gradients, jit_compile=True, autograph=False)
-
-        def with_own_seed(batch: Batch) -> Any:
-            replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-            stream = self._seed.value * 1024 + 16 * tf.cast(replica, tf.int64)
-            return gradients(batch, tf.stack([stream, number * 16 % 2**30]))
-
-        gradient, values, new_values = self._on_replicas(with_own_seed, batch)
-        local = self._strategy.experimental_local_results
-        if self.scales_loss:
-            gradient = self._unscaled(gradient)
-        moved = [*self.variables, *changed] if self._held_updates else []
-        before = [tf.identity(variable.value) for variable in moved]
-        (self._accumulate if self._sums else self._apply)(gradient)
-        for variable, value in zip(changed, new_values, strict=True):
-            variable.assign(local(value)[0])
-        if moved:
-            share = tf.clip_by_value(tf.cast(number, tf.float32) / self._held_updates - 1, 0, 1)
-            for variable, old in zip(moved, before, strict=True):
-                variable.assign(old + tf.cast(share, old.dtype) * (variable.value - old))
-            self.reload()
-        return {name: tf.concat(local(value), axis=0) for name, value in values.items()}
+        stream = self._seed.value * 1024 + 16 * tf.cast(current_replica().number, tf.int64)
+        passes = TrainingPasses(tf.stack([stream, number * 16 % 2**30]))
+        gradient, values = self._gradients(loss, batch, passes)
+        gradient, changes = _over_replicas(gradient, passes.changes)
+        if not self.scales_loss:
+            self._descend(gradient, changes, number)
+            return values
+        # Small gradients vanish in float16 unless scaled up. One that overflows is dropped.
+        is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(part)) for part in gradient])
+        scale = tf.convert_to_tensor(self.loss_scale.value)
+        unscaled = [part / scale for part in gradient]
+        tf.cond(is_finite, lambda: self._descend(unscaled, changes, number), lambda: None)
+        factor = tf.where(is_finite, 2 ** (1 / _UPDATES_TO_DOUBLE_LOSS_SCALE), 0.5)
+        self.loss_scale.assign(tf.clip_by_value(scale * factor, 1.0, _LARGEST_LOSS_SCALE))
+        return values
 
     @property
     def slots(self) -> list[keras.Variable]:
@@ -144,7 +129,7 @@ class GradientStep:
     @property
     def state(self) -> list[keras.Variable]:
         """All of its own variables, which only the learner assigns to."""
-        others = [self.flat, self._seed, self._loss_scale, self._schedule_offset]
+        others = [self.flat, self._seed, self.loss_scale, self._schedule_offset]
         others.append(internals.rate_holder(self.optimizer))
         return [*self.slots, *(each for each in others if isinstance(each, keras.Variable))]
 
@@ -160,36 +145,35 @@ class GradientStep:
         if self.flat is not None:
             self.flat.assign(flatten(self.variables))
 
-    def _accumulate(self, gradient: Any) -> None:
+    def _descend(self, gradient: list[Any], changes: Changes, number: Any) -> None:
+        moved = [*self.variables, *(pair[0] for pair in changes)] if self._held_updates else []
+        before = [tf.identity(variable.value) for variable in moved]
+        (self._accumulate if self._sums else self._apply)(gradient)
+        for variable, value in changes:
+            variable.assign(value)
+        if moved:
+            share = tf.clip_by_value(tf.cast(number, tf.float32) / self._held_updates - 1, 0, 1)
+            for variable, old in zip(moved, before, strict=True):
+                variable.assign(old + tf.cast(share, old.dtype) * (variable.value - old))
+            self.reload()
+
+    def _accumulate(self, gradient: list[Any]) -> None:
         count, *sums = self._sums
-        by_replica = self._strategy.experimental_local_results(gradient)
-        for total, *parts in zip(sums, *by_replica, strict=True):
-            total.assign(total + tf.add_n(parts))
+        for total, part in zip(sums, gradient, strict=True):
+            total.assign(total + part)
         count.assign(count + 1)
 
         def apply_mean() -> None:
-            shares = self._accumulated_steps * self._strategy.num_replicas_in_sync
-            self._apply([total / shares for total in sums])
+            self._apply([total / self._accumulated_steps for total in sums])
             for variable in self._sums:
                 variable.assign(tf.zeros(variable.shape))
 
         tf.cond(count.value >= self._accumulated_steps, apply_mean, lambda: None)
 
-    def _apply(self, gradient: Any) -> None:
-        if self.compiles_optimizer and self.flat is None:
-            tf.function(self._optimize, jit_compile=True, autograph=False)(gradient)
-        else:
-            self._optimize(gradient)
-
-    def _optimize(self, gradient: Any) -> None:
+    def _apply(self, gradient: list[Any]) -> None:
         if self._weight_decay:
             self._decay_kernels()
-        with self._strategy.scope():
-            # True for one GPU inside XLA, where a replica would sum through a needless collective.
-            if internals.sums_without_merge_call() and self._strategy.num_replicas_in_sync == 1:
-                self.optimizer.apply(self._clipped(gradient))
-            else:
-                self._on_replicas(self._sum_and_apply, gradient)
+        self.optimizer.apply(self._clipped(gradient))
         if self.flat is not None:
             parts = unflatten(self.flat.value, self.variables)
             for variable, part in zip(self.variables, parts, strict=True):
@@ -209,50 +193,21 @@ class GradientStep:
     def _gradients(
         self, loss: Loss, batch: Batch, passes: TrainingPasses
     ) -> tuple[Any, dict[str, Any]]:
-        with tf.GradientTape() as tape:
+        replica = current_replica()
+        with tf.GradientTape() as tape, replica.for_layers():
             if not isinstance(result := loss(batch, passes), tuple):
                 raise TypeError("A loss must return its value for each step, and a dict of others.")
             losses, values = result
             check_one_for_each_step("The loss", losses, batch.weights.shape[0])
             losses = losses * batch.weights + passes.penalty
-            share = tf.reduce_mean(losses) / self._strategy.num_replicas_in_sync
+            share = tf.reduce_mean(losses) / replica.total
             if self.scales_loss:
-                share *= self._loss_scale.value
+                share *= self.loss_scale.value
         found = zip(tape.gradient(share, self.variables), self.variables, strict=True)
         parts = [tf.zeros(v.shape) if part is None else part for part, v in found]
         # An embedding's is sparse.
         parts = [tf.cast(tf.convert_to_tensor(part), tf.float32) for part in parts]
         return parts if self.flat is None else [flatten(parts)], {**values, "loss": losses}
-
-    def _unscaled(self, gradient: Any) -> Any:
-        """Small gradients vanish in float16 unless scaled up. One that overflows is dropped."""
-        parts = tf.nest.flatten(self._strategy.experimental_local_results(gradient))
-        is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(part)) for part in parts])
-        scale = tf.convert_to_tensor(self._loss_scale.value)
-        gradient = self._on_replicas(
-            lambda own: [tf.where(is_finite, part / scale, 0.0) for part in own], gradient
-        )
-        factor = tf.where(is_finite, 2 ** (1 / _UPDATES_TO_DOUBLE_LOSS_SCALE), 0.5)
-        self._loss_scale.assign(tf.clip_by_value(scale * factor, 1.0, _LARGEST_LOSS_SCALE))
-        return gradient
-
-    def _on_replicas(self, function: Callable[[Any], Any], argument: Any) -> Any:
-        # Wrapped, or `run` would send the function through AutoGraph, which is slow and noisy.
-        plain = tf.autograph.experimental.do_not_convert(lambda value: function(value))
-        return self._strategy.run(plain, (argument,))
-
-    def _sum_and_apply(self, gradient: Any) -> None:
-        replica = tf.distribute.get_replica_context()
-        # A sum goes to each part's device, and the arguments of a function or a branch have none.
-        gradient = [*map(tf.identity, gradient)]
-        if replica.num_replicas_in_sync == 1:
-            self.optimizer.apply(self._clipped(gradient))
-            return
-        # Keras clips on each replica and then sums. With the whole gradient on one replica, an
-        # optimizer's own clipping acts on the sum too.
-        is_first = tf.cast(tf.equal(replica.replica_id_in_sync_group, 0), tf.float32)
-        total = self._clipped(replica.all_reduce("SUM", gradient))
-        self.optimizer.apply([part * is_first for part in total])
 
     def _clipped(self, gradient: list[Any]) -> list[Any]:
         if (limit := self._max_grad_norm) is None:
@@ -261,8 +216,24 @@ class GradientStep:
         return [part * share for part in gradient]
 
 
+def _over_replicas(gradient: list[Any], changes: Changes) -> tuple[list[Any], Changes]:
+    """The sum of the gradients and the mean of the moving statistics, in one all-reduce."""
+    replica = current_replica()
+    if replica.total == 1:
+        return gradient, changes
+    floats = [(variable, value) for variable, value in changes if "float" in variable.dtype]
+    parts = [*gradient, *(value / replica.total for _, value in floats)]
+    sums = unflatten(replica.all_reduce(flatten(parts)), parts)
+    pairs = zip(floats, sums[len(gradient) :], strict=True)
+    means = [(variable, tf.cast(mean, variable.dtype)) for (variable, _), mean in pairs]
+    return sums[: len(gradient)], means + [pair for pair in changes if "float" not in pair[0].dtype]
+
+
 class Update(abc.ABC):
-    """An algorithm's learning rule: one update on one batch. It is made in the strategy's scope.
+    """An algorithm's learning rule: one update on one batch.
+
+    Write it as for one device. With several, each runs it on its own share of the batch, and a
+    `GradientStep` sums their gradients.
 
     Attributes:
         trained: The parameters that are saved with a model. First come those of each role.

@@ -6,6 +6,7 @@ import abc
 import contextlib
 import itertools
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,44 +14,73 @@ import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras, tf
+from keras_rl_parallel.envs.observations import split_leaves
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.base import Learner
 from keras_rl_parallel.learner.batches import BatchLayout
+from keras_rl_parallel.learner.devices import HOST
 from keras_rl_parallel.learner.gradient_step import Batch, Update, check_one_for_each_step
 from keras_rl_parallel.learner.parameters import NetworkParameters, Parameters
 from keras_rl_parallel.learner.rescaling import Rescaling
+from keras_rl_parallel.learner.variable_copies import VariableCopies
+from keras_rl_parallel.networks.translation import probe_observations
 from keras_rl_parallel.networks.weights import read_weights, write_weights
+from keras_rl_parallel.replay.buffers import Sample
 from keras_rl_parallel.replay.scaling import ENV_UNITS, Units
 from keras_rl_parallel.replay.standardization import Standardization
 
 _MAX_BLOCK_UPDATES = 256
 _MAX_BLOCK_BYTES = 8 << 20
 _MAX_BLOCK_SECONDS = 0.1
+_TIMED_BLOCKS = 4
 
 
 class Task(NamedTuple):
-    """What a learner is to run. The update and the normalizer were made in the strategy's scope.
+    """What a learner is to run. The Keras variables are on `device`.
 
     A `normalizer` is run on each batch. With a `standardization`, batches arrive standardized, and
     the learner only carries the statistics.
     """
 
     update: Update
-    strategy: Any
     spaces: Spaces
     batch_size: int
     normalizer: NetworkParameters | None = None
     standardization: Standardization | None = None
+    device: str = HOST
+
+    @property
+    def networks(self) -> list[NetworkParameters]:
+        groups = [*self.update.trained, *(target for target, _ in self.update.targets)]
+        return [group for group in groups if isinstance(group, NetworkParameters)]
+
+    def describe(self) -> dict[str, str]:
+        bounds = {id(n.bound): n.bound for n in [self.normalizer, *self.networks] if n}
+        networks = [bound.describe() for bound in bounds.values()]
+        optimizers = [
+            f"{type(step.optimizer).__name__} with {len(step.slots)} variables"
+            for step in self.update.gradient_steps
+        ]
+        return {
+            "network": "; ".join(["Standardization"] * bool(self.standardization) + networks),
+            "optimizer": ", ".join(optimizers),
+        }
 
 
 class KerasLearner(Learner):
-    """Keeps an update's weights and optimizers, in the units of each block."""
+    """Keeps an update's weights and optimizers, in the units of each block.
 
+    It trains copies of them, which reach the Keras variables only within `keras_variables`. Any
+    other variable that the update uses is read for each block.
+    """
+
+    _copies: VariableCopies
     _dtype_policy: str | None = None
+    _scales_loss = False
 
     def __init__(self, task: Task) -> None:
         update, standardization = task.update, task.standardization
-        self.update, self.strategy = update, task.strategy
+        self._task, self.update = task, update
         self.batch_size, self.noise_size = task.batch_size, update.noise_size
         self._spaces, self._normalizer = task.spaces, task.normalizer
         self._standardized = (
@@ -59,17 +89,17 @@ class KerasLearner(Learner):
         self._layout = BatchLayout(task.spaces, update, self._standardized)
         self._statistics = task.normalizer or Parameters([])
         if standardization:
-            with self.strategy.scope():
-                first = keras.Variable(standardization.first_weights(), trainable=False)
+            first = keras.Variable(standardization.first_weights(), trainable=False)
             self._statistics = Parameters([first])
         self._groups = [self._statistics, *update.trained, *(pair[0] for pair in update.targets)]
         self._variables = [variable for group in self._groups for variable in group.variables]
-        self._networks = [
-            group for group in self._groups[1:] if isinstance(group, NetworkParameters)
-        ]
+        self._networks = task.networks
         self.statistics_size = self._statistics.size
         self.trained_size = self.statistics_size + sum(group.size for group in update.trained)
         self._rescaling = Rescaling.of(self._groups, read_weights(self._variables))
+        held = [*self._variables, *(variable for variable, _ in self._rescaling.unit_values())]
+        held += [variable for step in update.gradient_steps for variable in step.state]
+        self._held = [variable.value for variable in held]
         self._units: Units | None = None  # The last block's.
         self._lock = threading.RLock()  # A callback may set weights while a block is running.
 
@@ -83,7 +113,7 @@ class KerasLearner(Learner):
     @contextlib.contextmanager
     def keras_variables(self) -> Iterator[None]:
         """Within it, the update's weights and optimizers may be read and assigned."""
-        with self._lock:
+        with self._lock, tf.device(self._task.device), self._copies.lent():
             yield
 
     @abc.abstractmethod
@@ -95,6 +125,31 @@ class KerasLearner(Learner):
         with self.keras_variables():
             for gradient_step in self.update.gradient_steps:
                 gradient_step.start_at(updates)
+
+    def made_up_sample(self, count: int) -> Sample:
+        """So many batches of random steps."""
+        rng, shape = np.random.default_rng(0), (count, self.batch_size)
+        steps = self._layout.zeros(*shape).transitions
+        observations = probe_observations(self._spaces.observation, self.batch_size)
+        for field, leaf in zip(steps.observation, split_leaves(observations), strict=True):
+            field[...] = leaf[rng.integers(len(leaf), size=shape)]
+        ones = np.ones(shape, np.float32)
+        steps = steps._replace(reward=rng.random(shape, np.float32), discount=0.9 * ones)
+        noise = rng.standard_normal((*shape, self.noise_size), np.float32)
+        return Sample(steps, ones, ones, 0, noise, self.weights()[: self.statistics_size])
+
+    def measure(self, seconds: float) -> float:
+        """An update's time on made-up data, in the quickest of a few blocks. It learns nothing."""
+        groups = int(seconds / _TIMED_BLOCKS / self.update_seconds / self.updates_together)
+        count = min(max(1, groups) * self.updates_together, self.block_capacity)
+        sample, ends = self.made_up_sample(count), list[float]()
+        with contextlib.closing(self.new_feed()) as feed, self._lock, self._copies.rolled_back():
+            feed.put(sample)
+            while len(ends) < 3 or ends[-1] - ends[0] < seconds:  # The first block is not counted.
+                feed.put(sample)
+                self.run_block(feed, sample)()
+                ends.append(time.perf_counter())
+        return float(np.diff(ends).min()) / count
 
     def set_learning_rate(self, rate: float) -> None:
         with self.keras_variables():
@@ -112,6 +167,9 @@ class KerasLearner(Learner):
             own = read_weights(self._variables)
             arrays["weights"] = self._rescaling.to_env_units(own.copy())
             arrays["units"] = self._rescaling.get_state()
+            if self._scales_loss:
+                steps = self.update.gradient_steps
+                arrays["loss_scales"] = read_weights([step.loss_scale for step in steps])
         # Converting back would round, and a resumed run must go on exactly.
         return arrays if np.array_equal(own, arrays["weights"]) else arrays | {"own_weights": own}
 
@@ -127,19 +185,14 @@ class KerasLearner(Learner):
                     self._use(stored)
             for name, slot in self._slots().items():
                 slot.assign(arrays[name])
+            for step, scale in zip(
+                self.update.gradient_steps, arrays.get("loss_scales", ()), strict=False
+            ):
+                step.loss_scale.assign(scale)
             self.start_at(updates)
 
     def describe(self) -> dict[str, str]:
-        bounds = {id(n.bound): n.bound for n in [self._normalizer, *self._networks] if n}
-        networks = [bound.describe() for bound in bounds.values()]
-        optimizers = [
-            f"{type(step.optimizer).__name__} with {len(step.slots)} variables"
-            for step in self.update.gradient_steps
-        ]
-        return {
-            "network": "; ".join(["Standardization"] * bool(self._standardized) + networks),
-            "optimizer": ", ".join(optimizers),
-        }
+        return self._task.describe()
 
     def _slots(self) -> dict[str, keras.Variable]:
         slots = [
@@ -188,10 +241,11 @@ class KerasLearner(Learner):
 
     def _read(self, variables: list[keras.Variable]) -> Array:
         """The true values of some of the update's variables, as one vector."""
-        return read_weights(variables)
+        values = [self._copies.value(variable.value) for variable in variables]
+        return np.concatenate(values, axis=None, dtype=np.float32, casting="unsafe")
 
     def _assign(self, variable: keras.Variable, value: Any) -> None:
-        variable.assign(value)
+        self._copies.assign(variable.value, value)
 
     def _in_env_units(self, sums: Sequence[float], units: Units, count: int) -> dict[str, float]:
         """The sums over `count` updates of each metric's mean."""
@@ -202,35 +256,29 @@ class KerasLearner(Learner):
         return converted
 
     @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
+    def tracing(self, replicas: int = 1, *, unrolls: bool = False) -> Iterator[None]:
         """Put the models' layers as they are in training, for as long as the update is traced."""
-        replicas, policy = self.strategy.num_replicas_in_sync, self._dtype_policy
+        policy = self._dtype_policy
+        for gradient_step in self.update.gradient_steps:
+            gradient_step.scales_loss = self._scales_loss
         with contextlib.ExitStack() as changes:
             for network in self._networks:
-                changes.enter_context(network.as_trained(replicas=replicas, policy=policy))
+                changes.enter_context(
+                    network.as_trained(replicas=replicas, policy=policy, unrolls=unrolls)
+                )
             try:
                 yield
             except tf.errors.OperatorNotAllowedInGraphError as error:
                 error.add_note("An update is traced, so write `tf.cond` or `tf.where` for `if`.")
                 raise
 
-    def _trace_update(
-        self, batch_for: Callable[[int], Batch], batch_size: int, number: Any
-    ) -> Mapping[str, Any]:
-        """The graph of one update. `batch_for(replica)` is that replica's share of the batch."""
-
-        def on_replica(context: Any) -> Batch:
-            replica = context.replica_id_in_sync_group
-            with tf.device(self.strategy.extended.worker_devices[replica]):
-                batch = batch_for(replica)
-                steps = batch.transitions._replace(
-                    observation=self._prepared(batch.transitions.observation),
-                    next_observation=self._prepared(batch.transitions.next_observation),
-                )
-                return batch._replace(transitions=steps)
-
-        batch = self.strategy.experimental_distribute_values_from_function(on_replica)
-        values = self.update(batch, number)
+    def _trace_update(self, batch: Batch, number: Any) -> Mapping[str, Any]:
+        """The graph of one update, on a batch or on one replica's share of it."""
+        steps = batch.transitions._replace(
+            observation=self._prepared(batch.transitions.observation),
+            next_observation=self._prepared(batch.transitions.next_observation),
+        )
+        values = self.update(batch._replace(transitions=steps), number)
         wanted = {*self.update.metrics, *self.update.outputs}
         if missing := wanted - (values or {}).keys():
             raise ValueError(
@@ -238,7 +286,7 @@ class KerasLearner(Learner):
                 "leave it out of the update's `metrics` and `outputs`."
             )
         for name in wanted:
-            check_one_for_each_step(repr(name), values[name], batch_size)
+            check_one_for_each_step(repr(name), values[name], batch.weights.shape[0])
         return values
 
     def _prepared(self, leaves: Sequence[Any]) -> list[Any]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,10 +16,9 @@ from keras_rl_parallel.learner.native.codegen import jit
 from keras_rl_parallel.learner.native.codegen.target import host
 from keras_rl_parallel.learner.native.program import Program
 from keras_rl_parallel.learner.native.tensors import UnsupportedError
-from keras_rl_parallel.learner.native.variables import VariableCopies
+from keras_rl_parallel.learner.native.variables import ArrayCopies
 from keras_rl_parallel.learner.threads import ThreadCount
 from keras_rl_parallel.replay.buffers import Sample
-from keras_rl_parallel.replay.scaling import ENV_UNITS
 
 # The cost model of an update on two cores.
 _SECONDS_PER_UPDATE = 5e-6
@@ -33,24 +31,20 @@ _SECONDS_TO_WAKE_THREADS = 150e-6  # A shorter block is over before they would h
 class _NoFeed:
     """The native learner reads each sample where it lies."""
 
-    def put(self, sample: Sample | None) -> None: ...
+    def put(self, sample: Sample) -> None: ...
 
     def close(self) -> None: ...
 
 
 class NativeLearner(KerasLearner):
-    """Compiles the graph of one update. Making it raises `UnsupportedError` if that fails.
+    """Compiles the graph of one update. Making it raises `UnsupportedError` if that fails."""
 
-    It trains copies of the weights and of the optimizers' state, which reach the Keras variables
-    only within `keras_variables`. Any other variable that the update uses is read for each block.
-    """
+    _copies: ArrayCopies
 
     def __init__(self, task: Task) -> None:
         jit.check_allowed()
         super().__init__(task)
-        held = [*self._variables, *(variable for variable, _ in self._rescaling.unit_values())]
-        held += [variable for step in self.update.gradient_steps for variable in step.state]
-        self._copies = VariableCopies(variable.value for variable in held)
+        self._copies = ArrayCopies(self._held)
         self._names = list(dict.fromkeys([*self.update.metrics, *self.update.outputs]))
         self._programs: dict[int, Program] = {}  # By the batch size.
         self._updates = 0
@@ -65,10 +59,16 @@ class NativeLearner(KerasLearner):
         self._updates = updates
         super().start_at(updates)
 
-    @contextlib.contextmanager
-    def keras_variables(self) -> Iterator[None]:
-        with self._lock, self._copies.in_tensorflow():
-            yield
+    def measure(self, seconds: float) -> float:
+        """On one thread and on all, as a run starts on one and may find the other cores busy."""
+        following, updates, times = self.threads, self._updates, []
+        try:
+            for count in (counts := {1, following.most}):
+                self.threads = ThreadCount(count, fixed=count)
+                times.append(super().measure(seconds / len(counts)))
+        finally:
+            self.threads, self._updates = following, updates
+        return min(times)
 
     def compiled(self, function: Callable[..., None], *examples: Array) -> Callable[..., object]:
         traced = tf.function(function, autograph=False).get_concrete_function(*examples)
@@ -83,14 +83,17 @@ class NativeLearner(KerasLearner):
     def new_feed(self) -> _NoFeed:
         return _NoFeed()
 
-    def run_block(self, feed: Any, sample: Sample | None = None) -> Callable[[], BlockResult]:
-        count, batch_size = sample.weights.shape if sample else (0, self.batch_size)
-        units = sample.units if sample else ENV_UNITS
-        fields = self._layout.fields(sample) if sample else tf.nest.flatten(self._layout.zeros(0))
+    def compile(self) -> None:
+        with self._lock:
+            self._program(self.batch_size).compile()
+
+    def run_block(self, feed: Any, sample: Sample) -> Callable[[], BlockResult]:
+        (count, batch_size), units = sample.weights.shape, sample.units
+        fields = self._layout.fields(sample)
         with self._lock:
             program = self._program(batch_size)
             self._move_to(units)
-            if sample and sample.statistics is not None:
+            if sample.statistics is not None:
                 parts = self._statistics.views(sample.statistics)
                 for variable, part in zip(self._statistics.variables, parts, strict=True):
                     self._assign(variable, part)
@@ -100,37 +103,30 @@ class NativeLearner(KerasLearner):
             outputs = program.run(count, [numbers, *fields], threads)
             self.threads.record(*program.last_run)
             self._updates += count
-            weights, rescaling = self._read(self._variables), self._rescaling
+            weights, rescaling = self._read(self._variables) if feed else None, self._rescaling
 
         def read() -> BlockResult:
             values = dict(zip(self._names, outputs, strict=True))
             with np.errstate(invalid="ignore"):  # Divergence is the caller's to report.
                 sums = [values[name].sum(dtype=float) / batch_size for name in self.update.metrics]
-            arrays = {"q": values["q"][-1]} if count and "q" in values else {}
+            arrays = {"q": values["q"][-1]} if "q" in values else {}
             arrays |= {name: values[name] for name in self.update.outputs}
             converted = self._in_env_units(sums, units, count)
-            return BlockResult(rescaling.to_env_units(weights), converted, arrays)
+            in_env_units = np.zeros(0) if weights is None else rescaling.to_env_units(weights)
+            return BlockResult(in_env_units, converted, arrays)
 
         return read
-
-    def _read(self, variables: list[keras.Variable]) -> Array:
-        values = [self._copies.value(variable.value) for variable in variables]
-        return np.concatenate(values, axis=None, dtype=np.float32, casting="unsafe")
-
-    def _assign(self, variable: keras.Variable, value: Any) -> None:
-        self._copies.assign(variable.value, value)
 
     def _program(self, batch_size: int) -> Program:
         def update(number: Any, *fields: Any) -> list[Any]:
             batch = tf.nest.pack_sequence_as(template, fields)
-            values = self._trace_update(lambda _: batch, batch_size, number)
+            values = self._trace_update(batch, number)
             return [values[name] for name in self._names]
 
         if batch_size not in self._programs:
             template = self._layout.zeros(batch_size)
             specs = [tf.TensorSpec(x.shape, x.dtype) for x in tf.nest.flatten(template)]
-            device = self.strategy.extended.worker_devices[0]
-            with uncollected(), self.tracing(), tf.device(device):
+            with uncollected(), self.tracing(), tf.device(self._task.device):
                 function = tf.function(update, autograph=False)
                 traced = function.get_concrete_function(tf.TensorSpec((), tf.int64), *specs)
                 try:

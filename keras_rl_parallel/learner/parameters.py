@@ -1,4 +1,4 @@
-"""The weights that the learner trains, mirrored over its replicas."""
+"""The weights that the learner trains."""
 
 from __future__ import annotations
 
@@ -18,11 +18,12 @@ from keras_rl_parallel.networks.weights import current_value
 from keras_rl_parallel.replay.scaling import Units
 
 _LEAST_HALF_PRECISION_WIDTH = 16
+_MOST_STEPS_TO_UNROLL = 32
 _VAST = 1e15
 
 
 class Parameters:
-    """Variables that an update trains or moves. Make them inside the strategy's scope."""
+    """Variables that an update trains or moves."""
 
     def __init__(self, variables: list[keras.Variable]) -> None:
         self.variables = variables
@@ -121,7 +122,9 @@ class NetworkParameters(Parameters):
             variable.assign(variable.numpy() * rng.normal(1, 0.01, variable.shape))
 
     @contextlib.contextmanager
-    def as_trained(self, *, replicas: int, policy: str | None) -> Iterator[None]:
+    def as_trained(
+        self, *, replicas: int, policy: str | None, unrolls: bool = False
+    ) -> Iterator[None]:
         """Change the model's layers for as long as the update is traced."""
         layers = self.bound.layers
         changes: list[tuple[Any, str, Any]] = [
@@ -129,6 +132,7 @@ class NetworkParameters(Parameters):
             for layer in layers
             if isinstance(layer, keras.layers.BatchNormalization)
         ]
+        changes += [(layer, "unroll", True) for layer in layers if unrolls and _is_brief_rnn(layer)]
         if policy:
             # Outputs stay in float32: two Q-values often differ by less than half precision holds.
             kernels = [each for each in layers if each.trainable and hasattr(each, "kernel")]
@@ -141,6 +145,13 @@ class NetworkParameters(Parameters):
                 undo.callback(setattr, layer, name, getattr(layer, name))
                 setattr(layer, name, value)
             yield
+
+
+def _is_brief_rnn(layer: keras.Layer) -> bool:
+    if not isinstance(layer, keras.layers.RNN) or not (built := layer.get_build_config()):
+        return False
+    steps = (built.get("input_shape") or built["shapes_dict"]["sequences_shape"])[1]
+    return isinstance(steps, int) and steps <= _MOST_STEPS_TO_UNROLL
 
 
 def _standardized(units: keras.Variable, call: Any, inputs: Any) -> Any:

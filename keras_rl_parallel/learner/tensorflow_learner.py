@@ -1,146 +1,175 @@
-"""The TensorFlow learner, in which one compiled call runs a whole block of updates."""
+"""The TensorFlow learner, in which one call runs a whole block of updates."""
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.common.backend import tf
+from keras_rl_parallel.common.backend import keras, tf
+from keras_rl_parallel.common.text import gist
 from keras_rl_parallel.learner.base import BlockResult
-from keras_rl_parallel.learner.devices import describe_devices
+from keras_rl_parallel.learner.devices import describe_devices, uses_gpu
 from keras_rl_parallel.learner.execution import choose_execution
-from keras_rl_parallel.learner.feed import Block, DatasetFeed
+from keras_rl_parallel.learner.feed import DatasetFeed, Share, ShareLayout, on_devices
 from keras_rl_parallel.learner.function_cache import shared_function
 from keras_rl_parallel.learner.gradient_step import Batch
+from keras_rl_parallel.learner.graph.block import BlockGraph, BlockOutput, trace_step
+from keras_rl_parallel.learner.graph.inlining import Inliner
+from keras_rl_parallel.learner.graph.mirrored import MirroredCopies
 from keras_rl_parallel.learner.keras_learner import KerasLearner, Task
-from keras_rl_parallel.networks.weights import flatten, unflatten
 from keras_rl_parallel.replay.buffers import Sample
-from keras_rl_parallel.replay.scaling import ENV_UNITS
 
-
-class BlockOutput(NamedTuple):
-    """Tensors, left for another thread to read while the next block runs."""
-
-    outputs: dict[str, Any]  # [capacity, batch_size], but "q" is [batch_size], of the last update.
-    metric_sums: Any  # Over the block's updates, of each batch's mean.
-    weights: Any
+Shape = tuple[int, int]  # A block's capacity and its batch size.
 
 
 class TensorFlowLearner(KerasLearner):
-    """Runs an update under a `MirroredStrategy`, fed by tf.data."""
+    """Runs an update on the devices of a `MirroredStrategy`, fed by tf.data.
 
-    def __init__(self, task: Task, mixed_precision: bool | str = False, reason: str = "") -> None:
+    Making it compiles the update and tries it. If the devices cannot run it even without XLA,
+    that raises a `tf.errors.OpError`.
+    """
+
+    _copies: MirroredCopies
+
+    def __init__(
+        self, task: Task, strategy: Any, mixed_precision: bool | str = False, reason: str = ""
+    ) -> None:
         """`reason` tells the user why this is not the native learner."""
         super().__init__(task)
-        strategy, self.reason = self.strategy, reason
-        with tf.device(strategy.extended.worker_devices[0]):
-            self._updates = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self.strategy, self.reason = strategy, reason
+        self.replicas = strategy.num_replicas_in_sync
+        self._updates = keras.Variable(0, dtype="int64", trainable=False, name="updates")
+        self._copies = MirroredCopies([*self._held, self._updates.value], strategy)
         self.execution = execution = choose_execution(
             self._networks, strategy, self.batch_size, mixed_precision
         )
-        self._dtype_policy = execution.dtype_policy
+        self._dtype_policy, self._scales_loss = execution.dtype_policy, execution.scales_loss
         self.notices, self.may_gain_by_half = execution.notices, execution.may_gain_by_half
         self.summary = f"TensorFlow on {describe_devices(strategy)}" + (reason and f", as {reason}")
         self._size_blocks(execution.update_seconds)
-        # XLA cannot compile across devices, so with several it gets each one's own share of work.
-        self.is_fused = is_fused = execution.uses_xla and strategy.num_replicas_in_sync == 1
-        for gradient_step in self.update.gradient_steps:
-            gradient_step.compiles_gradients = execution.uses_xla and not is_fused
-            gradient_step.compiles_optimizer = execution.compiles_only_optimizer
-            gradient_step.scales_loss = execution.scales_loss
-        self._compiled_block = tf.function(self.block, jit_compile=is_fused, autograph=False)
-        self._next_block: Any = None
+        self._shape = self.block_capacity, self.batch_size
+        self._steps: dict[Shape, tuple[ShareLayout, Any]] = {}
+        self._blocks: dict[Shape, Callable[..., BlockOutput]] = {}
+        self._settle_on_execution()
+        self.updates_together = self.execution.group_size(self.block_capacity)
 
     def start_at(self, updates: int) -> None:
-        self._updates.assign(updates)
+        self._assign(self._updates, updates)
         super().start_at(updates)
 
     def compiled(self, function: Callable[..., None], *examples: Array) -> Callable[..., object]:
-        return tf.function(function, autograph=False).get_concrete_function(*examples)
+        traced = tf.function(function, autograph=False).get_concrete_function(*examples)
+
+        def on_replicas(*arguments: Any) -> None:
+            with self._copies.exchanging(traced):
+                for replica, device in enumerate(self._copies.devices):
+                    with tf.device(device):
+                        captures = self._copies.captures(traced, replica)
+                        Inliner().call(traced.graph, [*arguments, *captures])
+
+        replicated = tf.function(on_replicas, autograph=False).get_concrete_function(*examples)
+
+        def call(*arguments: Array) -> None:
+            with self._lock, self._copies.in_use(), tf.device(self._copies.devices[0]):
+                replicated(*map(tf.constant, arguments))
+
+        return call
 
     def new_feed(self) -> DatasetFeed:
-        shape = self.block_capacity, self.batch_size
-        feed = DatasetFeed(self._layout, shape, self.statistics_size)
-        try:
-            self._next_block = self._next_block or self._trace(feed)
-        except BaseException:
-            feed.close()
-            raise
-        return feed
+        self._block(self._shape)
+        return DatasetFeed(self._step(self._shape)[0], self._copies.devices)
 
-    def run_block(self, feed: Any, sample: Sample | None = None) -> Callable[[], BlockResult]:
-        count, units = (len(sample.weights), sample.units) if sample else (0, ENV_UNITS)
-        with self._lock:
+    def compile(self) -> None:
+        """Making it has done that."""
+
+    def run_block(self, feed: Any, sample: Sample) -> Callable[[], BlockResult]:
+        count, units = len(sample.weights), sample.units
+        shares = feed.take() if feed else self._shares_of(sample)
+        with self._lock, self._copies.in_use(), tf.device(self._copies.devices[0]):
             self._move_to(units)
-            output, rescaling = self._next_block(feed.iterator), self._rescaling
+            output = self._block((shares[0].capacity, sample.weights.shape[1]))(shares)
+            rescaling = self._rescaling
 
         def read() -> BlockResult:
-            sums = self._in_env_units(output.metric_sums.numpy(), units, count)
-            arrays = {name: tensor.numpy() for name, tensor in output.outputs.items()}
-            arrays |= {name: arrays[name][:count] for name in self.update.outputs}
-            return BlockResult(rescaling.to_env_units(output.weights.numpy()), sums, arrays)
+            outputs, sums = tf.nest.map_structure(
+                lambda *shares: np.concatenate(shares, axis=-1), *output.results
+            )
+            with np.errstate(invalid="ignore"):  # Divergence is the caller's to report.
+                sums = self._in_env_units(sums.mean(axis=1), units, count)
+            outputs |= {name: outputs[name][:count] for name in self.update.outputs}
+            weights = rescaling.to_env_units(output.weights.numpy()) if feed else np.zeros(0)
+            return BlockResult(weights, sums, outputs)
 
         return read
 
-    def _trace(self, feed: DatasetFeed) -> Any:
-        # Reading inside the graph means that a block takes Python's lock only once.
-        function = tf.function(self._read_and_run, autograph=False)
-        with self.tracing():
-            return shared_function(function.get_concrete_function(feed.iterator))
-
-    def _read_and_run(self, iterator: Any) -> BlockOutput:
-        block = iterator.get_next()
-        with tf.device(self.strategy.extended.worker_devices[0]):
-            return self._compiled_block(block)
-
-    def block(self, block: Block) -> BlockOutput:
-        """The graph of a block's updates. Call it inside `tracing`."""
-        capacity, batch_size = block.batches.weights.shape
-        shares = self._split(block.batches)
-        done = self._updates.read_value()
-        if variables := self._statistics.variables:
-            # A block of no updates brings no statistics.
-            statistics = tf.where(block.count > 0, block.statistics, flatten(variables))
-            for variable, part in zip(variables, unflatten(statistics, variables), strict=True):
-                variable.assign(part)
-
-        def one_update(index: Any, outputs: dict[str, Any], sums: Any) -> tuple[Any, ...]:
-            number = done + tf.cast(index, tf.int64) + 1
-            values = self._trace_update(
-                functools.partial(_batch, shares, index), batch_size, number
-            )
-            outputs = {
-                name: tf.tensor_scatter_nd_update(rows, [[index]], [values[name]])
-                if name in self.update.outputs
-                else values[name]
-                for name, rows in outputs.items()
-            }
-            return index + 1, outputs, tf.add(sums, [values[name] for name in self.update.metrics])
-
-        outputs = {"q": tf.zeros(batch_size)} if "q" in self.update.metrics else {}
-        outputs |= {name: tf.zeros((capacity, batch_size)) for name in self.update.outputs}
-        _, outputs, sums = tf.while_loop(
-            lambda index, *_: index < block.count,
-            one_update,
-            (0, outputs, tf.zeros((len(self.update.metrics), batch_size))),
-            parallel_iterations=1,
+    def block_graph(self, shape: Shape) -> BlockGraph:
+        statistics, weights = (
+            [variable.value for variable in group]
+            for group in (self._statistics.variables, self._variables)
         )
-        self._updates.assign_add(tf.cast(block.count, tf.int64))
-        return BlockOutput(outputs, tf.reduce_mean(sums, axis=1), flatten(self._variables))
+        (layout, step), execution = self._step(shape), self.execution
+        return BlockGraph(
+            self.update,
+            layout.specs,
+            step,
+            self.strategy,
+            execution,
+            self._copies,
+            statistics,
+            weights,
+        )
 
-    def _split(self, batches: Batch) -> list[Batch]:
-        """Move each replica's part of every batch to its device, once for the whole block."""
-        places = self.strategy.extended.worker_devices
-        parts = [tf.split(field, len(places), axis=1) for field in tf.nest.flatten(batches)]
-        shares = []
-        for replica, place in enumerate(places):
-            with tf.device(place):
-                own = [tf.identity(part[replica]) for part in parts]
-            shares.append(tf.nest.pack_sequence_as(batches, own))
-        return shares
+    def _settle_on_execution(self) -> None:
+        """Only running the update shows whether XLA has its ops, and can compile for the device."""
+        is_on_gpu = uses_gpu(self.strategy)
+        if self.execution.uses_xla:
+            try:
+                self._try_update()
+                return
+            except tf.errors.ResourceExhaustedError:
+                raise
+            except tf.errors.OpError as error:
+                cause = f" ({gist(error.message)})" if is_on_gpu else ""
+                notice = f"XLA cannot compile this update here{cause}, so it runs as a slower graph"
+            self.execution = dataclasses.replace(self.execution, uses_xla=False)
+            self._steps, self._blocks, self.notices = {}, {}, (*self.notices, notice)
+        if is_on_gpu:
+            self._try_update()
 
+    def _try_update(self) -> None:
+        shares = self._step(self._shape)[0].split(self.made_up_sample(1))
+        with self._copies.rolled_back(), tf.device(self._copies.devices[0]):
+            self._block(self._shape)(on_devices(shares, self._copies.devices)).weights.numpy()
 
-def _batch(shares: list[Batch], index: Any, replica: int) -> Batch:
-    return tf.nest.map_structure(lambda x: tf.gather(x, index), shares[replica])
+    def _step(self, shape: Shape) -> tuple[ShareLayout, Any]:
+        """The layout of blocks of this shape, and the traced update for one share of them."""
+
+        def run(batch: Batch) -> Any:
+            batch = tf.nest.map_structure(lambda x, like: tf.cast(x, like.dtype), batch, template)
+            return self._trace_update(batch, self._updates.value.assign_add(1))
+
+        if shape not in self._steps:
+            template = self._layout.zeros(0)
+            layout = ShareLayout(self._layout, shape, self.statistics_size, self.replicas)
+            with self.tracing(self.replicas, unrolls=self.execution.avoids_host_waits):
+                step = trace_step(
+                    self.update, run, layout.specs, self.replicas, for_xla=self.execution.uses_xla
+                )
+            self._copies.captures(step, 0)  # Makes the copies, which a rollback must know of.
+            self._steps[shape] = layout, step
+        return self._steps[shape]
+
+    def _block(self, shape: Shape) -> Callable[[list[Share]], BlockOutput]:
+        if shape not in self._blocks:
+            self._blocks[shape] = shared_function(self.block_graph(shape).trace())
+        return self._blocks[shape]
+
+    def _shares_of(self, sample: Sample) -> list[Share]:
+        """Without tf.data, which would cost a single update more than the update does."""
+        count, batch_size = sample.weights.shape
+        shape = 1 << (count - 1).bit_length(), batch_size  # So that it compiles only a few times.
+        return on_devices(self._step(shape)[0].split(sample), self._copies.devices)

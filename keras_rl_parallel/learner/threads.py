@@ -42,10 +42,11 @@ class ThreadCount:
         most: int,
         clock: Callable[[], float] = time.monotonic,
         read_load: Callable[[], Load] = current_load,
+        fixed: int = 0,
     ) -> None:
         self._clock, self._read_load = clock, read_load
         self._cores, self._quota = len(machine.allowed_cores()), machine.usable_cores()
-        self._fixed = _fixed_count()
+        self._fixed = _fixed_count() or fixed
         self.most = self._fixed or min(most, self._quota, machine.physical_cores())
         self.current = self._fixed or 1
         self._load, self._own_seconds, self._wanted_seconds = read_load(), 0.0, 0.0

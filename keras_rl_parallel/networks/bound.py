@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from keras_rl_parallel.common import internals
@@ -66,7 +66,8 @@ class BoundModel:
         return internals.all_layers(self.model)
 
     def __call__(self, inputs: Sequence[Any], **options: Any) -> Any:
-        return self.model(self.arrange(inputs), **options)
+        with without_cudnn(self.layers):
+            return self.model(self.arrange(inputs), **options)
 
     def run(self, weights: Sequence[Any], inputs: Sequence[Any], seed: Any, training: bool) -> Pass:
         """Run with other weights, and leave the model as it is.
@@ -104,33 +105,36 @@ class BoundModel:
         return " ".join(words) or str([list(weight.shape) for weight in self.model.weights])
 
 
-class _InterceptedCall:
-    """A layer's `call`, with a wrapper for each thread, as replicas are traced in threads."""
+@contextlib.contextmanager
+def intercepted(wrappers: Mapping[Any, Wrapper]) -> Iterator[None]:
+    """Meanwhile, each layer gives `wrapper(call, x)` in place of `call(x)`."""
 
-    def __init__(self, layer: Any) -> None:
-        self.wrappers: dict[int, Wrapper] = {}
-        self.replaced = vars(layer).get("call")
-        self._call = layer.call
+    def call(wrapper: Wrapper, original: Any, *arguments: Any, **options: Any) -> Any:
+        if not arguments:
+            return original(**options)
+        return wrapper(lambda x: original(x, *arguments[1:], **options), arguments[0])
 
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        wrapper = self.wrappers.get(threading.get_ident())
-        if wrapper is None or not arguments:
-            return self._call(*arguments, **options)
-        return wrapper(lambda x: self._call(x, *arguments[1:], **options), arguments[0])
+    with contextlib.ExitStack() as undo:
+        for layer, wrapper in wrappers.items():
+            _set_until(undo, layer, "call", functools.partial(call, wrapper, layer.call))
+        yield
 
 
 @contextlib.contextmanager
-def intercepted(wrappers: Mapping[Any, Wrapper]) -> Iterator[None]:
-    """Meanwhile, in this thread, each layer gives `wrapper(call, x)` in place of `call(x)`."""
-    thread = threading.get_ident()
-    for layer, wrapper in wrappers.items():
-        if not isinstance(layer.call, _InterceptedCall):
-            vars(layer)["call"] = _InterceptedCall(layer)
-        layer.call.wrappers[thread] = wrapper
-    try:
+def without_cudnn(layers: Iterable[keras.Layer]) -> Iterator[None]:
+    """Meanwhile, recurrent layers use plain ops.
+
+    Once any GPU exists, Keras gives them an op that neither a CPU nor XLA can run.
+    """
+    with contextlib.ExitStack() as undo:
+        for layer in layers:
+            if getattr(layer, "use_cudnn", False):
+                _set_until(undo, layer, "use_cudnn", False)
         yield
-    finally:
-        for layer in wrappers:
-            del layer.call.wrappers[thread]
-            if not layer.call.wrappers and (replaced := vars(layer).pop("call").replaced):
-                vars(layer)["call"] = replaced
+
+
+def _set_until(undo: contextlib.ExitStack, layer: keras.Layer, name: str, value: Any) -> None:
+    """Past Keras's own `__setattr__`, which would track the value."""
+    own = vars(layer)
+    undo.callback(own.update, {name: own[name]}) if name in own else undo.callback(own.pop, name)
+    own[name] = value

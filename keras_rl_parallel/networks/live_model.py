@@ -23,7 +23,7 @@ from keras_rl_parallel.networks.defaults import inputs_for
 from keras_rl_parallel.networks.normalizers import StandardizingLayers, normalized_by_moments
 from keras_rl_parallel.networks.translation import program_for
 from keras_rl_parallel.networks.validation import bind
-from keras_rl_parallel.networks.weights import Snapshot, read_weights, write_weights
+from keras_rl_parallel.networks.weights import Snapshot, beside, read_weights, write_weights
 from keras_rl_parallel.replay.standardization import Standardization
 
 _SCALED_POLICY = "policy_within_bounds"
@@ -106,14 +106,15 @@ class LiveModel:
 
     @functools.cached_property
     def program(self) -> Program:
-        if self.standardization:
+        with beside(self._variables):
+            if not self.standardization:
+                return program_for(self._acting, self._variables, self._spec)
             acting, spec = self.network, self._spec
             if self._acting_head:
                 inputs = inputs_for(spec)
                 acting = bind(keras.Model(spec.nest(iter(inputs)), self._network_on(inputs)), spec)
             network = program_for(acting, self.network.model.weights, spec)
             return StandardizingProgram(self.standardization, network)
-        return program_for(self._acting, self._variables, self._spec)
 
     @property
     def saved_model_wraps_network(self) -> bool:
@@ -130,7 +131,8 @@ class LiveModel:
     def show(self, latest: Snapshot | None) -> None:
         """Bring the model up to date. Until there are newer weights, a user's edits stay."""
         if latest is not None and latest is not self._shown:
-            self._write(latest.weights)
+            with beside(self._variables):
+                self._write(latest.weights)
             self._shown = latest
 
     def _write(self, weights: Array) -> None:
@@ -146,9 +148,9 @@ class LiveModel:
 
     def forward(self, observations: Array) -> Array:
         leaves = zip(split_leaves(observations), self._dtypes, strict=True)
-        return self._call(
-            *(tf.constant(x.astype(dtype, copy=False)) for x, dtype in leaves)
-        ).numpy()
+        with beside(self._variables):
+            tensors = [tf.constant(x.astype(dtype, copy=False)) for x, dtype in leaves]
+            return self._call(*tensors).numpy()
 
     @functools.cached_property
     def _call(self) -> Any:

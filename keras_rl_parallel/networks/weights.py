@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -30,19 +31,33 @@ def unflatten(flat: tf.Tensor, like: Sequence[Any]) -> list[tf.Tensor]:
     return [tf.reshape(part, tensor.shape) for part, tensor in zip(parts, like, strict=True)]
 
 
+def components(variable: Any) -> list[Any]:
+    """A TensorFlow variable itself, or a mirrored one's replicas."""
+    is_mirrored = isinstance(variable, tf.distribute.DistributedValues)
+    return list(variable.values) if is_mirrored else [variable]
+
+
+def beside(variables: Sequence[keras.Variable]) -> contextlib.AbstractContextManager[None]:
+    """The variables' device. TensorFlow would otherwise work on the first GPU."""
+    return tf.device(components(variables[0].value)[0].device if variables else None)
+
+
 def current_value(variable: keras.Variable) -> Array:
     """Works in any scope, also for a variable that another strategy mirrors."""
-    return getattr(variable.value, "values", [variable.value])[0].numpy()
+    with beside([variable]):
+        return components(variable.value)[0].numpy()
 
 
 def read_weights(variables: Sequence[keras.Variable]) -> Array:
-    return np.hstack([np.zeros(0), *(np.ravel(v.numpy()) for v in variables)], dtype=np.float32)
+    with beside(variables):
+        parts = [np.ravel(variable.numpy()) for variable in variables]
+    return np.hstack([np.zeros(0), *parts], dtype=np.float32)
 
 
 def write_weights(variables: Sequence[keras.Variable], flat: Array) -> None:
     """Assign from the front of `flat`, so that a snapshot can fill the policy alone."""
     offset = 0
-    for variable in variables:
-        size = math.prod(variable.shape)
-        variable.assign(flat[offset : offset + size].reshape(variable.shape).astype(variable.dtype))
-        offset += size
+    with beside(variables):
+        for variable in variables:
+            part = flat[offset : (offset := offset + math.prod(variable.shape))]
+            variable.assign(part.reshape(variable.shape).astype(variable.dtype))

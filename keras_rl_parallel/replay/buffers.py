@@ -1,5 +1,7 @@
 """Uniform and prioritized sampling from one `Storage`."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -29,6 +31,20 @@ class Sample:
     noise: Array | None = None  # Standard normal, for algorithms that draw actions.
     statistics: Array | None = None  # For normalizing the observations.
     units: Units = ENV_UNITS  # Those of the rewards, and of the networks that learn from them.
+
+    def part(self, batches: slice) -> Sample:
+        """Some of its batches."""
+
+        def cut(field: Any) -> Any:
+            if isinstance(field, Mapping):
+                return {name: cut(each) for name, each in field.items()}
+            if isinstance(field, list | tuple):
+                return tuple(map(cut, field))
+            return None if field is None else field[batches]
+
+        steps = Transitions(*cut(self.transitions))
+        weights, rows, noise = cut((self.weights, self.rows, self.noise))
+        return dataclasses.replace(self, transitions=steps, weights=weights, rows=rows, noise=noise)
 
 
 class ReplayBuffer:

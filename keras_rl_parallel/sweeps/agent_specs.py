@@ -11,22 +11,27 @@ from pathlib import Path
 from typing import Any
 
 from keras_rl_parallel.agents.agent import Agent, run_of
+from keras_rl_parallel.algorithms.base import Algorithm
+from keras_rl_parallel.algorithms.d3qn import D3QNAlgorithm
 from keras_rl_parallel.common import pickling
+from keras_rl_parallel.common.backend import tf
 from keras_rl_parallel.common.settings import refuse_unknown
 from keras_rl_parallel.compat.pylessons import DQNAgent
 from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.source import InspectedEnv
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.io.model_file import read_metadata, read_snapshot
-from keras_rl_parallel.learner.execution import update_seconds
+from keras_rl_parallel.learner.cost_model import UpdateSize
+from keras_rl_parallel.learner.devices import HOST
 from keras_rl_parallel.networks.defaults import image_side
 from keras_rl_parallel.networks.validation import SpaceMismatch
 from keras_rl_parallel.replay.storage import Storage
 
-_NETWORKS = ("model", "actor", "critic")
+PLACEMENT_HINTS = dict.fromkeys(
+    ("devices", "strategy"), "Each trial runs on one device. Pass `devices` to the sweep itself."
+)
 # Rough, as the first round has nothing better. Later ones go by measured speeds.
 _WEIGHTS_PER_PIXEL = 300
-_SECONDS_WORTH_A_GPU = 4e-3
 _DROP_IN_SECONDS_PER_STEP = 2e-3
 _DROP_IN_CHANGEABLE = ("EPISODES", "batch_size", "train_start", "gamma", "epsilon_min", "TAU")
 _DROP_IN_REPLAY_ROWS = 10_000
@@ -45,11 +50,9 @@ class AgentSpec(abc.ABC):
         found = inspect.signature(self.kind.__init__).parameters.values()
         return [p.name for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)][1:]
 
-    def wants_gpu(self, settings: dict[str, Any], spaces: Spaces) -> bool:
-        """The size of a user's own network is not known without loading TensorFlow."""
-        given = self.keywords | settings
-        is_own = any(given.get(name) is not None for name in _NETWORKS)
-        return is_own or self.costs(settings, spaces)[0] > _SECONDS_WORTH_A_GPU
+    @abc.abstractmethod
+    def update_size(self, settings: dict[str, Any], spaces: Spaces) -> UpdateSize:
+        """It may load TensorFlow, to build the user's own networks."""
 
     @abc.abstractmethod
     def setting_names(self, env: InspectedEnv) -> list[str]: ...
@@ -85,7 +88,7 @@ class NativeAgentSpec(AgentSpec):
         return self.kind.algorithm_type.config_type
 
     def setting_names(self, env: InspectedEnv) -> list[str]:
-        own = [name for name in self.parameters[1:] if name not in ("seed", "strategy")]
+        own = [name for name in self.parameters[1:] if name not in ("seed", *PLACEMENT_HINTS)]
         return [*dict.fromkeys([*self._config_type.names(), *own, *self.kind.algorithm_type.roles])]
 
     def check_value(self, name: str, value: Any) -> None:
@@ -104,17 +107,27 @@ class NativeAgentSpec(AgentSpec):
         return 0 if steps == "auto" else int(steps)
 
     def costs(self, settings: dict[str, Any], spaces: Spaces) -> tuple[float, int]:
+        algorithm = self._algorithm(settings, spaces)
+        seconds = _default_size(algorithm).seconds_on_cores() * algorithm.config.updates_per_step
+        return seconds, algorithm.buffer_size() * Storage.row_bytes(spaces)
+
+    def update_size(self, settings: dict[str, Any], spaces: Spaces) -> UpdateSize:
+        algorithm, given = self._algorithm(settings, spaces), self.keywords | settings
+        size = _default_size(algorithm)
+        if own := {role: given[role] for role in algorithm.roles if given.get(role) is not None}:
+            with contextlib.suppress(Exception), tf.device(HOST):  # Its trial reports any fault.
+                copies = pickle.loads(pickling.dumps(own))
+                networks = [algorithm.bind_network(*pair) for pair in copies.items()]
+                return UpdateSize.of(
+                    (networks * algorithm.network_copies)[: algorithm.network_copies],
+                    size.batch_size,
+                )
+        return size
+
+    def _algorithm(self, settings: dict[str, Any], spaces: Spaces) -> Algorithm[Any]:
         given, names = self.keywords | settings, self._config_type.names()
         chosen = {name: given[name] for name in given.keys() & names}
-        algorithm = self.kind.algorithm_type.configured(spaces, chosen, 0)
-        config, inputs = (
-            algorithm.config,
-            sum(math.prod(x.shape) for x in spaces.observation.leaves),
-        )
-        weights = sum(a * b for a, b in itertools.pairwise([inputs, *config.hidden]))
-        weights += _WEIGHTS_PER_PIXEL * inputs * bool(image_side(spaces.observation))
-        update = update_seconds(algorithm.network_copies * weights, config.batch_size)
-        return update * config.updates_per_step, algorithm.buffer_size() * Storage.row_bytes(spaces)
+        return self.kind.algorithm_type.configured(spaces, chosen, 0)
 
     def build(self, env: InspectedEnv, seed: int | None, settings: dict[str, Any]) -> Agent[Any]:
         is_ours = "algorithm_type" in vars(self.kind)
@@ -142,7 +155,8 @@ class DropInAgentSpec(AgentSpec):
         with contextlib.closing(agent.env):
             names = [name for name in dir(agent) if not name.startswith("_")]
         methods = {name for name in names if inspect.isfunction(getattr(self.kind, name, None))}
-        return [*self.parameters[1:], *(name for name in names if name not in methods)]
+        own = [name for name in self.parameters[1:] if name not in PLACEMENT_HINTS]
+        return [*own, *(name for name in names if name not in methods)]
 
     def check_value(self, name: str, value: Any) -> None:
         """Only the user's own code knows what its attributes may be."""
@@ -160,6 +174,10 @@ class DropInAgentSpec(AgentSpec):
 
     def costs(self, settings: dict[str, Any], spaces: Spaces) -> tuple[float, int]:
         return _DROP_IN_SECONDS_PER_STEP, _DROP_IN_REPLAY_ROWS * Storage.row_bytes(spaces)
+
+    def update_size(self, settings: dict[str, Any], spaces: Spaces) -> UpdateSize:
+        """That of a default network, as only the user's constructor knows theirs."""
+        return _default_size(D3QNAlgorithm.configured(spaces, {}, 0))
 
     def build(
         self, env: InspectedEnv, settings: dict[str, Any], *, only_arguments: bool = False
@@ -192,6 +210,14 @@ class DropInAgentSpec(AgentSpec):
         return agent
 
 
+def _default_size(algorithm: Algorithm[Any]) -> UpdateSize:
+    config, observation = algorithm.config, algorithm.spaces.observation
+    inputs = sum(math.prod(leaf.shape) for leaf in observation.leaves)
+    weights = sum(a * b for a, b in itertools.pairwise([inputs, *config.hidden]))
+    weights += _WEIGHTS_PER_PIXEL * inputs * bool(image_side(observation))
+    return UpdateSize(algorithm.network_copies * weights, config.batch_size)
+
+
 def agent_spec_of(name: str, given: Any) -> AgentSpec:
     kind, keywords = given, {}
     if isinstance(given, functools.partial):
@@ -202,8 +228,8 @@ def agent_spec_of(name: str, given: Any) -> AgentSpec:
             )
         kind, keywords = given.func, dict(given.keywords)
     keywords.pop("seed", None)
-    hint = "Each trial runs on one device, which the sweep picks."
-    refuse_unknown(keywords, keywords.keys() - {"strategy"}, "A sweep's agent", {"strategy": hint})
+    known = keywords.keys() - PLACEMENT_HINTS.keys()
+    refuse_unknown(keywords, known, "A sweep's agent", PLACEMENT_HINTS)
     if isinstance(kind, type) and issubclass(kind, Agent | DQNAgent):
         return (NativeAgentSpec if issubclass(kind, Agent) else DropInAgentSpec)(kind, keywords)
     raise TypeError(

@@ -7,6 +7,7 @@ from keras_rl_parallel.common.text import counted
 from keras_rl_parallel.runtime.cluster.launcher import ClusterLauncher
 from keras_rl_parallel.runtime.process import Resources
 from keras_rl_parallel.sweeps.definition import Definition
+from keras_rl_parallel.sweeps.gpu_use import GpuUse
 from keras_rl_parallel.sweeps.planning import Capacity, Planner
 from keras_rl_parallel.sweeps.records import Round, SweepRecord
 from keras_rl_parallel.sweeps.worker_pool import WorkerPool
@@ -27,8 +28,9 @@ class ClusterPlan:
             address, definition.code, files, log, "trial"
         )
         nodes = [node for node in cluster.nodes if node.cpus]
-        training = [each for each in record.candidates if each.status == "training"]
-        gpus = any(node.gpus for node in nodes) and any(map(definition.wants_gpu, training))
+        offered = (int(sum(node.gpus for node in nodes)), int(sum(node.cpus for node in nodes)))
+        self.gpu_use = GpuUse(definition, record, *offered)
+        gpus = bool(self.gpu_use.numbers)
         most = max((node.memory for node in nodes if node.gpus or not gpus), default=0)
         pool.resize(resources := Resources(1, float(gpus), min(_GUESSED_WORKER_BYTES, most)), 0)
         room = cluster.room(resources)

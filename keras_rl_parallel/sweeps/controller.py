@@ -14,6 +14,7 @@ from keras_rl_parallel.sweeps.cluster_plan import ClusterPlan
 from keras_rl_parallel.sweeps.definition import Definition
 from keras_rl_parallel.sweeps.env_profiler import check_same_envs, profile_envs
 from keras_rl_parallel.sweeps.folder import SweepFolder
+from keras_rl_parallel.sweeps.gpu_use import GpuUse
 from keras_rl_parallel.sweeps.planning import Capacity, Planner
 from keras_rl_parallel.sweeps.records import Round, SweepRecord
 from keras_rl_parallel.sweeps.reporters import Reporters
@@ -137,9 +138,12 @@ class Controller:
         self._await(lambda: pool.first_ready is not None, workers)
         assert pool.first_ready is not None
         cluster_plan = self._cluster_plan
-        whole = (
-            cluster_plan.capacity() if cluster_plan else Capacity.of_one(nodes[0], pool.first_ready)
-        )
+        if cluster_plan:
+            pool.gpu_use, whole = cluster_plan.gpu_use, cluster_plan.capacity()
+        else:
+            ready, cores = pool.first_ready, int(nodes[0].cpus)
+            pool.gpu_use = GpuUse(self._definition, record, ready.gpus, cores)
+            whole = Capacity.of_one(nodes[0], ready, len(pool.gpu_use.numbers))
         planner = Planner(self._definition, record, whole)
         if cluster_plan:
             cluster_plan.begin(planner)

@@ -159,10 +159,6 @@ class Definition:
         layers = [candidate.settings, *(each["settings"] for each in candidate.refinements)]
         return {name: value for layer in layers for name, value in self.space.values(layer).items()}
 
-    def wants_gpu(self, candidate: Candidate) -> bool:
-        spaces = self.envs[candidate.env].spaces
-        return self.agent_specs[candidate.agent].wants_gpu(self.settings_of(candidate), spaces)
-
     def check_changes(self, candidates: list[Candidate], changes: Mapping[str, Any]) -> None:
         agents = list(dict.fromkeys(candidate.agent for candidate in candidates))
         known = [name for agent in agents for name in self.setting_names[agent]]

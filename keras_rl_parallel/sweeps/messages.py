@@ -19,7 +19,7 @@ class WorkerSetup(NamedTuple):
 
 
 class Ready(NamedTuple):
-    gpus: int
+    gpus: int  # That it could use.
     start_cpu_seconds: float
     bytes: int
 
@@ -50,6 +50,8 @@ class Job:
     profile: EnvProfile
     is_final: bool
     earlier: Score | None  # It stays, with its model, unless the new score is as good.
+    gpus: tuple[int, ...] = ()  # Its worker takes one of these. They are the same for every job.
+    uses_gpu: bool = False
 
 
 class IndexRequest(NamedTuple):

@@ -21,6 +21,7 @@ from keras_rl_parallel.common.settings import (
     setting,
     whole,
 )
+from keras_rl_parallel.learner.devices import DEVICES
 from keras_rl_parallel.runtime.cluster.address import ADDRESS
 from keras_rl_parallel.training.callback_list import checked_callbacks
 from keras_rl_parallel.training.options import FitOptions
@@ -59,6 +60,9 @@ class SweepOptions(Settings):
     parallel: int | str = setting(
         "auto", whole(1, limits.MOST_ACTORS).or_("auto"), "Trials that run at once."
     )
+    devices: str | tuple[str, ...] = setting(
+        "auto", DEVICES, "Where trials train: auto, all, cpu, or GPUs' numbers. Each gets one."
+    )
     run_dir: str = setting("auto", PATH, "The sweep's folder. Auto is a new one under runs/.")
     resume: bool = setting(False, FLAG, "Go on with the sweep in `run_dir`, or start it.")
     cluster: str | None = setting(
@@ -75,6 +79,10 @@ class SweepOptions(Settings):
         super().__post_init__()
         if self.steps is None and self.seconds is None:
             raise ValueError("Give the sweep a budget: `steps`, `seconds` or both.")
+        if not isinstance(self.devices, str) and (self.cluster or "CPU" in self.devices[0]):
+            allowed = "'auto', 'all' or 'cpu'" + ("" if self.cluster else ", or GPUs' numbers")
+            place = " on a cluster, as Ray hands out the GPUs" if self.cluster else ""
+            raise ValueError(f"A sweep's `devices` must be {allowed}{place}.")
         if self.resume and self.run_dir == "auto":
             raise ValueError("To resume, name the sweep's folder with `run_dir` (`--run-dir`).")
 

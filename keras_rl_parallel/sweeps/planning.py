@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from keras_rl_parallel.common.settings import given_or
 from keras_rl_parallel.common.text import counted
-from keras_rl_parallel.learner.execution import FORWARD_SECONDS
+from keras_rl_parallel.learner.cost_model import FORWARD_SECONDS
 from keras_rl_parallel.runtime.process import Node, Resources, room_among
 from keras_rl_parallel.sweeps import selection
 from keras_rl_parallel.sweeps.definition import Definition
@@ -48,8 +48,8 @@ class Capacity:
     cpus_of_others: float = 0.0
 
     @classmethod
-    def of_one(cls, node: Node, ready: Ready) -> "Capacity":
-        return cls(int(node.cpus), node.memory, ready.gpus, ready.bytes, ready.start_cpu_seconds)
+    def of_one(cls, node: Node, ready: Ready, gpus: int) -> "Capacity":
+        return cls(int(node.cpus), node.memory, gpus, ready.bytes, ready.start_cpu_seconds)
 
     @classmethod
     def of_cluster(

@@ -177,6 +177,7 @@ class RoundScheduler:
         is_protected = score and (
             score.is_final or (round.refinement and score.basis == "training")
         )
+        gpu_use = self._pool.gpu_use
         return Job(
             key=self._key(entry),
             pickled_spec=pickling.dumps(spec),
@@ -188,4 +189,6 @@ class RoundScheduler:
             profile=self._record.profiles[env],
             is_final=round.is_final,
             earlier=trial.score if is_protected else None,
+            gpus=gpu_use.numbers if gpu_use else (),
+            uses_gpu=gpu_use is not None and gpu_use.is_for(candidate),
         )

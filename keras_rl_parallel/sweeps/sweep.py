@@ -14,6 +14,7 @@ from keras_rl_parallel.callbacks.plots import shown_figure
 from keras_rl_parallel.common.backend import check_backend
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.settings import whole
+from keras_rl_parallel.learner.devices import Devices, by_default
 from keras_rl_parallel.runtime import process_tree
 from keras_rl_parallel.runtime.cluster.address import require_ray
 from keras_rl_parallel.sweeps import selection, worker_pool
@@ -42,6 +43,7 @@ def sweep(
     trials: int | None = None,
     method: Literal["halving", "full", "pbt"] = "halving",
     parallel: int | Literal["auto"] = "auto",
+    devices: Devices = "auto",
     score: Callable[[dict[str, Any]], float] | str | None = None,
     fit_options: Mapping[str, Any] | None = None,
     callbacks: Iterable[Callback] | None = (),
@@ -68,6 +70,8 @@ def sweep(
         method: "halving" trains all a little and the better half on, round after round. "full"
             trains all to the end. With "pbt", varied copies of the strong replace the weak.
         parallel: Trials that run at once. Auto follows the cores, the memory and the GPUs.
+        devices: "all" or a list of GPUs' numbers gives each trial one of those GPUs, and "cpu"
+            none. Auto uses the GPUs if the networks are large enough for that to be faster.
         score: What to rank by in place of the return: a key of an episode's last `info`, or a
             function of a dict with `episode_return`, `episode_length` and `info`. Higher is better.
         fit_options: Arguments for each trial's `fit`.
@@ -181,9 +185,13 @@ class SweepResult:
         model = best_model(leader, self._folder)
         assert model is not None
         settings = definition.settings_of(leader)
-        return definition.agent_specs[leader.agent].load(
-            model, definition.envs[leader.env], settings
-        )
+        named = definition.options.devices
+        with by_default(
+            "auto" if named == "all" else named[:1] if isinstance(named, tuple) else named
+        ):
+            return definition.agent_specs[leader.agent].load(
+                model, definition.envs[leader.env], settings
+            )
 
     def refine(self, steps: int, top: int = 1, **settings: Any) -> Self:
         """Train each env's winners on. A seed keeps its earlier model unless the new one is better.

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import faulthandler
+import functools
 import gc
 import os
 import pickle
@@ -23,6 +24,7 @@ from keras_rl_parallel.common.errors import DivergenceError, EnvError, RunError,
 from keras_rl_parallel.common.user_code import SCRATCH_VARIABLE
 from keras_rl_parallel.envs import indices
 from keras_rl_parallel.envs.registry import import_registrations
+from keras_rl_parallel.learner import devices
 from keras_rl_parallel.networks.validation import SpaceMismatch
 from keras_rl_parallel.runtime import channel
 from keras_rl_parallel.sweeps.folder_sync import FilePiece, Manifest, RemoteFolders
@@ -130,16 +132,15 @@ def main() -> None:
     ).start()
     indices.draw_from(ask)
     import_registrations(setup.registrations)
-    send(start_runtime(setup.slot))
+    send(load_runtime())
     gc.freeze()  # Collecting after each job need not look through TensorFlow's modules.
     job_runner = JobRunner()
     with contextlib.suppress(SystemExit):
         while job := jobs.get():
-            with (
-                remote_folders.hosting(job)
-                if remote_folders
-                else contextlib.nullcontext(job) as job_here
-            ):
+            take_gpu(job.gpus, setup.slot)
+            hosting = remote_folders.hosting(job) if remote_folders else contextlib.nullcontext(job)
+            has_gpu = job.uses_gpu and devices.gpu_names()
+            with hosting as job_here, devices.by_default([0] if has_gpu else "cpu"):
                 outcome = job_runner.run(job_here, report_steps)
             if remote_folders:
                 remote_folders.keep_only(outcome.kept)
@@ -147,11 +148,19 @@ def main() -> None:
     os._exit(1)
 
 
-def start_runtime(slot: int) -> Ready:
+def load_runtime() -> Ready:
     gpus = tf.config.list_physical_devices("GPU")
-    if gpus:
-        tf.config.set_visible_devices(gpus[slot % len(gpus)], "GPU")
     return Ready(len(gpus), time.process_time(), psutil.Process().memory_info().rss)
+
+
+@functools.cache
+def take_gpu(numbers: tuple[int, ...], slot: int) -> None:
+    """Hide the other GPUs, on each of which TensorFlow would take memory as it starts."""
+    gpus = tf.config.list_physical_devices("GPU")
+    # On a cluster, Ray has hidden the others already.
+    own = [gpus[numbers[slot % len(numbers)] % len(gpus)]] if numbers and gpus else []
+    with contextlib.suppress(RuntimeError):  # The user's module has started TensorFlow.
+        tf.config.set_visible_devices(own, "GPU")
 
 
 def _listen(

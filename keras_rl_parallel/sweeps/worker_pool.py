@@ -22,6 +22,7 @@ from keras_rl_parallel.runtime.process import (
 )
 from keras_rl_parallel.runtime.supervisor import Message, Supervisor
 from keras_rl_parallel.sweeps.folder_sync import FilePiece, FolderSync, Manifest
+from keras_rl_parallel.sweeps.gpu_use import GpuUse
 from keras_rl_parallel.sweeps.messages import (
     IndexRequest,
     Job,
@@ -111,6 +112,7 @@ class WorkerPool:
         self.threads = threads
         self.workers: list[Worker] = []
         self.first_ready: Ready | None = None
+        self.gpu_use: GpuUse | None = None  # Set before the first job.
         self._logs = logs
         self._failed_starts = 0
 

@@ -132,6 +132,7 @@ class Autotuner:
             is_prioritized=isinstance(run.buffer, PrioritizedReplayBuffer),
             may_take_preset=bool(run.algorithm.sample_efficient) and not run.config.preset,
             may_gain_by_half=may_gain_by_half and "mixed_precision" not in run.given_settings,
+            has_named_gpus=run.placement.names_gpus,
         )
 
     def describe(self) -> str:

@@ -105,6 +105,8 @@ class Fit:
                 self._callbacks.agent.stop_training = True  # Its models are only scored again.
                 earlier_reason = self._state.history.stop_reason
             self._open_history()
+            steps = min(self._budget.steps_left, self._budget.guessed_steps)
+            self._run.expect(steps, may_use_clock=not options.is_sync)
             try:
                 with session.recording_end():
                     self._start_actors()
@@ -254,7 +256,8 @@ class Fit:
     def _train_and_end(self, program: Program, earlier_reason: str | None) -> None:
         run, state, budget, session = self._run, self._state, self._budget, self._session
         assert run.learner is not None
-        notices = [program.notice, *run.learner.notices, *run.models.units.notices]
+        notices = [*run.choice.notices, *run.learner.notices, program.notice]
+        notices += run.models.units.notices
         info, history, first_step = self._new_run_info(notices), state.history, run.history.steps
         info.stop_reason = earlier_reason or info.stop_reason
         self._callbacks.set_run(info)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ import numpy as np
 from keras_rl_parallel.algorithms.base import Algorithm
 from keras_rl_parallel.algorithms.config import AgentConfig
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.common.backend import keras
+from keras_rl_parallel.common.backend import keras, tf
 from keras_rl_parallel.io import model_file
 from keras_rl_parallel.networks.bound import BoundModel
 from keras_rl_parallel.networks.live_model import LiveModel, uncompiled
@@ -38,22 +39,27 @@ class Models:
     Attributes:
         algorithm: The one that was passed, adapted to the given networks.
         built: The networks that exist so far, by role.
+        device: Where it builds and checks them. TensorFlow's own choice would be the first GPU.
         are_users_own: Whether any is not a default network.
     """
 
-    def __init__(self, algorithm: Algorithm[Any], given: Mapping[str, Any]) -> None:
+    def __init__(self, algorithm: Algorithm[Any], given: Mapping[str, Any], device: str) -> None:
         """`given` has the agent's arguments, with a network or None for each role."""
+        self.device = device
         networks = {role: given[role] for role in algorithm.roles if given.get(role) is not None}
         self.are_users_own = any(map(is_users_own, networks.values()))
-        self._given = {role: algorithm.bind_network(role, it) for role, it in networks.items()}
-        self.algorithm = algorithm.adapted_to(self._given, given)
+        # With no network, TensorFlow is not loaded yet.
+        with tf.device(device) if networks else contextlib.nullcontext():
+            self._given = {role: algorithm.bind_network(role, it) for role, it in networks.items()}
+            self.algorithm = algorithm.adapted_to(self._given, given)
         self.built = dict(self._given)
         self._spec = algorithm.spaces.observation
         self._policy_role, self._value_role = algorithm.roles[0], algorithm.roles[-1]
         self._checks_values = algorithm.outputs_are_values and is_new(given.get(self._value_role))
         self._shown_in_critic: Snapshot | None = None
         if self._checks_values:
-            refuse_bounded_values(self.built[self._value_role], self._spec, self._value_role)
+            with tf.device(device):
+                refuse_bounded_values(self.built[self._value_role], self._spec, self._value_role)
 
     def reconfigure(self, config: AgentConfig) -> None:
         """Take other settings. Default networks that those would shape differently are dropped."""
@@ -71,10 +77,10 @@ class Models:
         return self._policy_role in self.built
 
     def network(self, role: str) -> BoundModel:
-        """Call it outside the strategy's scope, as it may build the default network."""
         if role not in self.built:
             default = KnownNetwork(lambda: self.algorithm.default_network(role), is_default=True)
-            self.built[role] = self.algorithm.bind_network(role, default)
+            with tf.device(self.device):
+                self.built[role] = self.algorithm.bind_network(role, default)
         return self.built[role]
 
     @functools.cached_property
@@ -82,17 +88,19 @@ class Models:
         algorithm, network = self.algorithm, self.network(self._policy_role)
         is_bare = type(algorithm).head is Algorithm.head and self._policy_role == "model"
         head = None if is_bare else algorithm.head
-        return LiveModel(network, algorithm.spaces, normalizes=self._normalizer, head=head)
+        with tf.device(self.device):
+            return LiveModel(network, algorithm.spaces, normalizes=self._normalizer, head=head)
 
     @functools.cached_property
     def units(self) -> NetworkUnits:
         config = self.algorithm.config
-        return NetworkUnits(
-            {role: self.network(role) for role in self.algorithm.roles},
-            self._spec,
-            scales_inputs=config.normalize_observations == "auto" and self.are_users_own,
-            scales_values=config.reward_scale == "auto",
-        )
+        with tf.device(self.device):
+            return NetworkUnits(
+                {role: self.network(role) for role in self.algorithm.roles},
+                self._spec,
+                scales_inputs=config.normalize_observations == "auto" and self.are_users_own,
+                scales_values=config.reward_scale == "auto",
+            )
 
     @property
     def by_role(self) -> dict[str, keras.Model]:
@@ -110,7 +118,10 @@ class Models:
         if not self.are_users_own:  # Default ones are built later, while the actors start.
             return Scaling(observations, None, values)
         if values and self._checks_values:
-            refuse_values_of_one_sign(self.built[self._value_role], self._spec, self._value_role)
+            with tf.device(self.device):
+                refuse_values_of_one_sign(
+                    self.built[self._value_role], self._spec, self._value_role
+                )
         head = self.units.value_head
         values = ValueScale(config.gamma, head.shifted is not None) if head else None
         return Scaling(observations, self.units.first_layers, values)
@@ -140,7 +151,7 @@ class Models:
     def save(self, weights: Array, metadata: dict[str, Any], path: Path) -> None:
         """Write the policy's model, and beside it whatever else training goes on from."""
         live = self.live
-        with live.holding(weights):
+        with tf.device(self.device), live.holding(weights):
             if path.name.endswith(".weights.h5"):
                 model_file.write_weights_only(live.model, path)
                 return

@@ -5,7 +5,7 @@ import math
 
 from keras_rl_parallel.common.machine import usable_cores
 from keras_rl_parallel.common.settings import given_or
-from keras_rl_parallel.learner.execution import FORWARD_SECONDS
+from keras_rl_parallel.learner.cost_model import FORWARD_SECONDS
 from keras_rl_parallel.runtime.cluster.launcher import ClusterLauncher
 from keras_rl_parallel.runtime.process import Launcher, Resources
 from keras_rl_parallel.training.options import Budget, FitOptions

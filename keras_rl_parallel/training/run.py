@@ -19,8 +19,8 @@ from keras_rl_parallel.common.backend import tf
 from keras_rl_parallel.common.settings import NOT_NEGATIVE
 from keras_rl_parallel.envs.source import InspectedEnv
 from keras_rl_parallel.io.best_models import RankedModel
-from keras_rl_parallel.learner.choice import new_learner
-from keras_rl_parallel.learner.devices import is_users, resolve_strategy, strategy_on
+from keras_rl_parallel.learner.choice import LearnerChoice, Workload
+from keras_rl_parallel.learner.devices import Placement
 from keras_rl_parallel.learner.keras_learner import KerasLearner, Task
 from keras_rl_parallel.learner.optimizers import LearningRates, new_optimizer, rate_of
 from keras_rl_parallel.learner.parameters import NetworkParameters
@@ -56,7 +56,7 @@ class Run:
         algorithm: Algorithm[Any],
         env: InspectedEnv | None,
         given: Mapping[str, Any],
-        strategy: Any = None,
+        placement: Placement,
     ) -> None:
         """`given` has the networks and the settings that the user has passed, by name."""
         self.env = env
@@ -69,10 +69,10 @@ class Run:
         config = algorithm.config
         if env:
             algorithm.buffer_size()
-        is_in_scope = strategy is None and internals.is_in_scope()
-        self._strategy = tf.distribute.get_strategy() if is_in_scope else strategy
-        self._has_users_strategy = is_users(self._strategy)
-        self.models = Models(algorithm, given)
+        self.placement = placement
+        self._choice: LearnerChoice | None = None
+        self._workload: Workload | None = None  # One that the learner has yet to be chosen for.
+        self.models = Models(algorithm, given, placement.home)
         self._fit_batch_to_replicas()
         compiled = (getattr(given.get(role), "optimizer", None) for role in algorithm.roles)
         self.learning_rates = LearningRates(self.learning_rate, [config.optimizer, *compiled])
@@ -174,6 +174,10 @@ class Run:
                 self._adopt_statistics(self.state.latest.weights, self.history.steps)
         return self.buffer
 
+    def expect(self, steps: float, *, may_use_clock: bool) -> None:
+        """Have the learner chosen for a call of `fit` with about so many steps."""
+        self._workload = Workload(steps * self.config.updates_per_step, may_use_clock)
+
     @internals.outside_any_scope()
     def prepare_learner(self) -> KerasLearner:
         """Build the learner, and give it any weights that the user has set since the last call."""
@@ -185,8 +189,10 @@ class Run:
             is_trained = state.latest is not None or trained_layers(self.models.live.network)
             state.has_unscored_weights |= bool(is_trained)
             self._adopt_statistics(weights, max(self.history.steps, _STEPS_BEHIND_GIVEN_STATISTICS))
-        if self.learner is None or is_edited:
-            self.learner = self.learner or self.new_learner()
+        is_new = self.learner is None
+        if self.learner is None or self._workload:
+            self.learner = self.choose_learner(self._workload or Workload())
+        if is_new or is_edited:
             # Without the targets if the user has set weights, so that the targets copy those.
             self.learner.load_weights(weights[: self.learner.trained_size if is_edited else None])
         state.latest = Snapshot(self.learner.weights(), self.history.updates)
@@ -194,30 +200,30 @@ class Run:
         return self.learner
 
     @internals.outside_any_scope()
-    def new_learner(self) -> KerasLearner:
-        self._learners_rate = self.learning_rate
-        self.learning_rates.show(self._learners_rate)
-        if self._strategy is None:
-            is_native = self.config.learner == "native"
-            self._strategy = strategy_on(["cpu"]) if is_native else resolve_strategy(None)
-        self._fit_batch_to_replicas()
-        live, networks = self.models.live, self.models.units.networks
+    def choose_learner(self, workload: Workload) -> KerasLearner:
+        self._workload = None
+        if self.learner is None:
+            self._learners_rate = self.learning_rate
+            self.learning_rates.show(self._learners_rate)
+            self._choice = self.new_choice()
+        return self.choice.choose(workload, self.history.updates)
+
+    @property
+    def choice(self) -> LearnerChoice:
+        """Where the learner comes from, once there is one."""
+        assert self._choice is not None
+        return self._choice
+
+    def new_choice(self) -> LearnerChoice:
+        """For a new update, from the models' present weights."""
+        live, networks, config = self.models.live, self.models.units.networks, self.config
         check_policy(self.algorithm, self.algorithm.policy(self.progress(0)), live.model)
-        with self._strategy.scope():
+        with tf.device(home := self.placement.home):
             check_update(update := self.algorithm.new_update(networks), networks)
             normalizer = NetworkParameters(live.normalizer) if live.normalizer else None
-        config, spaces = self.config, self.algorithm.spaces
-        task = Task(
-            update, self._strategy, spaces, config.batch_size, normalizer, live.standardization
-        )
-        learner = new_learner(
-            task,
-            config.learner,
-            config.mixed_precision,
-            has_users_strategy=self._has_users_strategy,
-        )
-        learner.start_at(self.history.updates)
-        return learner
+        spaces = self.algorithm.spaces
+        task = Task(update, spaces, config.batch_size, normalizer, live.standardization, home)
+        return LearnerChoice(task, self.placement, config.learner, config.mixed_precision)
 
     # Weights and files
 
@@ -267,11 +273,8 @@ class Run:
         self.models.reconfigure(dataclasses.replace(self.config, **settings))
 
     def _fit_batch_to_replicas(self) -> None:
-        """Resolve the strategy if there is one, and make a batch split evenly over its replicas."""
-        if self._strategy is None:
-            return
-        self._strategy = resolve_strategy(self._strategy)
-        size, replicas = self.config.batch_size, self._strategy.num_replicas_in_sync
+        """Make a batch split evenly over the devices that the user has named."""
+        size, replicas = self.config.batch_size, self.placement.replicas
         even = size + -size % replicas
         if even != size and "batch_size" in self.given_settings:
             raise ValueError(

@@ -22,6 +22,7 @@ class Situation:
     is_prioritized: bool
     may_take_preset: bool
     may_gain_by_half: bool = False
+    has_named_gpus: bool = False  # Rather than those that timing would choose.
 
 
 class TimeSplit:
@@ -64,6 +65,8 @@ def account(shares: dict[str, float], situation: Situation) -> list[str]:
         lines.append('The learner is mostly idle: `preset="sample_efficient"` needs fewer steps.')
     if situation.may_gain_by_half and bottleneck(shares) == "update":
         lines.append("This processor has bfloat16: `mixed_precision=True` may speed updates up.")
+    if situation.has_named_gpus and slowest == "update":
+        lines.append('Fewer GPUs, or the CPU, may be faster: `devices="auto"` times them all.')
     return lines
 
 

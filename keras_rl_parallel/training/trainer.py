@@ -214,6 +214,8 @@ class Trainer:
                 count = min(count, self._jobs[0][0] - schedule.updates - in_flight)
             elif count < (full if self._blocks else 1):
                 return
+            if count > learner.updates_together:
+                count -= count % learner.updates_together
             with self.metrics.timing("sampling"):
                 gamma = self._run.algorithm.discount(self._run.progress(self._history.steps))
                 if gamma is not None:

@@ -5,17 +5,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import toy_envs
-from helpers import QUIET, graph_text, replicas, run_block, small_agent, spaces_of, weights_of
-from tensorflow.python.distribute import mirrored_strategy
+from helpers import QUIET, block_graph, replicas, run_block, small_agent, spaces_of, weights_of
 
 import keras_rl_parallel as krp
 from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.algorithms import d3qn
 from keras_rl_parallel.algorithms.d3qn import D3QNUpdate, dueling_head, huber_loss, td_target
 from keras_rl_parallel.learner import function_cache, gradient_step
-from keras_rl_parallel.learner.devices import describe_devices, resolve_strategy
+from keras_rl_parallel.learner.devices import Placement
 from keras_rl_parallel.learner.gradient_step import Update
 from keras_rl_parallel.learner.keras_learner import Task
+from keras_rl_parallel.learner.replica import current_replica
 from keras_rl_parallel.learner.tensorflow_learner import TensorFlowLearner
 from keras_rl_parallel.networks.validation import bind
 from keras_rl_parallel.replay.buffers import Sample
@@ -53,12 +53,10 @@ def table_learner(online, target, count=1, batch_size=2, **settings):
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, use_bias=False)])
     plain = {"optimizer": "sgd", "learning_rate": 1.0, "max_grad_norm": None, "loss": "huber"}
     plain |= {"average_weights": False, "weight_decay": 0}
-    strategy = resolve_strategy(replicas(count))
-    with strategy.scope():
-        update = D3QNUpdate(
-            bind(model, PAIR.observation), krp.D3QNConfig(**{**plain, **settings}), seed=0
-        )
-    learner = TensorFlowLearner(Task(update, strategy, PAIR, batch_size))
+    config = krp.D3QNConfig(**{**plain, **settings})
+    update = D3QNUpdate(bind(model, PAIR.observation), config, seed=0)
+    strategy = Placement(strategy=replicas(count)).strategy
+    learner = TensorFlowLearner(Task(update, PAIR, batch_size), strategy)
     learner.load_weights(np.array([online, target], np.float32).ravel())
     return learner
 
@@ -115,14 +113,6 @@ def test_the_policy_is_the_average_of_recent_weights(most_weights, lag, monkeypa
     assert (online, online - average) == pytest.approx((2048, lag), abs=0.1)
 
 
-def test_the_path_that_one_gpu_takes_gives_the_same_update(monkeypatch):
-    monkeypatch.setattr(mirrored_strategy, "_is_gpu_device", lambda device: True)
-    learner = table_learner([[1, 2], [5, 3]], np.zeros((2, 2)), max_grad_norm=0.25)
-    _, online, _ = run(learner, [0, 1], [0, 1], [9, 3], [0, 0], [0, 0])
-    np.testing.assert_allclose(online, [[1.25, 2], [5, 3]])
-    assert "Collective" not in graph_text(learner)
-
-
 @pytest.mark.parametrize("double", [True, False])
 def test_target_never_values_a_masked_action(double):
     learner = table_learner([[0, 0], [3, 5]], [[0, 0], [4, 8]], double=double)
@@ -173,22 +163,18 @@ def test_learning_rate_schedule_goes_on_from_an_earlier_run():
 
 
 def test_each_replica_gets_its_own_part_of_the_batch():
-    learner = table_learner(np.zeros((2, 2)), np.zeros((2, 2)), count=4, batch_size=8)
+    usual = table_learner(np.zeros((2, 2)), np.zeros((2, 2))).update
 
     class TellsReplica(Update):
-        metrics = ("q",)
+        metrics, trained, targets, gradient_steps = ("q",), usual.trained, usual.targets, ()
 
         def __call__(self, batch, number):
-            def on_replica(batch):
-                replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-                return batch.transitions.reward + 100 * tf.cast(replica, tf.float32)
+            told = batch.transitions.reward + 100 * tf.cast(current_replica().number, tf.float32)
+            return {"td_error": told, "q": told}
 
-            parts = learner.strategy.experimental_local_results(
-                learner.strategy.run(on_replica, (batch,))
-            )
-            return {"td_error": tf.concat(parts, 0), "q": tf.concat(parts, 0)}
-
-    learner.update = TellsReplica()
+    learner = TensorFlowLearner(
+        Task(TellsReplica(), PAIR, 8), Placement(strategy=replicas(4)).strategy
+    )
     output, _, _ = run(learner, [0] * 8, [0] * 8, list(range(8)), [0] * 8, [0] * 8)
     np.testing.assert_array_equal(
         output.outputs["td_error"][0], [0, 1, 102, 103, 204, 205, 306, 307]
@@ -221,20 +207,6 @@ def test_optimizing_one_flat_vector_changes_nothing(monkeypatch):
     np.testing.assert_allclose(trained(learning_rate=1e-3, strategy=replicas(2)), flat, atol=1e-5)
 
 
-def test_compiling_only_the_optimizer_changes_nothing(monkeypatch):
-    def convolutional():
-        keras.utils.set_random_seed(0)
-        steps = [keras.layers.Reshape((2, 1)), keras.layers.Conv1D(4, 1), keras.layers.Flatten()]
-        return keras.Sequential([keras.Input((2,)), *steps, keras.layers.Dense(2)])
-
-    in_the_graph = trained(model=convolutional(), learning_rate=1e-3, learner="tensorflow")
-    monkeypatch.setattr(gradient_step, "_MOST_WEIGHTS_TO_JOIN", 0)
-    compiled = trained(model=convolutional(), learning_rate=1e-3, learner="tensorflow")
-    np.testing.assert_allclose(compiled, in_the_graph, atol=1e-5)
-    learner = run_of(small_agent(model=convolutional(), learner="tensorflow")).prepare_learner()
-    assert learner.update.gradient_steps[0].compiles_optimizer and not learner.execution.uses_xla
-
-
 def test_agents_with_different_networks_and_replicas_share_a_process():
     for hidden, count in [((8,), 2), ((12, 6), 2), ((5,), 3)]:
         agent = krp.D3QN(toy_envs.Match, hidden=hidden, strategy=replicas(count))
@@ -248,11 +220,8 @@ def test_tensorflow_runs_the_fused_loop_under_a_mirrored_strategy():
     assert isinstance(learner.strategy, tf.distribute.MirroredStrategy)
     with contextlib.closing(learner.new_feed()) as feed:
         assert isinstance(feed.iterator, tf.data.Iterator)
-        block = tf.nest.map_structure(
-            lambda s: tf.zeros(s.shape, s.dtype), feed.iterator.element_spec
-        )
-    if learner.strategy.num_replicas_in_sync == 1:
-        assert "while(" in learner._compiled_block.experimental_get_compiler_ir(block)("hlo")
+    outside_xla = {op.type for op in block_graph(learner).trace().graph.get_operations()}
+    assert learner.execution.is_fused and "While" not in outside_xla
 
 
 def test_agents_share_compiled_code_only_if_their_updates_are_equal():
@@ -275,15 +244,6 @@ def test_agents_share_compiled_code_only_if_their_updates_are_equal():
     assert count == compiled and (shared == alone).all()
     other, count = train(seed=1, learning_rate=0.02, tau=0.25)
     assert count == compiled + 1 and (other != alone).any()
-
-
-def test_default_strategy_takes_every_gpu(monkeypatch):
-    stand_ins = tf.config.list_logical_devices("CPU")[1:]
-    monkeypatch.setattr(tf.config, "list_logical_devices", {"GPU": stand_ins}.get)
-    assert (
-        describe_devices(resolve_strategy(None))
-        == "CPU:1, CPU:2, CPU:3 (MirroredStrategy, 3 replicas)"
-    )
 
 
 def test_uneven_batch_is_refused_with_a_size_that_fits():

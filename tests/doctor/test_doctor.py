@@ -40,7 +40,7 @@ def test_env_is_checked_and_timed_and_an_unusable_gpu_explained(capsys, nvidia_s
     shown = capsys.readouterr().out
     for expected in (
         *("same seed gave two", "Every reward was 0", "dtype=np.float64"),
-        *("Tesla T4, driver 550.54", "CUDA_VISIBLE_DEVICES='-1' hides", "--devices cpu: "),
+        *("Tesla T4, driver 550.54", "CUDA_VISIBLE_DEVICES='-1' hides", "on the CPU: "),
         "The env sets that pace",
     ):
         assert expected in shown

@@ -90,7 +90,7 @@ def test_trials_go_where_their_gpu_is_and_go_on_from_home_when_their_node_is_kil
         agent = functools.partial(krp.D3QN, model=model, **SMALL)
         result = krp.sweep(
             {"own": agent}, [env], seeds=1, steps=1500, cluster="auto", run_dir="sweep", verbose=2,
-            fit_options={"checkpoint_every": 1, "actors": 1},
+            devices="all", fit_options={"checkpoint_every": 1, "actors": 1},
         )
         tell(row={key: result.leaderboard[0][key] for key in ("status", "steps", "score")})
     """

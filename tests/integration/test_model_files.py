@@ -23,7 +23,6 @@ from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.callbacks import BestModels
 from keras_rl_parallel.cli.main import main
 from keras_rl_parallel.envs.observations import split_leaves
-from keras_rl_parallel.learner.devices import uses_gpu
 
 EXAMPLE = ROOT / "examples/run_exported.py"
 
@@ -249,7 +248,7 @@ def test_atari_game_runs_end_to_end():
     agent = krp.D3QN(pong, buffer_size=2_000_000, hidden=[16], updates_per_step=0.05)
     history = agent.fit(300, max_episode_steps=50, eval_episodes=1, run_dir="run", verbose=0)
     assert (history.updates, history.restarts) == (13, 0)
-    assert ("native" in run_of(agent).learner.summary) != uses_gpu(run_of(agent).learner.strategy)
+    assert "native" in run_of(agent).learner.summary
     assert krp.load("run/best.keras").predict(pong().reset()[0]) in range(6)
 
 

@@ -100,7 +100,8 @@ def test_any_optimizer_and_a_schedule_of_ones_own():
     optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(Halving()))
     agent = krp.D3QN(toy_envs.Match, model=summing(**shrinking), optimizer=optimizer, gamma=0)
     agent.fit(4, actors=0, **QUIET | {"run_dir": "run"})
-    rate = run_of(agent).learner.update.gradient_steps[0].optimizer.learning_rate
+    with run_of(agent).learner.keras_variables():
+        rate = run_of(agent).learner.update.gradient_steps[0].optimizer.learning_rate
     assert agent.history.updates == 2 and rate == 0.125
     for optimizer in (
         keras.optimizers.Ftrl(),
@@ -126,7 +127,7 @@ def test_float16_overflow_drops_the_update_and_lowers_the_loss_scale():
     wide = layers.Dense(16, use_bias=False, kernel_initializer="ones")
     model = summing(wide, activity_regularizer=keras.regularizers.L2(100))
     _, weights, learner = one_update(model, mixed_precision="float16", learning_rate=1.0)
-    assert (weights == 1).all() and learner.update.gradient_steps[0]._loss_scale.numpy() == 2**14
+    assert (weights == 1).all() and learner.get_state()["loss_scales"] == [2**14]
 
 
 def test_op_that_xla_lacks_only_inside_a_loop_falls_back_too():

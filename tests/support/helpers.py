@@ -57,10 +57,12 @@ def run_block(learner, sample):
         return learner.run_block(feed, sample)()
 
 
+def block_graph(learner):
+    return learner.block_graph((learner.block_capacity, learner.batch_size))
+
+
 def graph_text(learner):
-    with contextlib.closing(learner.new_feed()) as feed, learner.tracing():
-        block = tf.function(lambda: learner.block(feed.iterator.get_next()), autograph=False)
-        return str(block.get_concrete_function().graph.as_graph_def())
+    return str(block_graph(learner).trace().graph.as_graph_def())
 
 
 def curves(folder):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import os
@@ -14,6 +15,7 @@ import numpy as np
 
 from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.backend import tf
 from keras_rl_parallel.compat._common.memory import TransitionMemory
 from keras_rl_parallel.compat._common.models import Acting, DropInModels
 from keras_rl_parallel.compat._common.old_env import OldApiEnv
@@ -21,6 +23,7 @@ from keras_rl_parallel.compat._common.script import ActorLink
 from keras_rl_parallel.envs.checked import layers_of
 from keras_rl_parallel.envs.observations import ObservationSpec
 from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.learner.devices import Devices, Placement
 
 _LINK = "link"
 
@@ -29,12 +32,21 @@ class CopiedToActors:
     """Remembers its constructor's arguments, in case an actor has to call it again."""
 
     _link: ActorLink | None = None
+    _devices: Devices = "auto"  # Private, as a user's subclass may have `devices` of its own.
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
         agent = super().__new__(cls)
         agent._arguments = arguments, keywords
         return agent
+
+    def _use_devices(self, devices: Devices) -> None:
+        if not self._link and devices != "auto":
+            self._devices = Placement(devices).devices
+
+    def _on_own_device(self) -> contextlib.AbstractContextManager[None]:
+        """For building models."""
+        return tf.device(Placement(self._devices).home)
 
 
 class ActingModel:

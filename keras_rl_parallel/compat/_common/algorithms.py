@@ -19,7 +19,8 @@ from keras_rl_parallel.compat._common.memory import seed_from_globals
 from keras_rl_parallel.envs.actions import BoxActions, DiscreteActions
 from keras_rl_parallel.envs.observations import ArraySpec, NestedSpec, ObservationSpec
 from keras_rl_parallel.envs.spaces import Spaces
-from keras_rl_parallel.learner.devices import resolve_strategy, strategy_on, uses_gpu
+from keras_rl_parallel.learner.choice import Workload
+from keras_rl_parallel.learner.devices import Devices, Placement, uses_gpu
 from keras_rl_parallel.learner.gradient_step import Batch, GradientStep, TrainingPasses, Update
 from keras_rl_parallel.learner.optimizers import new_optimizer
 from keras_rl_parallel.learner.parameters import NetworkParameters
@@ -59,6 +60,7 @@ class UpdateSpec:
     metrics: tuple[tuple[str, Measure], ...] = ()
     has_soft_updates: bool = False  # Whether targets move after each update.
     action_input: int = 0  # Its place among the critic's inputs.
+    devices: Devices = "auto"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,7 +177,7 @@ class ActorCriticUpdate(DropInUpdate):
         def train_actor() -> None:
             self.gradient_steps[0].step(self._actor_loss, batch, number)
 
-        size = batch.weights.values[0].shape
+        size = batch.weights.shape
         values = tf.cond(
             self._hyperparameter("trains_critic") > 0,
             lambda: self.gradient_steps[1].step(self._critic_loss, batch, number),
@@ -260,7 +262,7 @@ class _DeterministicPolicyGradient(DropInAlgorithm, DDPGAlgorithm):
 
 
 def new_run(spec: UpdateSpec, spaces: Spaces, gamma: float) -> Run:
-    """A run with its learner, on one device, as these batches are too small to split."""
+    """A run with its learner, which is chosen without timing, as a loop's length is unknown."""
     settings = {
         "optimizer": spec.optimizers[0],
         "batch_size": spec.batch_size,
@@ -277,9 +279,11 @@ def new_run(spec: UpdateSpec, spaces: Spaces, gamma: float) -> Run:
     config = kind.config_type(**kind.default_settings(spaces, settings) | settings)
     # Every setting counts as given: they are the drop-in class's attributes, not a stored run's.
     given = config.as_dict() | dict(zip(kind.roles, map(KnownNetwork, spec.models), strict=True))
-    device = resolve_strategy(None).extended.worker_devices[0].rpartition("device:")[2]
-    run = Run(kind(config, spaces, seed_from_globals(), spec), None, given, strategy_on([device]))
-    run.learner = learner = run.new_learner()
+    run = Run(kind(config, spaces, seed_from_globals(), spec), None, given, Placement(spec.devices))
+    run.learner = learner = run.choose_learner(Workload(may_use_clock=False))
+    run.choice.settle()
+    for notice in run.choice.failures:
+        warnings.warn(f"This agent trains elsewhere, as {notice}.", stacklevel=1)
     if isinstance(learner, TensorFlowLearner) and not uses_gpu(learner.strategy):
         # These classes print only what their originals do, so no first lines name the learner.
         message = f"This agent trains in TensorFlow, which is slower on a CPU, as {learner.reason}."

@@ -31,7 +31,7 @@ from keras_rl_parallel.io.weights_file import read_weights_for
 from keras_rl_parallel.learner.keras_learner import KerasLearner
 from keras_rl_parallel.networks.live_model import uncompiled
 from keras_rl_parallel.networks.translation import NoNumpyForm, numpy_program
-from keras_rl_parallel.networks.weights import Snapshot, flatten
+from keras_rl_parallel.networks.weights import Snapshot, beside, flatten
 from keras_rl_parallel.replay.buffers import ReplayBuffer
 from keras_rl_parallel.replay.update_schedule import RequestedUpdates
 from keras_rl_parallel.training.run import Run
@@ -103,7 +103,8 @@ class DropInModels:
         """Keras models that hold the target networks, made only for a user who asks."""
         self.refresh_models()
         if self._targets is None:
-            clones = [_clone(model) for model in self.models]
+            with beside(self.models[0].weights):
+                clones = [_clone(model) for model in self.models]
             for clone, weights in zip(clones, self._read_targets(), strict=True):
                 clone.set_weights(weights)
             self.targets = clones
@@ -154,6 +155,7 @@ class DropInModels:
         self._update.set_hyperparameters(hyperparameters)
         # Padded to powers of two, so that a loop which varies its batch compiles only a few times.
         size = batch_size if batch_size == spec.batch_size else _power_of_two(batch_size)
+        size += -size % self._learner.replicas
         sample = replay.sample(
             1 if count == 1 else _power_of_two(max(count, _UPDATES_GATHERED)), size
         )
@@ -293,12 +295,24 @@ class DropInModels:
     @functools.cached_property
     def _forward(self) -> Callable[[Array], Array]:
         bound, variables = self._bound, self.models[0].weights
+
         try:
-            program = numpy_program(bound, variables, self.spaces.observation)
+            with beside(variables):
+                program = numpy_program(bound, variables, self.spaces.observation)
         except NoNumpyForm:
             call = tf.function(lambda *leaves: bound(leaves, training=False), autograph=False)
-            return lambda batch: np.asarray(call(*float_leaves(batch)), np.float32)
-        read = tf.function(lambda: flatten(variables), autograph=False).get_concrete_function()
+
+            def in_tensorflow(batch: Array) -> Array:
+                with beside(variables):
+                    return np.asarray(call(*float_leaves(batch)), np.float32)
+
+            return in_tensorflow
+
+        def flat_weights() -> Any:
+            with beside(variables):
+                return flatten(variables)
+
+        read = tf.function(flat_weights, autograph=False).get_concrete_function()
 
         def forward(batch: Array) -> Array:
             if self._numpy_forward is None or not self._pending_updates:

@@ -48,7 +48,8 @@ class QAgent(CopiedToActors, abc.ABC):
     def model(self, model: keras.Model) -> None:
         if not self._link and not (self._built and self._built.models[0] is model):
             shape = None if self.state_size is None else tuple(np.ravel(self.state_size).tolist())
-            self._built, self._built_for = DropInModels([model], shape), None
+            with self._on_own_device():
+                self._built, self._built_for = DropInModels([model], shape), None
             self._spare_optimizer = None
 
     @property
@@ -85,7 +86,8 @@ class QAgent(CopiedToActors, abc.ABC):
         if self._built and not self._link and self._built_for not in (None, self._model_settings):
             self._built, self._built_for = None if self._built.is_untouched else self._built, None
         if self._built is None:
-            self.model = self._build_model()
+            with self._on_own_device():
+                self.model = self._build_model()
             self._built_for = self._model_settings
         assert self._built is not None
         return self._built
@@ -116,7 +118,12 @@ class QAgent(CopiedToActors, abc.ABC):
             optimizer = self._spare_optimizer = self._spare_optimizer or self._new_optimizer()
         batch_size = whole(1).check("batch_size", batch_size)
         return UpdateSpec(
-            (model,), (optimizer,), keras.tree.flatten(loss)[0], batch_size, bootstrap
+            (model,),
+            (optimizer,),
+            keras.tree.flatten(loss)[0],
+            batch_size,
+            bootstrap,
+            devices=self._devices,
         )
 
     @property

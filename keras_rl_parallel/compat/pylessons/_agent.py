@@ -25,6 +25,7 @@ from keras_rl_parallel.compat.pylessons._plot import ScorePlot
 from keras_rl_parallel.envs.checked import parameters_of
 from keras_rl_parallel.envs.source import EnvSource
 from keras_rl_parallel.io.weights_file import WeightsMismatch
+from keras_rl_parallel.learner.devices import Devices
 from keras_rl_parallel.learner.optimizers import new_optimizer
 from keras_rl_parallel.training.results import History
 
@@ -47,11 +48,15 @@ class DQNAgent(QAgent):
     Args:
         env_name: An id, or an env in any other form that `krp.D3QN` takes.
         variant: The tutorial, 1 to 5, whose defaults to take. By default 4, or 1 with no env.
+        devices: Where updates run, as for `krp.D3QN`.
     """
 
     _redirected_to: Path | None = None
 
-    def __init__(self, env_name: Any = None, *, variant: int | None = None) -> None:
+    def __init__(
+        self, env_name: Any = None, *, variant: int | None = None, devices: Devices = "auto"
+    ) -> None:
+        self._use_devices(devices)
         if self._link:  # An actor's copy has its attributes already.
             if "_env" not in vars(self):
                 self.env = OldApiEnv(env_name or "CartPole-v1", self._link.index)

@@ -171,7 +171,14 @@ class ReplayAgent(Agent, abc.ABC):
         is_soft = self.target_model_update < 1
         return self._rule(
             UpdateSpec(
-                models, self._optimizers, loss, self.batch_size, "target", self._metrics, is_soft
+                models,
+                self._optimizers,
+                loss,
+                self.batch_size,
+                "target",
+                self._metrics,
+                is_soft,
+                devices=self._devices,
             )
         )
 

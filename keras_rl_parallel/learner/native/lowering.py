@@ -14,7 +14,7 @@ from keras_rl_parallel.learner.native.builder import Builder, identity
 from keras_rl_parallel.learner.native.kernels import Kernel
 from keras_rl_parallel.learner.native.ops import OPS, arrays
 from keras_rl_parallel.learner.native.tensors import Buffer, Tensor, UnsupportedError
-from keras_rl_parallel.learner.native.variables import unmirrored
+from keras_rl_parallel.learner.variable_copies import by_handle
 
 _ASSIGNMENTS = {
     "AssignVariableOp": lambda _, new: new,
@@ -37,7 +37,7 @@ class Lowered(NamedTuple):
 
 def lower(function: Any, panels: Sequence[int]) -> Lowered:
     """Lower a concrete function with fixed shapes, or raise `UnsupportedError`."""
-    by_handle = {id(each.handle): each for each in map(unmirrored, function.variables)}
+    captured_variables = by_handle(function)
     count = len(function.inputs) - len(function.captured_inputs)
     inputs = [_like(each, "streamed") for each in function.inputs[:count]]
     arguments: list[_Value] = [_Read(tensor, 0) for tensor in inputs]
@@ -45,7 +45,7 @@ def lower(function: Any, panels: Sequence[int]) -> Lowered:
     for captured in function.captured_inputs:
         if captured.dtype != tf.resource:
             arguments.append(_Read(Tensor.constant(captured.numpy()), 0))
-        elif (variable := by_handle.get(id(captured))) is not None:
+        elif (variable := captured_variables.get(id(captured))) is not None:
             arguments.append(tensor := _like(variable, "variable"))
             variables[tensor.buffer] = variable
         else:

@@ -37,7 +37,7 @@ from keras_rl_parallel.learner.native.memory import aligned_bytes, place_tempora
 from keras_rl_parallel.learner.native.schedule import schedule
 from keras_rl_parallel.learner.native.shares import Shares
 from keras_rl_parallel.learner.native.tensors import Buffer, Tensor
-from keras_rl_parallel.learner.native.variables import VariableCopies
+from keras_rl_parallel.learner.native.variables import ArrayCopies
 
 _MOST_HELPERS = 256  # Each is started only when it is needed.
 
@@ -52,15 +52,15 @@ class Program:
     """
 
     def __init__(
-        self, function: Any, target: Target | None = None, copies: VariableCopies | None = None
+        self, function: Any, target: Target | None = None, copies: ArrayCopies | None = None
     ) -> None:
         self._target = target or host()
         lowered = lower(function, self._target.panels)
         self.phases = schedule(lowered.kernels)
         self._kernels = [kernel for phase in self.phases for kernel in phase]
         self._inputs, self._outputs = lowered.inputs, lowered.outputs
-        self._copies = copies = copies or VariableCopies()
-        self._memory = {buffer: copies.array(each) for buffer, each in lowered.variables.items()}
+        self._copies = copies = copies or ArrayCopies()
+        self._memory = {buffer: copies.copy_of(each) for buffer, each in lowered.variables.items()}
         written = {access.tensor.buffer for kernel in self._kernels for access in kernel.writes}
         # What is written only under a guard keeps its old value otherwise.
         uses = ([*k.reads, *k.writes] if k.guard else k.reads for k in self._kernels)
@@ -84,11 +84,15 @@ class Program:
         """Those that one call's loops visit."""
         return sum(math.prod(each.shape) for each in self._kernels if isinstance(each, Loop))
 
-    def run(self, calls: int, inputs: Sequence[Array | None], threads: int = 1) -> list[Array]:
-        """Call the function on each row of the inputs, and stack its results. None is zeros."""
+    def compile(self) -> None:
+        """Make the machine code, unless that is done. The first run does so otherwise."""
         if self._table is None:
             with uncollected():
                 self._compile()
+
+    def run(self, calls: int, inputs: Sequence[Array | None], threads: int = 1) -> list[Array]:
+        """Call the function on each row of the inputs, and stack its results. None is zeros."""
+        self.compile()
         outputs = [np.empty((calls, *each.shape), each.dtype) for each in self._outputs]
         buffers = [*self._inputs, *(each.buffer for each in self._outputs)]
         arrays = [_rows(*pair, calls) for pair in zip([*inputs, *outputs], buffers, strict=True)]

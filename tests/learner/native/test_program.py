@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_rl_parallel.learner.native.kernels import UNSPLIT, Loop, Split
 from keras_rl_parallel.learner.native.program import Program
 from keras_rl_parallel.learner.native.shares import Shares
-from keras_rl_parallel.learner.native.variables import VariableCopies
+from keras_rl_parallel.learner.native.variables import ArrayCopies
 
 
 def traced(function, *inputs):
@@ -121,12 +121,12 @@ def test_any_shares_cover_each_kernel_once_and_cut_it_at_granules(seed):
 
 def test_held_variables_reach_tensorflow_only_on_request():
     held, given = tf.Variable(0.0), tf.Variable(1.0)
-    copies = VariableCopies([held])
+    copies = ArrayCopies([held])
     program = Program(traced(lambda: held.assign_add(given) * 1), copies=copies)
     program.run(3, [])
     given.assign(10.0)
     assert program.run(1, [])[0] == 13 and held.numpy() == 0
-    with copies.in_tensorflow():
+    with copies.lent():
         assert held.numpy() == 13
         held.assign(-10.0)
     assert program.run(1, [])[0] == 0

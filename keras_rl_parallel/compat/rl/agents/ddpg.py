@@ -22,6 +22,7 @@ from keras_rl_parallel.compat.rl.memory import SequentialMemory
 from keras_rl_parallel.compat.rl.random import RandomProcess
 from keras_rl_parallel.io import model_file
 from keras_rl_parallel.io.weights_file import WeightsMismatch
+from keras_rl_parallel.learner.devices import Devices
 from keras_rl_parallel.networks.weights import write_weights
 
 __all__ = ["DDPGAgent"]
@@ -52,9 +53,12 @@ class DDPGAgent(ReplayAgent):
         custom_model_objects: dict[str, Any] | None = None,
         target_model_update: float = 0.001,
         processor: Processor | None = None,
+        *,
+        devices: Devices = "auto",
     ) -> None:
         if self._link:  # An actor's copy has its attributes already.
             return
+        self._use_devices(devices)
         super().__init__(
             nb_actions=nb_actions,
             memory=memory,
@@ -75,8 +79,9 @@ class DDPGAgent(ReplayAgent):
         if not any(places):
             raise ValueError("Expected `critic_action_input` to be one of the critic's inputs.")
         self.critic_action_input_idx = places.index(True)
-        self._drop_in_models = DropInModels([actor, critic])
-        self._check_shapes()
+        with self._on_own_device():
+            self._drop_in_models = DropInModels([actor, critic])
+            self._check_shapes()
         refuse_shared_weights(actor, critic)
 
     @property

@@ -18,6 +18,7 @@ from keras_rl_parallel.compat.rl._left_out import left_out
 from keras_rl_parallel.compat.rl._replay_agent import ReplayAgent
 from keras_rl_parallel.compat.rl.core import Processor
 from keras_rl_parallel.compat.rl.policy import EpsGreedyQPolicy, GreedyQPolicy, Policy
+from keras_rl_parallel.learner.devices import Devices
 from keras_rl_parallel.networks.defaults import dueling_sum
 
 __all__ = ["DQNAgent"]
@@ -50,9 +51,12 @@ class DQNAgent(ReplayAgent):
         delta_clip: float = math.inf,
         custom_model_objects: dict[str, Any] | None = None,
         processor: Processor | None = None,
+        *,
+        devices: Devices = "auto",
     ) -> None:
         if self._link:  # An actor's copy has its attributes already.
             return
+        self._use_devices(devices)
         super().__init__(
             nb_actions=nb_actions,
             memory=memory,
@@ -73,7 +77,8 @@ class DQNAgent(ReplayAgent):
         self.test_policy = test_policy or GreedyQPolicy()
         self.model = model
         if enable_dueling_network:
-            self.model = _with_dueling_head(model, self.nb_actions, dueling_type)
+            with self._on_own_device():
+                self.model = _with_dueling_head(model, self.nb_actions, dueling_type)
 
     @property
     def model(self) -> keras.Model:
@@ -82,7 +87,8 @@ class DQNAgent(ReplayAgent):
 
     @model.setter
     def model(self, model: keras.Model) -> None:
-        models = DropInModels([model])
+        with self._on_own_device():
+            models = DropInModels([model])
         if (outputs := models.spaces.action.size) != self.nb_actions:
             raise ValueError(
                 f"Expected the model's output shape to be {(None, self.nb_actions)}, a Q-value "

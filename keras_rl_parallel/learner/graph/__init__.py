@@ -1,0 +1,1 @@
+"""Turns an update, traced once as for one device, into the graph of a block on a strategy's."""
