@@ -1,18 +1,17 @@
 # Each target makes the virtual environment first, if it is missing or out of date.
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 QUICK := smoke or not (integration or slow)
-OWN_TARGET := docs or cluster
+OWN_TARGET := docs or cluster or wine
 
-.PHONY: train test test-integration test-docs test-cluster test-oldest lint speed learning
+.PHONY: train test test-integration test-docs test-cluster test-oldest test-colab test-windows lint speed learning
 
-train: $(VENV)/installed
-	$(BIN)/krp train CartPole-v1
-
-test: $(VENV)/installed-dev
-	$(BIN)/pytest $(IN_PARALLEL) -m "$(QUICK)"
+train test:
+	$(PYTHON) quickstart.py $@ --venv $(VENV)
 
 test-integration: $(VENV)/installed-dev
 	$(BIN)/pytest $(IN_PARALLEL) -m "not ($(QUICK) or $(OWN_TARGET))"
@@ -32,6 +31,24 @@ test-oldest: $(VENV)-oldest/installed
 	$(VENV)-oldest/bin/python -c 'import tf_agents' 2>/dev/null
 	$(VENV)-oldest/bin/pytest $(IN_PARALLEL) -m "not ($(OWN_TARGET))" $(OLDEST_TESTS)
 
+# The same on Colab's versions, with the tests of devices. COLAB_PYTHON must be Python 3.13.
+COLAB_PYTHON ?= python3.13
+COLAB_TESTS ?= $(filter-out %tf_agents.py,$(OLDEST_TESTS)) $(addprefix tests/,learner/test_devices.py \
+	learner/test_block_graph.py integration/test_readme.py)
+
+test-colab: $(VENV)-colab/installed
+	$(VENV)-colab/bin/pytest $(IN_PARALLEL) -m "not (slow or $(OWN_TARGET))" $(COLAB_TESTS)
+
+# The Windows builds under Wine: a script in a console, and then a part of the usual tests.
+# For all the quick ones: make test-windows WINDOWS_TESTS=tests
+WINDOWS_TESTS ?= $(addprefix tests/,io learner/native/test_program.py learner/test_threads.py \
+	agents/test_saving_and_loading.py)
+
+test-windows: $(VENV)-windows/installed
+	KRP_WINDOWS_PYTHON=$(abspath $(VENV)-windows) $(BIN)/pytest $(IN_PARALLEL) -m wine
+	.ci/wine-python $(VENV)-windows -m pytest $(IN_PARALLEL) -p no:cacheprovider -m "$(QUICK)" \
+		$(WINDOWS_TESTS) </dev/null 2>&1 | cat
+
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -45,15 +62,27 @@ learning: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks.learning
 
 $(VENV)/installed: setup.cfg
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one, as in: make PYTHON=python3.12")'
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable .
-	@touch $@
+	$(PYTHON) quickstart.py install --venv $(VENV)
 
 $(VENV)-oldest/installed: setup.cfg .ci/oldest.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --editable '.[dev]' --requirement .ci/oldest.txt
 	$(@D)/bin/pip install --quiet --no-deps tf-agents==0.19.0
+	@touch $@
+
+$(VENV)-colab/installed: setup.cfg .ci/colab.txt $(VENV)/installed-dev
+	$(BIN)/uv venv --quiet --clear --python $(COLAB_PYTHON) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable '.[dev]' --requirement .ci/colab.txt
+	@touch $@
+
+$(VENV)-windows/installed: setup.cfg $(VENV)/installed-dev
+	rm -rf $(@D)
+	micromamba create --quiet --yes --platform win-64 --prefix $(abspath $(@D))/python \
+		--channel conda-forge python=3.12
+	rm $(@D)/python/DLLs/_wmi.pyd  # It calls a function that Wine 8 lacks.
+	$(BIN)/uv pip install --quiet --target $(@D)/python/Lib/site-packages --python-version 3.12 \
+		--python-platform x86_64-pc-windows-msvc --editable '.[dev]'
+	.ci/wine-python $(@D) -c 'import keras_rl_parallel' </dev/null 2>&1 | cat
 	@touch $@
 
 $(VENV)/installed-%: $(VENV)/installed

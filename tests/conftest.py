@@ -20,7 +20,7 @@ def pytest_configure():
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
     # Logical devices can be made only before TensorFlow starts.
     cpu = tf.config.list_physical_devices("CPU")[0]
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 4)
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 5)
     gpus = tf.config.list_physical_devices("GPU")
     for gpu in gpus if len(gpus) < 4 else ():
         parts = [tf.config.LogicalDeviceConfiguration(memory_limit=256)] * -(-4 // len(gpus))
@@ -43,6 +43,20 @@ def processes_only_in_integration_tests(request, monkeypatch):
 
     if "integration" not in request.keywords:
         monkeypatch.setattr(LocalProcess, "__init__", refuse)
+
+
+@pytest.fixture
+def pretend_gpus(monkeypatch):
+    """Call it with a count. The logical CPUs from CPU:1 on then pass for so many GPUs."""
+    from keras_rl_parallel.common.backend import tf
+    from keras_rl_parallel.learner import devices
+
+    def pretend(count):
+        names = tuple(each.name for each in tf.config.list_logical_devices("CPU")[1 : 1 + count])
+        monkeypatch.setattr(devices, "gpu_names", lambda: names)
+        return names
+
+    return pretend
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -11,21 +11,22 @@ import json
 import logging
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
-from keras_rl_parallel.common.machine import usable_cores
+from keras_rl_parallel.common.machine import OWN_PROCESS_GROUP, usable_cores
 
 _is_forked = False
 
 
 @contextlib.contextmanager
 def suppressed_stderr() -> Iterator[None]:
-    """Hide what C++ code prints, unless the block fails and the text may say why."""
+    """Hide what C++ code prints, unless the block fails or aborts and the text may say why."""
     with contextlib.ExitStack() as undo:
         try:
             # Python writes to a Windows console by calls that fail on a redirected descriptor.
@@ -33,6 +34,7 @@ def suppressed_stderr() -> Iterator[None]:
                 raise OSError
             noise = undo.enter_context(tempfile.TemporaryFile())
             undo.callback(os.close, screen := os.dup(2))
+            undo.enter_context(_shown_after_abort(noise))
         except OSError:  # Also with no descriptor 2, or no room for the file.
             noise = None
         if noise is None:
@@ -48,6 +50,21 @@ def suppressed_stderr() -> Iterator[None]:
             noise.seek(0)
             os.write(screen, noise.read())
             raise
+
+
+@contextlib.contextmanager
+def _shown_after_abort(file: IO[bytes]) -> Iterator[None]:
+    """Starts a process that prints the file if this one dies first, which closes its input."""
+    code = "import os; os.read(0, 1); os.lseek(1, 0, 0); os.write(2, os.read(1, 1 << 20))"
+    command = [sys.executable, "-I", "-S", "-c", code]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=file, **OWN_PROCESS_GROUP
+    ) as child:
+        try:
+            yield
+        finally:
+            child.kill()
+            child.wait()
 
 
 def _flush_stderr() -> None:

@@ -3,13 +3,22 @@
 import contextlib
 import math
 import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 # How long an env's `close` gets before its processes are killed.
 CLOSE_SECONDS = 5.0
+# Options for `subprocess.Popen`, by which Ctrl-C in the terminal does not reach the child.
+OWN_PROCESS_GROUP: dict[str, Any] = (
+    {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    if sys.platform == "win32"
+    else {"start_new_session": True}
+)
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -73,7 +82,14 @@ def tree_cpu_seconds(pid: int) -> float:
 
 
 def tree_is_running(pid: int) -> bool:
-    return _tree_sum(pid, lambda process: process.status() == psutil.STATUS_RUNNING) > 0
+    """Whether one of them is on a core or waits for one.
+
+    Always False outside Linux, where psutil calls a sleeping process running too.
+    """
+    return (
+        psutil.LINUX
+        and _tree_sum(pid, lambda process: process.status() == psutil.STATUS_RUNNING) > 0
+    )
 
 
 def _tree_sum(pid: int, read: Callable[[psutil.Process], float]) -> float:

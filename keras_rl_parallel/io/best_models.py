@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_rl_parallel.common.errors import RunError
-from keras_rl_parallel.io.files import remove_matching, replacing, set_aside, write_json
+from keras_rl_parallel.io.files import remove, remove_matching, replacing, set_aside, write_json
 from keras_rl_parallel.io.model_file import metadata_if_valid, read_snapshot
 from keras_rl_parallel.io.run_folder import MODEL_FORMATS, RunFolder
 from keras_rl_parallel.networks.weights import Snapshot
@@ -115,7 +115,7 @@ class BestFiles:
         write_json(self._folder.ranked / _INDEX, _index_of(files))
         for other in {*map(self._folder.best, MODEL_FORMATS)} - {best_path}:
             if self._rank_in(other):
-                other.unlink(missing_ok=True)
+                remove(other)
         remove_matching(self._folder.ranked, _RANKED, [path.name for path in files])
         self._written = files | {best_path: best}
 

@@ -10,9 +10,9 @@ import tempfile
 import time
 import uuid
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from keras_rl_parallel.common.errors import RunError
 
@@ -20,6 +20,29 @@ from keras_rl_parallel.common.errors import RunError
 _TEMPORARY = re.compile(r"\.[0-9a-f]{8}(\.\w+)+")
 _AMPLE_BYTES = 1 << 30
 _LONGEST_SHARE = 0.01
+_SECONDS_FOR_A_READER = 3.0 if os.name == "nt" else 0.0
+_held_open: set[Path] = set()  # By a program such as a spreadsheet, so not worth waiting for.
+
+Result = TypeVar("Result")
+
+
+def when_free(path: Path, use: Callable[[], Result]) -> Result:
+    """Windows refuses to replace a file that is open, or to open one that is being replaced.
+
+    A reader or a virus scanner soon lets go, so this tries for a moment.
+    """
+    deadline = time.monotonic() + _SECONDS_FOR_A_READER * (path not in _held_open)
+    while True:
+        try:
+            result = use()
+        except PermissionError:
+            if time.monotonic() >= deadline:
+                _held_open.add(path)
+                raise
+            time.sleep(0.02)
+        else:
+            _held_open.discard(path)
+            return result
 
 
 @contextlib.contextmanager
@@ -31,9 +54,10 @@ def replacing(path: Path) -> Iterator[Path]:
         yield temporary
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
-        temporary.replace(path)
+        when_free(path, lambda: temporary.replace(path))
     except OSError as error:
-        raise RunError(f"Could not write {path}: {error.strerror or error}.") from None
+        hint = " Close any program that has it open." * (os.name == "nt" and path in _held_open)
+        raise RunError(f"Could not write {path}: {error.strerror or error}.{hint}") from None
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
@@ -60,7 +84,7 @@ def _scratch_folder(near: Path) -> Iterator[Path]:
     room = shutil.disk_usage(usual).free
     is_full = room < min(_AMPLE_BYTES, shutil.disk_usage(beside).free)
     parent = beside if is_full and os.access(beside, os.W_OK) else usual
-    with tempfile.TemporaryDirectory(prefix=".", dir=parent) as folder:
+    with tempfile.TemporaryDirectory(prefix=".", dir=parent, ignore_cleanup_errors=True) as folder:
         if parent == usual:
             yield Path(folder)
             return
@@ -82,8 +106,8 @@ def replacing_folder(path: Path) -> Iterator[Path]:
             yield (local := folder / "folder")
             shutil.copytree(local, new, copy_function=shutil.copyfile)
         if path.exists():
-            path.rename(old)
-        new.rename(path)
+            when_free(path, lambda: path.rename(old))
+        when_free(path, lambda: new.rename(path))
         shutil.rmtree(old, ignore_errors=True)
     except OSError as error:
         raise RunError(f"Could not write {path}: {error.strerror or error}.") from None
@@ -101,10 +125,17 @@ def set_aside(path: Path, reason: str) -> None:
     names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
     free = next(name for name in names if not name.exists())
     try:
-        path.rename(free)
+        when_free(path, lambda: path.rename(free))
     except OSError as error:
         raise RunError(f"Could not move {path} out of the way: {error.strerror}.") from None
     warnings.warn(f"{path} {reason}, so it is kept as {free.name}.", stacklevel=1)
+
+
+def remove(path: Path) -> None:
+    try:
+        when_free(path, lambda: path.unlink(missing_ok=True))
+    except OSError as error:
+        raise RunError(f"Could not remove {path}: {error.strerror}.") from None
 
 
 def remove_matching(folder: Path, names: re.Pattern[str], kept: Collection[str] = ()) -> None:

@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from keras_rl_parallel.common.errors import RunError
-from keras_rl_parallel.io.files import write_json
+from keras_rl_parallel.io.files import when_free, write_json
 from keras_rl_parallel.io.run_folder import RunFolder
 
 _BEAT_SECONDS = 2.0
@@ -83,7 +83,8 @@ class RunLock:
             with contextlib.suppress(OSError):
                 self._file.write_text(json.dumps({"state": state}))
         _markers_held.discard(self._identity["marker"])
-        _stop_file(self._file).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            _stop_file(self._file).unlink()
 
     def _status(self, state: str) -> dict[str, Any]:
         return {"state": state, **self._identity, "time": time.time(), **self._progress()}
@@ -113,7 +114,7 @@ def _last_owner(folder: RunFolder) -> int:
 
 def _read(file: Path) -> dict[str, Any]:
     try:
-        status = json.loads(file.read_text(encoding="utf-8"))
+        status = json.loads(when_free(file, file.read_bytes))
         if status["state"] == "running" and _is_copy(file.parent, status):
             status |= {"state": "dead", "marker": None}  # Its processes are the original's.
         elif status["state"] == "running" and not _is_alive(status):

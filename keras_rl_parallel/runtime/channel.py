@@ -3,9 +3,11 @@
 Only the two processes hold these pipes, so there is no port to guard and no /dev/shm to fill.
 """
 
+import io
 import os
 import pickle
 import struct
+import sys
 from typing import IO, Any
 
 _LENGTH = struct.Struct("<Q")
@@ -42,6 +44,9 @@ def take_pipes() -> tuple[IO[bytes], IO[bytes]]:
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    for stream in (sys.stdout, sys.stderr):  # A pipe gets the locale's encoding, which may lack ✓.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     outgoing.write(GREETING)
     outgoing.flush()
     return incoming, outgoing

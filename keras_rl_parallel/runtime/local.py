@@ -41,7 +41,7 @@ class Reaper:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,
+            **machine.OWN_PROCESS_GROUP,
         )
         self.tell(marker)
 
@@ -80,7 +80,7 @@ class LocalProcess(ProcessHandle):
             stderr=subprocess.PIPE,
             cwd=spec.folder,
             env={**spec.defaults, **os.environ, **spec.overrides, self._variable: marker},
-            start_new_session=True,  # Ctrl-C is for the parent to handle.
+            **machine.OWN_PROCESS_GROUP,  # Ctrl-C is for the parent to handle.
         )
         self.pid = self._process.pid
         if reaper:

@@ -31,6 +31,7 @@ THREAD_VARIABLES = (
     "TF_NUM_INTRAOP_THREADS",
 )
 LOG_TAIL_BYTES = 3000
+_FIRST_WINDOWS_FAULT = 0xC0000000
 _SMALL_LOG_BYTES = 100_000
 _SHARE_OF_FREE_SPACE = 0.01
 
@@ -67,6 +68,8 @@ class Exit(NamedTuple):
     def describe(self, task: str) -> str:
         if self.code is None:
             return f"was lost: {self.lost_because}"
+        if self.code >= _FIRST_WINDOWS_FAULT:
+            return f"crashed with Windows's code 0x{self.code:X} while running {task}"
         if self.code >= 0:
             return f"exited with code {self.code} while running {task}"
         hint = ", perhaps for lack of memory" if self.code == -9 else ""

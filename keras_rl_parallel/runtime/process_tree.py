@@ -37,9 +37,12 @@ def await_process_tree(
 
 
 def _members(variable: str, marker: str, groups: Collection[int]) -> list[psutil.Process]:
+    # In a virtual environment on Windows, Python is a launcher's child, and would die with it.
+    spared = {os.getpid(), os.getppid()} if os.name == "nt" else {os.getpid()}
+
     def belongs(process: psutil.Process) -> bool:
         try:
-            if process.pid == os.getpid() or process.status() == psutil.STATUS_ZOMBIE:
+            if process.pid in spared or process.status() == psutil.STATUS_ZOMBIE:
                 return False
             in_group = hasattr(os, "getpgid") and os.getpgid(process.pid) in groups
             return in_group or process.environ().get(variable, "").startswith(marker)

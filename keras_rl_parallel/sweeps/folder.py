@@ -8,7 +8,7 @@ from pathlib import Path
 
 from keras_rl_parallel.common.errors import RunError, newer_format
 from keras_rl_parallel.common.version import VERSION
-from keras_rl_parallel.io.files import write_json
+from keras_rl_parallel.io.files import when_free, write_json
 from keras_rl_parallel.io.run_folder import SWEEP_FILE, RunFolder, new_paths
 from keras_rl_parallel.io.run_lock import read_status
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
@@ -94,7 +94,7 @@ class SweepFolder:
             shutil.rmtree(partial, ignore_errors=True)
             ignored = shutil.ignore_patterns("owner-*", "*.log", ".*")
             shutil.copytree(source, partial, ignore=ignored, copy_function=_link_or_copy)
-            partial.rename(target)
+            when_free(target, lambda: partial.rename(target))
         except OSError as error:
             raise RunError(f"Could not copy {source} to {target}: {error}") from None
 

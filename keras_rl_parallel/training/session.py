@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ class Terminated(BaseException):
 _EXCEPTIONS = {signal.SIGINT: KeyboardInterrupt, signal.SIGTERM: Terminated}
 if hasattr(signal, "SIGHUP"):  # A closed terminal. Under `nohup` it is ignored, and stays so.
     _EXCEPTIONS[signal.SIGHUP] = Terminated
+if sys.platform == "win32":  # Ctrl-Break, which is also how a program there asks another to end.
+    _EXCEPTIONS[signal.SIGBREAK] = Terminated
 
 
 class Interrupts:

@@ -117,7 +117,7 @@ def chunk(actor, steps):
 class FakeLearner:
     """A learner and its thread. Its one weight counts its updates."""
 
-    batch_size, block_capacity, noise_size = 4, 16, 0
+    batch_size, block_capacity, noise_size, updates_together = 4, 16, 0, 1
 
     def __init__(self, clock, pool, update_seconds):
         self.update_seconds = update_seconds

@@ -237,6 +237,8 @@ def test_folder_of_a_newer_version_or_of_a_run_is_refused_untouched():
 class OneWorker:
     """A pool whose jobs run on a made-up clock, each candidate at its own steps a second."""
 
+    gpu_use = None
+
     def __init__(self, speeds):
         self.now, self.kept, self.job, self._speeds = 0.0, (), None, speeds
         self.workers, self._steps = [self], {}

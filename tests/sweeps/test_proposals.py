@@ -25,6 +25,8 @@ class Worker:
 
 
 class Pool:
+    gpu_use = None
+
     def __init__(self, size):
         self.workers = [Worker() for _ in range(size)]
 

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 from helpers import Spy
-from simulation import Simulation
+from simulation import FakeLearner, Simulation
 
 import keras_rl_parallel as krp
 
@@ -40,6 +40,15 @@ def test_actors_wait_for_a_slow_learner_which_never_waits_for_them():
     run = Simulation(update_seconds=1, callbacks=[lead], steps=1000, actors=2, send_every=10)
     assert run.train().clock() == pytest.approx(run.learner.busy_seconds, abs=1)
     assert 0 < lead.most <= 5 * 10 + 10 + 2  # Two requests each, one for the learner, and the last.
+
+
+@pytest.mark.parametrize("mode", ["async", "sync"])
+def test_a_gpus_blocks_are_whole_groups_and_no_update_is_lost(mode, monkeypatch):
+    monkeypatch.setattr(FakeLearner, "updates_together", 4)
+    run = Simulation(update_seconds=1, steps=503, actors=2, send_every=10, mode=mode).train()
+    counts = [len(block.weights) for block in run.learner.blocks]
+    assert sum(counts) == 201 and max(counts) >= 4
+    assert all(count < 4 or count % 4 == 0 for count in counts)
 
 
 def test_a_slow_actor_holds_nobody_up_and_its_steps_are_used():

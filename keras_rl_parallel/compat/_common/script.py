@@ -111,7 +111,7 @@ class ActorLink:
 
     def run_turn(self, steps: int, seconds: float) -> dict[str, Any]:
         """For the worker: let the script go on, and return the fields of a result."""
-        started = time.monotonic()
+        started = time.perf_counter()
         self._quota, self._deadline = steps, started + seconds
         self._go.put(None)
         self._paused.get()
@@ -121,7 +121,7 @@ class ActorLink:
             "chunk": separate_steps(taken) if taken else None,
             "episodes": tuple(episodes),
             "calls": tuple(calls),
-            **dict.fromkeys(("step_seconds", "collecting_seconds"), time.monotonic() - started),
+            **dict.fromkeys(("step_seconds", "collecting_seconds"), time.perf_counter() - started),
         }
 
     def serve(self, script: Callable[[], None]) -> None:
@@ -140,7 +140,7 @@ class ActorLink:
     def _wait_for_turn(self) -> None:
         self.heartbeat_count += 1
         self._on_start()
-        is_due = len(self._steps) >= self._quota or time.monotonic() > self._deadline
+        is_due = len(self._steps) >= self._quota or time.perf_counter() > self._deadline
         # An episode ends its chunk, so that a run which stops there has taken in nothing later.
         if ((self._steps and is_due) or self._episodes) and not self.is_cancelled:
             self._paused.put(None)

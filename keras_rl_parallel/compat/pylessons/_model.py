@@ -11,7 +11,7 @@ from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.compat._common.models import DropInModels
 from keras_rl_parallel.io import model_file
-from keras_rl_parallel.io.files import replacing
+from keras_rl_parallel.io.files import replacing, when_free
 from keras_rl_parallel.networks.defaults import dueling_sum
 from keras_rl_parallel.networks.validation import KnownNetwork
 
@@ -46,7 +46,7 @@ def write_whole_model(models: DropInModels, gamma: float, path: Path) -> None:
         return
     with replacing(path) as temporary:
         agent.save(named := temporary.with_name(f"{temporary.name}.h5"))
-        named.replace(temporary)
+        when_free(named, lambda: named.replace(temporary))
 
 
 def read_whole_model(path: Path) -> keras.Model | None:

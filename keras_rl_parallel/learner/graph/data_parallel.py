@@ -83,7 +83,7 @@ class DataParallel:
 
         parts = self.strategy.experimental_distribute_values_from_function(part)
         with self.strategy.scope():
-            total = self.strategy.extended.reduce_to("SUM", parts, parts)
+            (total,) = self.strategy.extended.batch_reduce_to("SUM", [(parts, parts)])
         sums = self.strategy.experimental_local_results(total)
         for values, own in zip(replicas, sums, strict=True):
             values[op.outputs[0].name] = own

@@ -152,7 +152,7 @@ def _curve(candidate: Candidate, folder: SweepFolder, longest: int) -> tuple[Arr
 def _episodes(run: RunFolder) -> Array:
     """Each episode's step and return. The file may be growing, and end in half a line."""
     file: Path = run.episodes
-    lines = file.read_text().split("\n")[1:-1] if file.is_file() else []
+    lines = file.read_text("utf-8").split("\n")[1:-1] if file.is_file() else []
     with contextlib.suppress(ValueError):
         if lines:
             return np.loadtxt(lines, delimiter=",", usecols=(1, 3), ndmin=2)

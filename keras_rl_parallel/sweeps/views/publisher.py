@@ -11,7 +11,7 @@ from typing import Any
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.common.text import file_stem
 from keras_rl_parallel.io.events import EventFile
-from keras_rl_parallel.io.files import replacing
+from keras_rl_parallel.io.files import remove, replacing
 from keras_rl_parallel.sweeps.folder import SweepFolder
 from keras_rl_parallel.sweeps.ranking import score_of, standings, winners
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
@@ -121,7 +121,7 @@ class HParamsWriter:
         file.scalars(scalars, steps)
         file.flush()
         for path in earlier:
-            path.unlink(missing_ok=True)
+            remove(path)
 
 
 def _kind(api: Any, value: Any) -> int:
