@@ -81,7 +81,7 @@ $(VENV)-windows/installed: setup.cfg $(VENV)/installed-dev
 		--channel conda-forge python=3.12
 	rm $(@D)/python/DLLs/_wmi.pyd  # It calls a function that Wine 8 lacks.
 	$(BIN)/uv pip install --quiet --target $(@D)/python/Lib/site-packages --python-version 3.12 \
-		--python-platform x86_64-pc-windows-msvc --editable '.[dev]'
+		--python-platform x86_64-pc-windows-msvc 'tensorflow>=2.22' --editable '.[dev]'
 	.ci/wine-python $(@D) -c 'import keras_rl_parallel' </dev/null 2>&1 | cat
 	@touch $@
 

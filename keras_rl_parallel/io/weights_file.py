@@ -18,6 +18,7 @@ from keras_rl_parallel.common.errors import RunError, newer_format
 from keras_rl_parallel.common.internals import has_branches, safe_mode
 from keras_rl_parallel.io import model_file
 from keras_rl_parallel.io.files import built_locally, local_copy
+from keras_rl_parallel.networks.weights import current_value
 
 FORMAT_VERSION = 1
 _VERSION_ATTRIBUTE = "keras_rl_parallel_weights_version"
@@ -56,7 +57,7 @@ def write_weights_file(model: keras.Model, path: Path) -> None:
                 names = [f"{number}_{w.name}" for number, w in enumerate(_ordered(layer))]
                 group.attrs["weight_names"] = names
                 for name, weight in zip(names, _ordered(layer), strict=True):
-                    group[name] = weight.numpy()
+                    group[name] = current_value(weight)
 
 
 def read_weights_for(model: keras.Model, path: Path) -> list[tuple[keras.Variable, Array]]:

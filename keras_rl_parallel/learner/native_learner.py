@@ -72,10 +72,11 @@ class NativeLearner(KerasLearner):
 
     def compiled(self, function: Callable[..., None], *examples: Array) -> Callable[..., object]:
         traced = tf.function(function, autograph=False).get_concrete_function(*examples)
-        program = Program(traced, copies=self._copies)
+        with tf.device(self._task.device):
+            program = Program(traced, copies=self._copies)
 
         def call(*arguments: Array) -> None:
-            with self._lock:
+            with self._lock, tf.device(self._task.device):
                 program.run(1, [np.asarray(each)[None] for each in arguments])
 
         return call
@@ -90,7 +91,7 @@ class NativeLearner(KerasLearner):
     def run_block(self, feed: Any, sample: Sample) -> Callable[[], BlockResult]:
         (count, batch_size), units = sample.weights.shape, sample.units
         fields = self._layout.fields(sample)
-        with self._lock:
+        with self._lock, tf.device(self._task.device):
             program = self._program(batch_size)
             self._move_to(units)
             if sample.statistics is not None:

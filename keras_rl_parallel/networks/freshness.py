@@ -10,6 +10,7 @@ import numpy as np
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.networks.bound import BoundModel
+from keras_rl_parallel.networks.weights import beside
 
 _FEWEST_WEIGHTS_TO_LOOK_DRAWN = 32  # Fewer may be a controller's gains, set by hand.
 
@@ -21,9 +22,10 @@ def trained_layers(bound: BoundModel, values: Sequence[Array] | None = None) -> 
     A copied or loaded one has initializers with new seeds. Its layers count as fresh if their
     biases have not moved, and enough of their kernels look drawn.
     """
-    arrays = bound.model.get_weights() if values is None else values
-    by_id = dict(zip(map(id, bound.model.weights), arrays, strict=True))
-    redrawn = {layer: _weights_redrawn(layer, by_id) for layer in bound.layers if layer.trainable}
+    with beside(bound.model.weights):
+        arrays = bound.model.get_weights() if values is None else values
+        by_id = dict(zip(map(id, bound.model.weights), arrays, strict=True))
+        redrawn = {each: _weights_redrawn(each, by_id) for each in bound.layers if each.trainable}
     are_enough = sum(filter(None, redrawn.values())) >= _FEWEST_WEIGHTS_TO_LOOK_DRAWN
     return {
         layer for layer, count in redrawn.items() if count is None or (count and not are_enough)

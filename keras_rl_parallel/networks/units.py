@@ -22,6 +22,7 @@ from keras_rl_parallel.common.backend import keras, tf
 from keras_rl_parallel.envs.observations import ObservationSpec
 from keras_rl_parallel.networks.bound import BoundModel, FirstLayer, ValueHead, intercepted
 from keras_rl_parallel.networks.validation import probe_inputs, random_weights
+from keras_rl_parallel.networks.weights import beside
 from keras_rl_parallel.replay.standardization import Standardization
 
 _KINDS = ("Dense", "Conv1D", "Conv2D", "Conv3D", "SimpleRNN", "LSTM", "GRU", "BatchNormalization")
@@ -91,8 +92,9 @@ class FirstLayers:
             self.by_role[role] = tuple(found)
 
     def __call__(self, observations: Array) -> list[Array]:
-        leaves = map(tf.constant, float_leaves(observations))
-        return [np.nan_to_num(rows.numpy()) for rows in self._function(*leaves)]
+        with beside(next(iter(self._networks.values())).model.weights):
+            leaves = map(tf.constant, float_leaves(observations))
+            return [np.nan_to_num(rows.numpy()) for rows in self._function(*leaves)]
 
     @functools.cached_property
     def _function(self) -> Any:

@@ -38,7 +38,7 @@ def await_process_tree(
 
 def _members(variable: str, marker: str, groups: Collection[int]) -> list[psutil.Process]:
     # In a virtual environment on Windows, Python is a launcher's child, and would die with it.
-    spared = {os.getpid(), os.getppid()} if os.name == "nt" else {os.getpid()}
+    spared = {os.getpid(), psutil.Process().ppid()} if os.name == "nt" else {os.getpid()}
 
     def belongs(process: psutil.Process) -> bool:
         try:

@@ -35,7 +35,8 @@ SCRIPT = """
         agent = keon.DQNAgent(2, 2, variant="ddqn", devices=place)
         agent.epsilon = 0
         agent.memorize(np.ones((1, 2)), agent.act(np.ones((1, 2))), 1.0, np.ones((1, 2)), True)
-        agent.replay(1), agent.update_target_model(), agent.save("drop_in.h5"), agent.load("drop_in.h5")
+        agent.replay(1), agent.update_target_model()
+        agent.save("drop_in.h5"), agent.load("drop_in.h5")
 """
 
 

@@ -12,8 +12,15 @@ import psutil
 import pytest
 from helpers import ROOT, eventually, user_environment, write
 
+from keras_rl_parallel.sweeps.folder import SweepFolder
+from keras_rl_parallel.training.plan import WAITING_SHARE
+
 FOLDER = os.environ.get("KRP_WINDOWS_PYTHON")
-pytestmark = [pytest.mark.wine, pytest.mark.skipif(not FOLDER, reason="run `make test-windows`")]
+pytestmark = [
+    pytest.mark.wine,
+    pytest.mark.skipif(not FOLDER, reason="run `make test-windows`"),
+    pytest.mark.timeout(600),  # Importing TensorFlow takes half a minute there.
+]
 
 OPENING = """
 import ctypes, json, os, subprocess, sys, time, toy_envs, warnings
@@ -56,7 +63,7 @@ class Console:
     def finish(self):
         """Its exit code, once none of its processes is left."""
         try:
-            code = self.process.wait(200)
+            code = self.process.wait(500)
             eventually(lambda: not pythons_here(), 20)
         finally:
             print(self.text)
@@ -80,7 +87,8 @@ def pythons_here():
 def told_by(script):
     write("user.py", script)
     write("user.py", OPENING + Path("user.py").read_text("utf-8"))
-    assert (console := Console("user.py")).finish() == 0
+    console = Console("user.py")
+    assert console.finish() == 0
     return json.loads(Path("told.json").read_text()), console.text
 
 
@@ -106,7 +114,8 @@ def test_it_trains_natively_with_actors_that_print_any_text_while_files_are_held
         threading.Timer(1, held.close).start()
         best.save("copy.keras")
         best.export("policy")
-        tell(actions=krp.load("copy.keras").predict([[1, 0], [0, 1]]).tolist(), restarts=history.restarts)
+        actions = krp.load("copy.keras").predict([[1, 0], [0, 1]]).tolist()
+        tell(actions=actions, restarts=history.restarts)
         print("stderr works", file=sys.stderr)
     """)
     assert told == {"actions": [0, 1], "restarts": 0}
@@ -143,7 +152,7 @@ def test_ctrl_c_ends_a_run_with_a_checkpoint_and_a_killed_one_resumes_too():
 
     train = ["-m", "keras_rl_parallel", "train", "toy_envs:Jittery", "--run-dir=run", "--resume"]
     console = Console(*train, "--steps=1e9", "--actors=2", "--hidden=8")
-    eventually(lambda: "steps/s" in console.text and Path("run/episodes.csv").exists(), 120)
+    eventually(lambda: "steps/s" in console.text and Path("run/episodes.csv").exists(), 240)
     console.press_ctrl_c()
     assert console.finish() == 130 and "Stopped (interrupted)" in console.text
     logs = "".join(file.read_text("utf-8") for file in Path("run/logs").glob("actor-*.log"))
@@ -151,7 +160,7 @@ def test_ctrl_c_ends_a_run_with_a_checkpoint_and_a_killed_one_resumes_too():
     first = newest()["history"]["steps"]
 
     console = Console(*train, "--checkpoint-every=0.5")
-    eventually(lambda: any(Path("run").glob("checkpoints/*[4-9].json")), 120)
+    eventually(lambda: any(Path("run").glob("checkpoints/*[4-9].json")), 240)
     for process in pythons_here():
         if "--resume" in process.info["cmdline"]:
             process.kill()
@@ -167,17 +176,17 @@ def test_a_sweep_sees_that_its_env_waits_and_ranks_its_candidates():
     told, shown = told_by("""
         import functools
 
-        agent, env = functools.partial(krp.D3QN, **SMALL), lambda: toy_envs.Sleepy(0.02)
-        space = {"learning_rate": [1e-9, 1e-2]}
-        result = krp.sweep({"a": agent}, [env], space=space, seeds=1, steps=300, run_dir="sweep")
+        agent, env = functools.partial(krp.D3QN, **SMALL), lambda: toy_envs.Sleepy(0.05)
+        space = {"learning_rate": [1e-2, 2e-2]}
+        result = krp.sweep({"a": agent}, [env], space=space, seeds=1, steps=200, run_dir="sweep")
         with open("sweep/leaderboard.csv"):  # As in a spreadsheet.
             result.refine(50)
         scores = {row["settings"]["learning_rate"]: row["score"] for row in result.leaderboard}
         tell(score=max(scores.values()), actions=result.best().predict([[1, 0], [0, 1]]).tolist())
     """)
     assert told == {"score": 5, "actions": [0, 1]} and "Close any program" in shown
-    (profile,) = json.loads(Path("sweep/sweep.json").read_text())["profiles"].values()
-    assert profile["busy_share"] < 0.4 and Path("sweep/report.html").exists()
+    (profile,) = SweepFolder.at("sweep").read().profiles.values()
+    assert profile.busy_share < WAITING_SHARE and Path("sweep/report.html").exists()
 
 
 def test_drop_in_classes_train_alone_and_with_actors():

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+
 from keras_rl_parallel.actors.policies import ActionNoise, EpsilonGreedy, Policy
 from keras_rl_parallel.algorithms.base import Algorithm
 from keras_rl_parallel.algorithms.d3qn import D3QNAlgorithm, td_target, value_of
@@ -27,6 +29,7 @@ from keras_rl_parallel.learner.parameters import NetworkParameters
 from keras_rl_parallel.learner.tensorflow_learner import TensorFlowLearner
 from keras_rl_parallel.networks.bound import BoundModel
 from keras_rl_parallel.networks.validation import KnownNetwork, validate_model
+from keras_rl_parallel.networks.weights import write_weights
 from keras_rl_parallel.replay.buffers import ReplayBuffer
 from keras_rl_parallel.replay.scaling import Scaling
 from keras_rl_parallel.replay.update_schedule import RequestedUpdates, UpdateSchedule
@@ -84,9 +87,7 @@ class DropInUpdate(Update):
 
     def set_hyperparameters(self, hyperparameters: Hyperparameters) -> None:
         if hyperparameters != self._set:
-            self._hyperparameters.assign(
-                [float(value) for value in dataclasses.astuple(hyperparameters)]
-            )
+            write_weights([self._hyperparameters], np.array(dataclasses.astuple(hyperparameters)))
             self._set = hyperparameters
 
     def soft_update(self, tau: Any) -> None:

@@ -31,7 +31,7 @@ from keras_rl_parallel.io.weights_file import read_weights_for
 from keras_rl_parallel.learner.keras_learner import KerasLearner
 from keras_rl_parallel.networks.live_model import uncompiled
 from keras_rl_parallel.networks.translation import NoNumpyForm, numpy_program
-from keras_rl_parallel.networks.weights import Snapshot, beside, flatten
+from keras_rl_parallel.networks.weights import Snapshot, beside, components, flatten
 from keras_rl_parallel.replay.buffers import ReplayBuffer
 from keras_rl_parallel.replay.update_schedule import RequestedUpdates
 from keras_rl_parallel.training.run import Run
@@ -308,15 +308,13 @@ class DropInModels:
 
             return in_tensorflow
 
-        def flat_weights() -> Any:
-            with beside(variables):
-                return flatten(variables)
-
-        read = tf.function(flat_weights, autograph=False).get_concrete_function()
+        read = tf.function(lambda: flatten(variables), autograph=False).get_concrete_function()
+        device = components(variables[0].value)[0].device
 
         def forward(batch: Array) -> Array:
             if self._numpy_forward is None or not self._pending_updates:
-                self._numpy_forward = program.bind(np.asarray(read()))
+                with tf.device(device):
+                    self._numpy_forward = program.bind(np.asarray(read()))
             return self._numpy_forward(batch)
 
         return forward
@@ -338,4 +336,5 @@ def load_all_or_none(models: Sequence[keras.Model], paths: Sequence[Path]) -> No
     for variable, value in [
         pair for model, path in pairs for pair in read_weights_for(model, path)
     ]:
-        variable.assign(value)
+        with beside([variable]):
+            variable.assign(value)
