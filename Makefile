@@ -25,16 +25,15 @@ test-cluster: $(VENV)/installed-dev
 # The tests that lean most on other libraries. For all of them: make test-oldest OLDEST_TESTS=tests
 OLDEST_TESTS ?= $(addprefix tests/,integration/test_tf_agents.py integration/test_released.py \
 	agents/test_export.py callbacks/test_keras_habits.py envs/test_envs.py envs/test_spaces.py \
-	networks/test_translation.py compat/test_keras_rl.py test_extend.py learner/native/test_ops.py)
+	networks/test_translation.py compat/test_keras_rl.py test_extend.py learner/native/test_ops.py \
+	algorithms/test_d3qn.py)
 
 test-oldest: $(VENV)-oldest/installed
 	$(VENV)-oldest/bin/python -c 'import tf_agents' 2>/dev/null
 	$(VENV)-oldest/bin/pytest $(IN_PARALLEL) -m "not ($(OWN_TARGET))" $(OLDEST_TESTS)
 
-# The same on Colab's versions, with the tests of devices. COLAB_PYTHON must be Python 3.13.
-COLAB_PYTHON ?= python3.13
-COLAB_TESTS ?= $(filter-out %tf_agents.py,$(OLDEST_TESTS)) $(addprefix tests/,learner/test_devices.py \
-	learner/test_block_graph.py integration/test_readme.py)
+COLAB_TESTS ?= $(addprefix tests/,integration/test_readme.py agents/test_export.py \
+	envs/test_envs.py learner/test_devices.py learner/test_block_graph.py)
 
 test-colab: $(VENV)-colab/installed
 	$(VENV)-colab/bin/pytest $(IN_PARALLEL) -m "not (slow or $(OWN_TARGET))" $(COLAB_TESTS)
@@ -71,8 +70,9 @@ $(VENV)-oldest/installed: setup.cfg .ci/oldest.txt
 	@touch $@
 
 $(VENV)-colab/installed: setup.cfg .ci/colab.txt $(VENV)/installed-dev
-	$(BIN)/uv venv --quiet --clear --python $(COLAB_PYTHON) $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) --editable '.[dev]' --requirement .ci/colab.txt
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python=3.13
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --editable '.[dev]' --requirement .ci/colab.txt
 	@touch $@
 
 $(VENV)-windows/installed: setup.cfg $(VENV)/installed-dev

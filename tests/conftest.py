@@ -9,6 +9,7 @@ from keras_rl_parallel.runtime.local import LocalProcess
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # These networks take far longer to compile than to train.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+STARTED_BY_WINDOWS = ("conhost.exe", "explorer.exe")
 
 
 def pytest_configure():
@@ -33,7 +34,8 @@ def in_own_folder_and_leaving_no_process(tmp_path, tmp_path_factory, monkeypatch
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))  # Of timings.
     yield
-    assert psutil.Process().children(recursive=True) == []
+    children = psutil.Process().children(recursive=True)
+    assert [each for each in children if each.name() not in STARTED_BY_WINDOWS] == []
 
 
 @pytest.fixture(autouse=True)

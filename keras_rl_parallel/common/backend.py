@@ -55,7 +55,7 @@ def suppressed_stderr() -> Iterator[None]:
 @contextlib.contextmanager
 def _shown_after_abort(file: IO[bytes]) -> Iterator[None]:
     """Starts a process that prints the file if this one dies first, which closes its input."""
-    code = "import os; os.read(0, 1); os.lseek(1, 0, 0); os.write(2, os.read(1, 1 << 20))"
+    code = "from os import *; read(0, 1) or (lseek(1, 0, 0), write(2, read(1, 1 << 20)))"
     command = [sys.executable, "-I", "-S", "-c", code]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=file, **OWN_PROCESS_GROUP
@@ -63,8 +63,7 @@ def _shown_after_abort(file: IO[bytes]) -> Iterator[None]:
         try:
             yield
         finally:
-            child.kill()
-            child.wait()
+            child.communicate(b"!")
 
 
 def _flush_stderr() -> None:
@@ -168,7 +167,8 @@ def _configure(tensorflow: Any) -> None:
         if not threads_chosen:
             # TensorFlow ignores a container's limit.
             config.threading.set_intra_op_parallelism_threads(usable_cores())
-    for gpu in config.list_physical_devices("GPU"):
+    # Asked for GPUs by name, TensorFlow would warn every user on Windows that it has none.
+    for gpu in (each for each in config.list_physical_devices() if each.device_type == "GPU"):
         with contextlib.suppress(RuntimeError, ValueError):
             config.experimental.set_memory_growth(gpu, True)
 

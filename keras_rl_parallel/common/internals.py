@@ -74,6 +74,11 @@ def cross_device_ops(strategy: Any) -> Any:
     return getattr(strategy.extended, "_cross_device_ops", None)
 
 
+def current_graph() -> Any:
+    """The one that is being traced. Its public name prints a warning on Windows."""
+    return importlib.import_module("tensorflow.python.framework.ops").get_default_graph()
+
+
 def branches_of(op: Any) -> Sequence[Any]:
     """The graphs of an `If` op: for a true condition, and for a false one."""
     return importlib.import_module("tensorflow.python.ops.cond_v2").get_func_graphs(op)
@@ -108,7 +113,7 @@ def outside_any_scope() -> Iterator[None]:
     if not is_in_scope():
         yield
         return
-    graph = tf.compat.v1.get_default_graph()
+    graph = current_graph()
     stacks = graph._distribution_strategy_stack, graph._variable_creator_stack
     graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
     try:

@@ -14,11 +14,9 @@ import psutil
 # How long an env's `close` gets before its processes are killed.
 CLOSE_SECONDS = 5.0
 # Options for `subprocess.Popen`, by which Ctrl-C in the terminal does not reach the child.
-OWN_PROCESS_GROUP: dict[str, Any] = (
-    {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-    if sys.platform == "win32"
-    else {"start_new_session": True}
-)
+OWN_PROCESS_GROUP: dict[str, Any] = {"start_new_session": True}
+if sys.platform == "win32":
+    OWN_PROCESS_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 

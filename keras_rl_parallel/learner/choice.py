@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from keras_rl_parallel.common.backend import tf
@@ -79,22 +80,29 @@ class LearnerChoice:
         return self._compare(list(self._candidates), seconds, {})
 
     def _make(self, name: str) -> KerasLearner:
-        strategy = self._candidates[name]
+        names = self._candidates[name]
         with tf.device(self._task.device):
-            if devices.uses_gpu(strategy) and self._wanted != "native":
-                return TensorFlowLearner(self._task, strategy, self._mixed_precision)
-            return self._native_if_possible(strategy)
+            if name == CPU or self._wanted == "native":
+                return self._native_if_possible(names, is_one_cpu=name == CPU and len(names) == 1)
+            return TensorFlowLearner(self._task, self._strategy(names), self._mixed_precision)
 
-    def _find_candidates(self) -> dict[str, Any]:
-        """Strategies by what the user reads of them."""
-        strategy = self._placement.strategy
-        if not self._placement.is_automatic:
-            names = map(devices.short_name, strategy.extended.worker_devices)
-            return {", ".join(names) if devices.uses_gpu(strategy) else CPU: strategy}
-        gpus = () if self._wanted == "native" else devices.gpu_names()
+    def _strategy(self, names: Sequence[str]) -> Any:
+        """Made only when it is needed, as one on several GPUs starts NCCL on them."""
+        given = self._placement.strategy
+        is_given = given is not None and given.extended.worker_devices == names
+        return given if is_given else devices.mirrored(names)
+
+    def _find_candidates(self) -> dict[str, Sequence[str]]:
+        """Sets of devices, by what the user reads of them."""
+        if given := self._placement.strategy:
+            names = given.extended.worker_devices
+            label = ", ".join(map(devices.short_name, names))
+            return {label if devices.uses_gpu(given) else CPU: names}
+        is_free = self._placement.is_automatic and self._wanted != "native"
+        gpus = devices.gpu_names() if is_free else ()
         even = [n for n in range(1, len(gpus) + 1) if self._task.batch_size % n == 0]
-        return {CPU: strategy} | {
-            "one GPU" if count == 1 else f"{count} GPUs": devices.mirrored(gpus[:count])
+        return {CPU: (devices.HOST,)} | {
+            "one GPU" if count == 1 else f"{count} GPUs": gpus[:count]
             for count in sorted({*even[:1], *even[-1:]})
         }
 
@@ -103,7 +111,7 @@ class LearnerChoice:
         if len(self._candidates) == 1:
             self._account = ""
             return next(iter(self._candidates))
-        seconds = {name: self._estimate(strategy) for name, strategy in self._candidates.items()}
+        seconds = {name: self._estimate(name) for name in self._candidates}
         self._account = "the devices were chosen by the network's size"
         if not workload.may_use_clock:
             self._account += "; pass `devices` to choose"
@@ -123,7 +131,9 @@ class LearnerChoice:
             compiles = name != CPU and name not in made
             return workload.updates * seconds[name] + compiles * _SECONDS_TO_COMPILE_FOR_A_GPU
 
-        return min(seconds, key=total)
+        if (name := min(seconds, key=total)) != min(seconds, key=seconds.__getitem__) and stored:
+            self._account = f"this run is too short to repay compiling for a GPU; {self._account}"
+        return name
 
     def _adopt(self, seconds: dict[str, float], opening: str) -> dict[str, float]:
         self._measured |= seconds
@@ -155,13 +165,13 @@ class LearnerChoice:
             cause = gist(getattr(error, "message", str(error)))
             self.failures.append(f"the update does not run on {name} ({cause})")
             del self._candidates[name]
-            self._candidates.setdefault(CPU, devices.mirrored([devices.HOST]))
+            self._candidates.setdefault(CPU, (devices.HOST,))
             return None
 
-    def _estimate(self, strategy: Any) -> float:
-        if devices.uses_gpu(strategy):
-            return self._size.seconds_on_gpus(strategy.num_replicas_in_sync)
-        return self._size.seconds_on_cores(usable_cores())
+    def _estimate(self, name: str) -> float:
+        if name == CPU:
+            return self._size.seconds_on_cores(usable_cores())
+        return self._size.seconds_on_gpus(len(self._candidates[name]))
 
     @functools.cached_property
     def _size(self) -> UpdateSize:
@@ -175,9 +185,8 @@ class LearnerChoice:
             [*update, self._wanted, self._mixed_precision, len(devices.gpu_names())]
         )
 
-    def _native_if_possible(self, strategy: Any) -> KerasLearner:
+    def _native_if_possible(self, names: Sequence[str], *, is_one_cpu: bool) -> KerasLearner:
         task, wanted, mixed_precision = self._task, self._wanted, self._mixed_precision
-        is_one_cpu = strategy.num_replicas_in_sync == 1 and not devices.uses_gpu(strategy)
         if wanted == "tensorflow":
             reason = 'learner="tensorflow" is set'
         elif self._placement.is_users_strategy and not (is_one_cpu and wanted == "native"):
@@ -201,4 +210,4 @@ class LearnerChoice:
                 f"The native learner cannot run this agent, as {reason}. Leave out "
                 '`learner="native"` to train in TensorFlow.'
             )
-        return TensorFlowLearner(task, strategy, mixed_precision, reason)
+        return TensorFlowLearner(task, self._strategy(names), mixed_precision, reason)

@@ -11,8 +11,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from keras_rl_parallel.common import internals
-from keras_rl_parallel.common.backend import suppressed_logging, suppressed_stderr, tf
+from keras_rl_parallel.common.backend import keras, suppressed_logging, suppressed_stderr, tf
 from keras_rl_parallel.common.settings import Rule
+from keras_rl_parallel.networks.weights import components
 
 HOST = "/device:CPU:0"
 _WORDS = ("auto", "all", "cpu")
@@ -72,17 +73,26 @@ class Placement:
 
     @property
     def strategy(self) -> Any:
-        """The one that was asked for, or else one on the CPU."""
-        return self._given or mirrored((HOST,))
+        """The one that was asked for. None stands for the CPU, or for a choice yet to be made."""
+        return self._given
 
     @property
     def replicas(self) -> int:
         return self._given.num_replicas_in_sync if self._given else 1
 
     @property
-    def home(self) -> str:
-        """The device of the Keras models, and of all work on them beside the updates."""
+    def home(self) -> str | None:
+        """The device of the Keras models. With "auto" that is None, for TensorFlow's own choice."""
+        if self.is_automatic:
+            return None
         return self._given.extended.worker_devices[0] if self._given else HOST
+
+
+def keep_predict_working(model: keras.Model) -> None:
+    """Keras compiles `predict` and `fit` for the first GPU, which fails on weights elsewhere."""
+    places = {short_name(components(weight.value)[0].device) for weight in model.weights}
+    if gpu_names() and places != {short_name(gpu_names()[0])}:
+        model.jit_compile = False
 
 
 @contextlib.contextmanager

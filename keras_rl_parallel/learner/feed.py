@@ -7,8 +7,8 @@ block of many batches. Each replica's share goes to its device while the block b
 from __future__ import annotations
 
 import queue
+import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,8 +80,8 @@ class DatasetFeed:
     def __init__(self, layout: ShareLayout, devices: Sequence[str]) -> None:
         self._layout, self._devices = layout, devices
         self._waiting = waiting = queue.SimpleQueue[Sample]()
-        self._sent = queue.SimpleQueue[Future[list[Share]]]()
-        self._sender = ThreadPoolExecutor(1, "krp-feed")
+        self._due = queue.SimpleQueue[bool]()  # True for each sample, and False at the end.
+        self._sent = queue.SimpleQueue[list[Share] | Exception]()
         specs = tf.nest.flatten([layout.specs] * len(devices))
 
         def split_next() -> list[Array]:
@@ -97,23 +97,32 @@ class DatasetFeed:
             dataset = tf.data.Dataset.from_tensors(0).repeat()
             dataset = dataset.map(tf.autograph.experimental.do_not_convert(read))
             self.iterator = iter(dataset.with_options(options))
+        self._sender = threading.Thread(target=self._send, name="krp-feed", daemon=True)
+        self._sender.start()
 
     def put(self, sample: Sample) -> None:
         self._waiting.put(sample)
-        self._sent.put(self._sender.submit(self._send_next))
+        self._due.put(True)
 
     def take(self) -> list[Share]:
         """The oldest sample's shares, each on its device."""
-        return self._sent.get().result()
+        if isinstance(shares := self._sent.get(), Exception):
+            raise shares
+        return shares
 
     def close(self) -> None:
-        self._sender.shutdown()
+        self._due.put(False)
+        self._sender.join()
 
-    def _send_next(self) -> list[Share]:
-        with tf.device(HOST):
-            tensors = next(self.iterator)
+    def _send(self) -> None:
         specs = [self._layout.specs] * len(self._devices)
-        return on_devices(tf.nest.pack_sequence_as(specs, tensors), self._devices)
+        while self._due.get():
+            try:
+                with tf.device(HOST):
+                    shares = tf.nest.pack_sequence_as(specs, next(self.iterator))
+                self._sent.put(on_devices(shares, self._devices))
+            except Exception as error:
+                self._sent.put(error)
 
 
 def on_devices(shares: Sequence[Share], devices: Sequence[str]) -> list[Share]:

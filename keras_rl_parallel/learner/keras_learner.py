@@ -31,6 +31,7 @@ from keras_rl_parallel.replay.standardization import Standardization
 
 _MAX_BLOCK_UPDATES = 256
 _MAX_BLOCK_BYTES = 8 << 20
+_MAX_GPU_BLOCK_BYTES = 32 << 20  # All weights come back after each block, which a GPU waits for.
 _MAX_BLOCK_SECONDS = 0.1
 _TIMED_BLOCKS = 4
 
@@ -103,9 +104,10 @@ class KerasLearner(Learner):
         self._units: Units | None = None  # The last block's.
         self._lock = threading.RLock()  # A callback may set weights while a block is running.
 
-    def _size_blocks(self, update_seconds: float) -> None:
+    def _size_blocks(self, update_seconds: float, *, is_on_gpu: bool = False) -> None:
+        most_bytes = _MAX_GPU_BLOCK_BYTES if is_on_gpu else _MAX_BLOCK_BYTES
         sample_bytes = 2 * self._spaces.observation.nbytes + self._spaces.action.size
-        by_size = _MAX_BLOCK_BYTES // (self.batch_size * sample_bytes)
+        by_size = most_bytes // (self.batch_size * sample_bytes)
         by_time = int(_MAX_BLOCK_SECONDS / update_seconds)
         self.update_seconds = update_seconds
         self.block_capacity = max(1, min(_MAX_BLOCK_UPDATES, by_size, by_time))

@@ -50,7 +50,8 @@ class TensorFlowLearner(KerasLearner):
         self._dtype_policy, self._scales_loss = execution.dtype_policy, execution.scales_loss
         self.notices, self.may_gain_by_half = execution.notices, execution.may_gain_by_half
         self.summary = f"TensorFlow on {describe_devices(strategy)}" + (reason and f", as {reason}")
-        self._size_blocks(execution.update_seconds)
+        self._size_blocks(execution.update_seconds, is_on_gpu=execution.is_on_gpu)
+        self.block_capacity -= self.block_capacity % execution.group_size(self.block_capacity)
         self._shape = self.block_capacity, self.batch_size
         self._steps: dict[Shape, tuple[ShareLayout, Any]] = {}
         self._blocks: dict[Shape, Callable[..., BlockOutput]] = {}

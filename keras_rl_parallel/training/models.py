@@ -16,6 +16,7 @@ from keras_rl_parallel.algorithms.config import AgentConfig
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras, tf
 from keras_rl_parallel.io import model_file
+from keras_rl_parallel.learner.devices import keep_predict_working
 from keras_rl_parallel.networks.bound import BoundModel
 from keras_rl_parallel.networks.live_model import LiveModel, uncompiled
 from keras_rl_parallel.networks.portability import architecture_of, custom_parts
@@ -39,11 +40,13 @@ class Models:
     Attributes:
         algorithm: The one that was passed, adapted to the given networks.
         built: The networks that exist so far, by role.
-        device: Where it builds and checks them. TensorFlow's own choice would be the first GPU.
+        device: Where it builds and checks them, or None for TensorFlow's choice, the first GPU.
         are_users_own: Whether any is not a default network.
     """
 
-    def __init__(self, algorithm: Algorithm[Any], given: Mapping[str, Any], device: str) -> None:
+    def __init__(
+        self, algorithm: Algorithm[Any], given: Mapping[str, Any], device: str | None
+    ) -> None:
         """`given` has the agent's arguments, with a network or None for each role."""
         self.device = device
         networks = {role: given[role] for role in algorithm.roles if given.get(role) is not None}
@@ -89,7 +92,9 @@ class Models:
         is_bare = type(algorithm).head is Algorithm.head and self._policy_role == "model"
         head = None if is_bare else algorithm.head
         with tf.device(self.device):
-            return LiveModel(network, algorithm.spaces, normalizes=self._normalizer, head=head)
+            live = LiveModel(network, algorithm.spaces, normalizes=self._normalizer, head=head)
+        keep_predict_working(live.model)
+        return live
 
     @functools.cached_property
     def units(self) -> NetworkUnits:

@@ -20,7 +20,7 @@ from keras_rl_parallel.common.settings import NOT_NEGATIVE
 from keras_rl_parallel.envs.source import InspectedEnv
 from keras_rl_parallel.io.best_models import RankedModel
 from keras_rl_parallel.learner.choice import LearnerChoice, Workload
-from keras_rl_parallel.learner.devices import Placement
+from keras_rl_parallel.learner.devices import HOST, Placement
 from keras_rl_parallel.learner.keras_learner import KerasLearner, Task
 from keras_rl_parallel.learner.optimizers import LearningRates, new_optimizer, rate_of
 from keras_rl_parallel.learner.parameters import NetworkParameters
@@ -218,7 +218,7 @@ class Run:
         """For a new update, from the models' present weights."""
         live, networks, config = self.models.live, self.models.units.networks, self.config
         check_policy(self.algorithm, self.algorithm.policy(self.progress(0)), live.model)
-        with tf.device(home := self.placement.home):
+        with tf.device(home := self.placement.home or HOST):
             check_update(update := self.algorithm.new_update(networks), networks)
             normalizer = NetworkParameters(live.normalizer) if live.normalizer else None
         spaces = self.algorithm.spaces

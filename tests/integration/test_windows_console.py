@@ -138,9 +138,18 @@ def test_envs_that_crash_exit_or_hang_are_restarted_and_their_children_ended():
                 return super().reward(action)
 
         history = krp.D3QN(Flaky, **SMALL).fit(200, actors=1, step_timeout=3, run_dir="run")
-        tell(steps=history.steps, restarts=history.restarts)
+
+        class CtrlBreak(krp.callbacks.Callback):
+            def on_episode_end(self, episode, logs):
+                import signal; signal.raise_signal(signal.SIGBREAK)
+
+        try:
+            krp.D3QN(toy_envs.Match, **SMALL).fit(200, run_dir="broken", callbacks=[CtrlBreak()])
+        except SystemExit as end:
+            tell(steps=history.steps, restarts=history.restarts, code=end.code)
     """)
-    assert told == {"steps": 200, "restarts": 3}
+    assert told == {"steps": 200, "restarts": 3, "code": 149}
+    assert any(Path("broken/checkpoints").glob("*.json"))
     faults = Path("run/logs/faults.jsonl").read_text().splitlines()
     for fault, cause in zip(faults, ("code 0xC0000005", "exited with code 3", "hung"), strict=True):
         assert cause in fault

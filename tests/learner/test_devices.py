@@ -125,7 +125,8 @@ def test_a_short_run_and_a_sync_one_are_not_timed(pretend_gpus, plant):
     assert chosen(small_agent(), LONG, may_use_clock=False) == [0]
     wide = small_agent(hidden=(512, 512), batch_size=256)
     assert chosen(wide, 1, may_use_clock=False) == [1] and not timed
-    assert chosen(small_agent(), 100) == [0]  # Compiling for a GPU would take longer than the run.
+    assert chosen(agent := small_agent(), 100) == [0]
+    assert "too short to repay compiling" in run_of(agent).choice.notices[0]
 
 
 def test_without_a_clock_only_a_heavy_update_is_shared():
@@ -256,6 +257,23 @@ def test_a_drop_ins_model_may_be_on_another_device(model_on, place, pretend_gpus
     value, places = trained(model_on, place)
     assert value == pytest.approx(5, abs=0.01)
     assert places == {"cpu": [0], "[1]": [2], "all": [1, 2]}[str(place)]
+
+
+def test_keras_predict_works_on_a_model_that_is_not_on_the_first_gpu(monkeypatch):
+    """With a GPU, Keras compiles it for the default device, which here is CPU:0."""
+    monkeypatch.setattr(devices, "gpu_names", lambda: ("/device:CPU:0", "/device:CPU:1"))
+    monkeypatch.setattr(keras.Model, "_resolve_auto_jit_compile", lambda self: True)
+    drop_in = keon.DQNAgent(2, 2, variant="ddqn", devices=[1])
+    for model in (small_agent(devices=[1]).model, drop_in.model, drop_in.target_model):
+        assert model.weights[0].value.device.endswith("CPU:1")
+        assert model.predict(np.ones((1, 2)), verbose=0).shape == (1, 2)
+    assert small_agent().model.jit_compile and keon.DQNAgent(2, 2).model.jit_compile
+
+
+def test_a_run_that_stays_on_the_cpu_makes_no_strategy_for_the_gpus(pretend_gpus, monkeypatch):
+    pretend_gpus(4)
+    monkeypatch.setattr(devices, "_strategies", {})
+    assert chosen(small_agent(), 1000) == [0] and not devices._strategies
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])

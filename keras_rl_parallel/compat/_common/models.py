@@ -28,6 +28,7 @@ from keras_rl_parallel.compat._common.direct import DirectUpdates, Mirror
 from keras_rl_parallel.compat._common.memory import TransitionMemory
 from keras_rl_parallel.envs.observations import ObservationSpec, split_leaves
 from keras_rl_parallel.io.weights_file import read_weights_for
+from keras_rl_parallel.learner.devices import keep_predict_working
 from keras_rl_parallel.learner.keras_learner import KerasLearner
 from keras_rl_parallel.networks.live_model import uncompiled
 from keras_rl_parallel.networks.translation import NoNumpyForm, numpy_program
@@ -85,6 +86,8 @@ class DropInModels:
     ) -> None:
         self.models = tuple(models)
         self._bound, self.spaces = bind_policy(models[0], state_shape, is_actor=len(models) > 1)
+        for model in models:
+            keep_predict_working(model)
         self.act = Acting(self.spaces.observation, lambda batch: self._forward(batch))
         self.run: Run | None = None
         self.trainer: Trainer | None = None  # Set while actors run.
@@ -107,6 +110,7 @@ class DropInModels:
                 clones = [_clone(model) for model in self.models]
             for clone, weights in zip(clones, self._read_targets(), strict=True):
                 clone.set_weights(weights)
+                keep_predict_working(clone)
             self.targets = clones
         assert self._targets is not None
         return self._targets

@@ -110,7 +110,7 @@ def read(handle: Any, dtype: Any) -> Any:
 
 
 def _copy(op: Any, inputs: list[Any]) -> list[Any]:
-    graph = tf.compat.v1.get_default_graph()
+    graph = internals.current_graph()
     attributes = {name: value for name, value in op.node_def.attr.items() if name != "_class"}
     if any(value.HasField("func") or value.list.func for value in attributes.values()):
         internals.share_functions(op.graph, graph)
