@@ -39,13 +39,14 @@ test-colab: $(VENV)-colab/installed
 	$(VENV)-colab/bin/pytest $(IN_PARALLEL) -m "not (slow or $(OWN_TARGET))" $(COLAB_TESTS)
 
 # The Windows builds under Wine: a script in a console, and then a part of the usual tests.
-# For all the quick ones: make test-windows WINDOWS_TESTS=tests
+# For all the quick ones: make test-windows WINDOWS_TESTS=tests. Jupyter does not import under Wine.
 WINDOWS_TESTS ?= $(addprefix tests/,io learner/native/test_program.py learner/test_threads.py \
 	agents/test_saving_and_loading.py)
 
 test-windows: $(VENV)-windows/installed
 	KRP_WINDOWS_PYTHON=$(abspath $(VENV)-windows) $(BIN)/pytest $(IN_PARALLEL) -m wine
 	.ci/wine-python $(VENV)-windows -m pytest $(IN_PARALLEL) -p no:cacheprovider -m "$(QUICK)" \
+		--ignore tests/integration/test_notebooks.py \
 		$(WINDOWS_TESTS) </dev/null 2>&1 | cat
 
 lint: $(VENV)/installed-dev

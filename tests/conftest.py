@@ -1,6 +1,7 @@
 import os
 import signal
 
+import platformdirs
 import psutil
 import pytest
 
@@ -9,7 +10,12 @@ from keras_rl_parallel.runtime.local import LocalProcess
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # These networks take far longer to compile than to train.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-STARTED_BY_WINDOWS = ("conhost.exe", "explorer.exe")
+os.environ.setdefault("MPLBACKEND", "agg")
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+
+
+def is_started_by_windows(process):
+    return os.name == "nt" and process.cmdline()[0].endswith(("conhost.exe", "explorer.exe"))
 
 
 def pytest_configure():
@@ -32,10 +38,11 @@ def pytest_configure():
 @pytest.fixture(autouse=True)
 def in_own_folder_and_leaving_no_process(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))  # Of timings.
+    monkeypatch.setenv("XDG_CACHE_HOME", cache := str(tmp_path_factory.mktemp("timings")))
+    monkeypatch.setattr(platformdirs, "user_cache_dir", lambda *_, **__: cache)
     yield
     children = psutil.Process().children(recursive=True)
-    assert [each for each in children if each.name() not in STARTED_BY_WINDOWS] == []
+    assert [each for each in children if not is_started_by_windows(each)] == []
 
 
 @pytest.fixture(autouse=True)

@@ -54,7 +54,7 @@ class TensorFlowLearner(KerasLearner):
         self.block_capacity -= self.block_capacity % execution.group_size(self.block_capacity)
         self._shape = self.block_capacity, self.batch_size
         self._steps: dict[Shape, tuple[ShareLayout, Any]] = {}
-        self._blocks: dict[Shape, Callable[..., BlockOutput]] = {}
+        self._blocks: dict[Shape, tuple[BlockGraph, Callable[..., BlockOutput]]] = {}
         self._settle_on_execution()
         self.updates_together = self.execution.group_size(self.block_capacity)
 
@@ -166,8 +166,9 @@ class TensorFlowLearner(KerasLearner):
 
     def _block(self, shape: Shape) -> Callable[[list[Share]], BlockOutput]:
         if shape not in self._blocks:
-            self._blocks[shape] = shared_function(self.block_graph(shape).trace())
-        return self._blocks[shape]
+            graph = self.block_graph(shape)
+            self._blocks[shape] = graph, shared_function(graph.trace())
+        return self._blocks[shape][1]
 
     def _shares_of(self, sample: Sample) -> list[Share]:
         """Without tf.data, which would cost a single update more than the update does."""

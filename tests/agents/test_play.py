@@ -1,4 +1,5 @@
 import io
+import os
 import sys
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import keras_rl_parallel as krp
 from keras_rl_parallel.cli.main import main
 
 REDS = [0, 40, 80, 120, 160, 200]
+
+ODD_STEM = "a" + ":" * (os.name != "nt") + " [größe] 100%d"
 
 
 def frames_of(path):
@@ -27,7 +30,7 @@ class OldDrawn(toy_envs.OldStyle):
         return np.full((8, 8), self.t / 5) if mode == "rgb_array" else None
 
 
-@pytest.mark.parametrize("name", ["a: [größe] 100%d.gif", "a: [größe] 100%d.MP4"])
+@pytest.mark.parametrize("name", [f"{ODD_STEM}.gif", f"{ODD_STEM}.MP4"])
 def test_every_step_is_filmed_and_scored_as_evaluate_does(name):
     agent = small_agent(toy_envs.Drawn)
     video = agent.play(name, 2, seed=4)

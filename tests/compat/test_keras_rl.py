@@ -150,7 +150,7 @@ def test_learns_with_own_processor_annealing_and_the_stock_callbacks(capsys):
     assert log["episode"] == seen == list(range(60)) and math.isnan(log["loss"][0])
     assert (log["mean_eps"][-1], log["seven"][-1]) == pytest.approx((0.1, 7))
     assert Path("w150.h5f").is_file() and Path("w300.h5f").is_file()
-    assert len(Path("log.csv").read_text().splitlines()) == 61
+    assert len(Path("log.csv").read_text().split()) == 61
     printed = capsys.readouterr().out
     assert "150/300: 30 episodes" in printed and "Episode 1: reward: 5.000, steps: 5" in printed
 

@@ -54,7 +54,8 @@ def test_each_variant_has_its_tutorials_defaults():
         assert agent.epsilot_greedy == (variant == 4)
     agent = DQNAgent("CartPole-v1")
     assert (agent.state_size, agent.action_size, agent.memory.maxlen) == (4, 2, 2000)
-    assert agent.Model_name == "Models/CartPole-v1_e_greedy.h5" and Path("Models").is_dir()
+    assert Path(agent.Model_name) == Path("Models/CartPole-v1_e_greedy.h5")
+    assert Path("Models").is_dir()
     assert DQNAgent().batch_size == 64
     agent.dueling = False
     assert [w.shape[1] for w in agent.model.get_weights()[::2]] == [512, 256, 64, 2]

@@ -30,6 +30,9 @@ ENVS = """
 
 @pytest.fixture
 def nvidia_smi(monkeypatch):
+    if os.name == "nt":
+        pytest.skip("its stand-in is a shell script")
+
     def install(script):
         write("bin/nvidia-smi", f"#!/bin/sh\n{script}").chmod(0o755)
 

@@ -94,7 +94,8 @@ def test_all_but_the_sums_is_compiled(
     assert len(ops) <= most * count / 4 and kinds["AddN"] == steps
     calls = [op for op in ops if "PartitionedCall" in op.type]
     assert calls and all(op.get_attr("_XlaMustCompile") for op in calls)
-    assert not {"MatMul", "AssignVariableOp", "ReadVariableOp", "GatherV2"} & kinds.keys()
+    assert not {"MatMul", "GatherV2"} & kinds.keys()
+    assert kinds["AssignVariableOp"] <= 4 * count  # Only each replica's results.
 
 
 def has_kernel(op, kinds):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -96,15 +97,19 @@ class BlockGraph:
     weights: Sequence[Any]  # Those that it returns.
 
     def trace(self) -> Any:
+        """The result is valid for as long as this object lives."""
         specs = [self.specs] * len(self.copies.devices)
-        return tf.function(self._run, autograph=False).get_concrete_function(specs)
+        kept = [] if self.execution.is_fused else self._gathered
+        return tf.function(
+            lambda shares: self._run(shares, kept), autograph=False
+        ).get_concrete_function(specs)
 
-    def _run(self, shares: Sequence[Share]) -> BlockOutput:
+    def _run(self, shares: Sequence[Share], kept: list[Results]) -> BlockOutput:
         with self.copies.exchanging(self.step):
             if self.execution.is_fused:
                 with tf.device(self.copies.devices[0]):
                     return tf.function(self.fused, jit_compile=True, autograph=False)(shares[0])
-            return self._driven_by_host(shares)
+            return self._driven_by_host(shares, kept)
 
     def fused(self, share: Share) -> BlockOutput:
         """The whole block on one device, as one function for XLA."""
@@ -138,28 +143,44 @@ class BlockGraph:
         results = _loop(one_update if group == 1 else one_group, count, results)
         return BlockOutput([results], self._weights())
 
-    def _driven_by_host(self, shares: Sequence[Share]) -> BlockOutput:
+    def _driven_by_host(self, shares: Sequence[Share], kept: list[Results]) -> BlockOutput:
         """A loop of TensorFlow's, which starts each replica's work and the sums between."""
         parallel = DataParallel(self.strategy, self._inliner, self.execution.uses_xla)
-        firsts, numbers = [], []
-        for replica, device in enumerate(self.copies.devices):
+        devices, numbers = self.copies.devices, []
+        for replica, device in enumerate(devices):
             with tf.device(device):
-                firsts.append(self._begin(shares[replica], replica))
+                _assign(kept[replica], self._begin(shares[replica], replica))
                 numbers.append(tf.constant(replica))
 
-        def one_update(index: Any, results: list[Results]) -> tuple[Any, list[Results]]:
+        def results_of(replica: int) -> Results:
+            with tf.device(devices[replica]):
+                return tf.nest.map_structure(lambda each: each.read_value(), kept[replica])
+
+        def one_update(index: Any, _: Any) -> tuple[Any, Any]:
             inputs = [
-                tf.nest.flatten((numbers[replica], index, share.batches, results[replica]))
+                tf.nest.flatten((numbers[replica], index, share.batches, results_of(replica)))
                 + self.copies.captures(self.step, replica)
                 for replica, share in enumerate(shares)
             ]
-            outputs = parallel.call(self.step.graph, inputs)
-            return index + 1, tf.nest.pack_sequence_as(results, tf.nest.flatten(outputs))
+            for replica, outputs in enumerate(parallel.call(self.step.graph, inputs)):
+                with tf.device(devices[replica]):
+                    _assign(kept[replica], outputs)
+            return index + 1, ()
 
         with tf.device(HOST):
-            results = _loop(one_update, tf.cast(shares[0].count, tf.int32), firsts)
-        with tf.device(self.copies.devices[0]):
-            return BlockOutput(results, self._weights())
+            _loop(one_update, tf.cast(shares[0].count, tf.int32), ())
+        with tf.device(devices[0]):
+            return BlockOutput([*map(results_of, range(len(devices)))], self._weights())
+
+    @functools.cached_property
+    def _gathered(self) -> list[Results]:
+        """Variables for each replica's results. A loop's own state would pass through the host."""
+        results = []
+        for device in self.copies.devices:
+            with tf.device(device):
+                zeros = _results(self.update, self.specs, tf.zeros)
+                results.append(tf.nest.map_structure(tf.Variable, zeros))
+        return results
 
     @property
     def _inliner(self) -> Inliner:
@@ -173,6 +194,11 @@ class BlockGraph:
 
     def _weights(self) -> Any:
         return flatten([self.copies.on_replica(each, 0) for each in self.weights])
+
+
+def _assign(variables: Results, values: Any) -> None:
+    for variable, value in zip(*map(tf.nest.flatten, (variables, values)), strict=True):
+        variable.assign(value, read_value=False)
 
 
 def _loop(body: Callable[[Any, Any], tuple[Any, Any]], end: Any, state: Any) -> Any:
