@@ -1,6 +1,7 @@
 """What a cluster needs, as far as it can be checked without one."""
 
 import functools
+import os
 import pickle
 import socket
 import sys
@@ -20,6 +21,8 @@ from keras_rl_parallel.runtime.cluster import code_bundle, connection
 from keras_rl_parallel.runtime.cluster.messages import ClusterStatus
 from keras_rl_parallel.runtime.missing_dependencies import missing_dependency
 from keras_rl_parallel.training.options import FitOptions
+
+pytestmark = pytest.mark.skipif(os.name == "nt", reason="clusters need Linux")
 
 
 @pytest.mark.parametrize(

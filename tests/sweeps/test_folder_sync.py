@@ -1,14 +1,18 @@
 """A trial's folder on two machines."""
 
 import json
+import os
 import pickle
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 from helpers import write
 
 from keras_rl_parallel.sweeps.folder_sync import FilePiece, FolderSync
+
+pytestmark = pytest.mark.skipif(os.name == "nt", reason="clusters need Linux")
 
 
 def contents(folder):
