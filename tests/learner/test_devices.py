@@ -1,6 +1,7 @@
 """`devices=`, and how "auto" chooses. Logical CPUs pass for GPUs, and timings are planted."""
 
 import importlib
+import sys
 
 import keras
 import numpy as np
@@ -283,7 +284,8 @@ def test_a_recurrent_model_acts_and_exports_while_keras_believes_in_a_gpu(kind, 
 
     observations = np.random.default_rng(0).normal(size=(5, 3, 2)).astype(np.float32)
     expected = krp.D3QN(spaces_of((3, 2)), model=model, seed=0).model(observations)
-    monkeypatch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
+    rnn = sys.modules["keras.src.backend.tensorflow.rnn"]  # A function may hide it in its package.
+    monkeypatch.setattr(rnn, "_is_gpu_available", lambda: True)
     agent = krp.D3QN(spaces_of((3, 2)), model=model, seed=0, batch_size=4)
     own = tf.function(agent.model).get_concrete_function(observations)
     assert "CudnnRNN" in str(own.graph.as_graph_def())  # The user's own calls are left alone.
