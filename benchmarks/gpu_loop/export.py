@@ -54,6 +54,7 @@ def main() -> None:
             share = tf.nest.map_structure(lambda x: tf.zeros(x.shape, x.dtype), block.specs)
             function = tf.function(graph.fused, jit_compile=True, autograph=False)
             text = function.experimental_get_compiler_ir(share)(stage="stablehlo")
+            text = text.replace("mhlo.copy", "stablehlo.convert")  # JAX reads only the latter.
             (folder / f"{name}-{form}-{learner.block_capacity}.mlir").write_text(text)
 
 
