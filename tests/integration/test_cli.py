@@ -92,7 +92,7 @@ def test_algorithm_follows_the_actions_or_the_resumed_run_and_devices_are_chosen
     assert main(["train", "Pendulum-v1", "--devices", "99"]) == 2
     assert main(["train", "Pendulum-v1", "--no-dueling"]) == 2
     errors = capsys.readouterr().err
-    assert "TensorFlow sees CPU:0" in errors and "SAC has no setting `dueling`" in errors
+    assert "TensorFlow sees only CPU:0" in errors and "SAC has no setting `dueling`" in errors
 
 
 @pytest.mark.parametrize(

@@ -185,7 +185,7 @@ def test_op_that_xla_lacks_trains_in_the_graph_loop_and_a_lambda_resumes(capsys)
     with pytest.warns(UserWarning, match=r"Lambda.*model=the_function"):
         agent.fit(600, **IN_AN_ACTOR)
     assert_actors_played_it(agent)
-    assert "XLA lacks an op" in capsys.readouterr().out
+    assert "XLA cannot compile this update" in capsys.readouterr().out
     resumed = small_agent(model=build, seed=1)
     resumed.fit(600, resume=True, **IN_AN_ACTOR)
     assert weights_of(resumed).tolist() == weights_of(agent).tolist()
