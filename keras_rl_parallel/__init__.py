@@ -11,11 +11,12 @@ from keras_rl_parallel.common.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from keras_rl_parallel import callbacks, extend
-    from keras_rl_parallel.agents.builtin import D3QN, DDPG, SAC, TD3
+    from keras_rl_parallel.agents.builtin import D3QN, DDPG, PPO, SAC, TD3
     from keras_rl_parallel.agents.loading import load
     from keras_rl_parallel.agents.play import Video
     from keras_rl_parallel.algorithms.d3qn import D3QNConfig
     from keras_rl_parallel.algorithms.ddpg import DDPGConfig
+    from keras_rl_parallel.algorithms.ppo import PPOConfig
     from keras_rl_parallel.algorithms.sac import SACConfig
     from keras_rl_parallel.algorithms.td3 import TD3Config
     from keras_rl_parallel.sweeps.sweep import SweepResult, sweep
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "D3QN",
     "DDPG",
+    "PPO",
     "SAC",
     "TD3",
     "D3QNConfig",
@@ -32,6 +34,7 @@ __all__ = [
     "EnvError",
     "Evaluation",
     "History",
+    "PPOConfig",
     "RunError",
     "SACConfig",
     "SweepResult",
@@ -46,9 +49,10 @@ __all__ = [
 
 # Imported on first use: every actor imports this package, and needs none of them.
 _HOMES = {
-    **dict.fromkeys(("D3QN", "DDPG", "SAC", "TD3"), "agents.builtin"),
+    **dict.fromkeys(("D3QN", "DDPG", "PPO", "SAC", "TD3"), "agents.builtin"),
     "D3QNConfig": "algorithms.d3qn",
     "DDPGConfig": "algorithms.ddpg",
+    "PPOConfig": "algorithms.ppo",
     "SACConfig": "algorithms.sac",
     "TD3Config": "algorithms.td3",
     "Evaluation": "training.results",

@@ -13,7 +13,7 @@ import numpy as np
 from keras_rl_parallel.actors.messages import Independence, Probe
 from keras_rl_parallel.actors.policies import random_policy
 from keras_rl_parallel.actors.programs import blank_model
-from keras_rl_parallel.actors.rollout import Rollout
+from keras_rl_parallel.actors.vector_rollout import rollout_of
 from keras_rl_parallel.common.randomness import GlobalRandomStream, seed_globals
 from keras_rl_parallel.envs.changes import EnvSnapshot
 from keras_rl_parallel.envs.checked import CheckedEnv
@@ -112,7 +112,7 @@ def _first_play(env: CheckedEnv, may_use_clock: bool) -> list[_Outcome]:
 
 def random_play(env: CheckedEnv, number: int) -> Iterator[_Outcome]:
     """The same calls for the same number. The global generators are seeded before each."""
-    rollout = Rollout(env.spaces, np.random.default_rng(number), [env])
+    rollout = rollout_of(env, np.random.default_rng(number))
     forward = blank_model(env.spaces.action.size).compile()
     policy, env.seeds_generators = random_policy(env.spaces.action), True
     for seed in itertools.count(1_000_000 * (number + 1)):

@@ -110,6 +110,24 @@ def _one_hot(x: Array, size: int) -> Array:
     return (x[..., None] == np.arange(size)).astype(np.float32)
 
 
+def _lstm_step(
+    x: Array, output: Array, carry: Array, kernel: Array, recurrent_kernel: Array, bias: Array
+) -> Array:
+    """The next output and the next carry, side by side."""
+    units, summed = output.shape[1], _dense(x, kernel, bias) + output.dot(recurrent_kernel)
+    gates, new = _sigmoid(summed), np.tanh(summed[:, 2 * units : 3 * units])
+    carry = gates[:, units : 2 * units] * carry + gates[:, :units] * new
+    return np.concatenate([gates[:, 3 * units :] * np.tanh(carry), carry], axis=1)
+
+
+def _gru_step(x: Array, state: Array, kernel: Array, recurrent_kernel: Array, bias: Array) -> Array:
+    units = state.shape[1]
+    now, past = _dense(x, kernel, bias[0]), _dense(state, recurrent_kernel, bias[1])
+    gates = _sigmoid(now[:, : 2 * units] + past[:, : 2 * units])
+    new = np.tanh(now[:, 2 * units :] + gates[:, units:] * past[:, 2 * units :])
+    return new + gates[:, :units] * (state - new)
+
+
 def _merging(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
     return lambda *xs: functools.reduce(function, xs)
 
@@ -133,6 +151,8 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     **ACTIVATIONS,
     "constant": lambda value: value,
     "dense": _dense,
+    "lstm_step": _lstm_step,
+    "gru_step": _gru_step,
     "convolve": _convolve,
     "pool": _pool,
     "layer_norm": _layer_norm,

@@ -15,10 +15,12 @@ from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.settings import NOT_NEGATIVE, one_of
 from keras_rl_parallel.envs.actions import ActionSpec, BoxActions
+from keras_rl_parallel.envs.observations import split_leaves
 
 LOG_STD_RANGE = (-20.0, 2.0)
 # The nearest to 1 that a squashed action is taken to be, so that it can be unsquashed.
 LARGEST_SQUASHED = 1 - 1e-6
+LEAST_PROBABILITY = 1e-30
 NOISE_KIND = one_of("correlated", "gaussian", "ou")
 _OU_PULL = 0.15
 _NOISE_CORRELATION = 0.9  # From one step to the next.
@@ -261,6 +263,102 @@ class RepeatedRandomActions(Policy):
 
     def scalars(self) -> dict[str, float]:
         return self.inner.scalars() | {"epsilon": self.epsilon}
+
+
+class _Stochastic(Policy):
+    """A policy that draws from a distribution, and records each action's log-probability."""
+
+    @property
+    def recorded(self) -> Sequence[str]:
+        return ("log_probability",)
+
+    def state_fields(self, actions: ActionSpec) -> list[Field]:
+        return [("log_probability", np.float32)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Categorical(_Stochastic):
+    """Draws from outputs that are logits, or else probabilities."""
+
+    takes_probabilities: bool = False
+
+    def choose(
+        self, outputs: Array, rng: np.random.Generator, masked: Array | None, state: Array
+    ) -> list[int]:
+        logits = np.log(outputs + LEAST_PROBABILITY) if self.takes_probabilities else outputs
+        logits = logits if masked is None else np.where(masked, -np.inf, logits)
+        actions = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+        chosen = logits[np.arange(len(actions)), actions]
+        state["log_probability"] = -np.log(np.exp(logits - chosen[:, None]).sum(axis=1))
+        return actions.tolist()
+
+    def greedy(self) -> Policy:
+        return EpsilonGreedy()
+
+
+@dataclasses.dataclass(frozen=True)
+class Gaussian(_Stochastic):
+    """Draws from outputs that are means and log deviations. Only the env gets the draw clipped."""
+
+    samples: bool = True
+
+    def choose(
+        self, outputs: Array, rng: np.random.Generator, masked: Array | None, state: Array
+    ) -> Array:
+        size = outputs.shape[1] // 2
+        if not self.samples:
+            return np.clip(outputs[:, :size], -1, 1)
+        log_std = np.minimum(np.maximum(outputs[:, size:], LOG_STD_RANGE[0]), LOG_STD_RANGE[1])
+        noise = rng.standard_normal(log_std.shape, np.float32)
+        exponent = (0.5 * noise * noise + log_std).sum(axis=1)
+        state["log_probability"] = -0.5 * size * math.log(2 * math.pi) - exponent
+        return outputs[:, :size] + np.exp(log_std) * noise
+
+    def greedy(self) -> "Gaussian":
+        return Gaussian(samples=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrent(Policy):
+    """Carries a network's state from step to step, and records the one that each began with."""
+
+    inner: Policy
+    size: int
+
+    @property
+    def recorded(self) -> Sequence[str]:
+        return (*self.inner.recorded, "memory")
+
+    def state_fields(self, actions: ActionSpec) -> list[Field]:
+        own = [(name, np.float32, (self.size,)) for name in ("memory", "next_memory")]
+        return [*self.inner.state_fields(actions), *own]
+
+    def act(
+        self,
+        forward: Forward,
+        observations: Array,
+        masked: Array | None,
+        state: Array,
+        rng: np.random.Generator,
+    ) -> Any:
+        state["memory"] = memory = state["next_memory"].copy()
+        return self.choose(forward([*split_leaves(observations), memory]), rng, masked, state)
+
+    def choose(
+        self, outputs: Array, rng: np.random.Generator, masked: Array | None, state: Array
+    ) -> Any:
+        state["next_memory"] = outputs[:, -self.size :]
+        return self.inner.choose(outputs[:, : -self.size], rng, masked, state)
+
+    def greedy(self) -> "Recurrent":
+        return Recurrent(self.inner.greedy(), self.size)
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.inner.is_uniform
+
+    def scalars(self) -> dict[str, float]:
+        return self.inner.scalars()
 
 
 def random_policy(actions: ActionSpec) -> Policy:

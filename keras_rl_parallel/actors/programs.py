@@ -21,8 +21,8 @@ from keras_rl_parallel.envs.observations import split_leaves
 from keras_rl_parallel.replay.standardization import Standardization
 from keras_rl_parallel.runtime.process import Shared
 
-# From a batch of stored observations to a row of outputs for each.
-Forward = Callable[[Array], Array]
+# From a batch of stored observations, or a list of their leaves and a state, to a row for each.
+Forward = Callable[[Any], Array]
 LITERT_MODULE = "ai_edge_litert.interpreter"
 PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
@@ -97,7 +97,7 @@ class StandardizingProgram:
     def bind(self, weights: Array) -> Forward:
         statistics, weights = np.split(weights, [self.standardization.size])
         standardize = self.standardization.bind(statistics)
-        forward: Callable[[Any], Array] = self.network.bind(weights)
+        forward = self.network.bind(weights)
         return lambda observations: forward(standardize(split_leaves(observations)))
 
 
@@ -129,8 +129,7 @@ def blank_model(outputs: int) -> ActorModel:
 
 
 def float_leaves(observations: Array | list[Array]) -> list[Array]:
-    leaves = observations if isinstance(observations, list) else split_leaves(observations)
-    return [leaf.astype(np.float32, copy=False) for leaf in leaves]
+    return [leaf.astype(np.float32, copy=False) for leaf in split_leaves(observations)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,7 +150,7 @@ class LiteRtProgram:
             for index, value in zip(inputs, [_seed(), *parts], strict=False):
                 interpreter.set_tensor(index, value)
             leaves, outputs = float_leaves(observations), []
-            for row in range(len(observations)):
+            for row in range(len(leaves[0])):
                 for index, leaf in zip(inputs[-len(leaves) :], leaves, strict=True):
                     interpreter.set_tensor(index, leaf[row : row + 1])
                 interpreter.invoke()

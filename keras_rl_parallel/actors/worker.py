@@ -28,12 +28,14 @@ from keras_rl_parallel.actors.messages import (
     Result,
 )
 from keras_rl_parallel.actors.rollout import Collector
+from keras_rl_parallel.actors.vector_rollout import VectorCollector
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.common.randomness import GlobalRandomStream, draw_seed
 from keras_rl_parallel.envs.changes import merged
 from keras_rl_parallel.envs.checked import CheckedEnv
 from keras_rl_parallel.envs.source import EnvSource
+from keras_rl_parallel.envs.vector import CheckedVectorEnv
 
 _IDLE_SLICE_SECONDS = 0.002
 # Steps that an evaluation waits for a training episode with no time limit, before cutting it.
@@ -189,7 +191,10 @@ class Worker:
         self._evaluation_indices, self._spare_indices = assignment.evaluation, assignment.spare
         with self.globals:
             for index in assignment.training[len(self._collector.envs) :]:
-                self._collector.add(self._make(self.setup.env, index))
+                env = self._make(self.setup.env, index)
+                if isinstance(env, CheckedVectorEnv) and not self._collector.envs:
+                    self._collector = VectorCollector(self.setup.spaces, self.rng)
+                self._collector.add(env)
                 self._collector.indices.append(index)
 
     def _make(self, source: EnvSource, index: int) -> CheckedEnv:
@@ -339,6 +344,8 @@ class Worker:
 
     def _own_envs(self) -> list[CheckedEnv]:
         for index in self._evaluation_indices[len(self._evaluation_envs) :]:
+            if self._evaluation_envs and isinstance(self._evaluation_envs[0], CheckedVectorEnv):
+                break  # One plays many episodes at once.
             with GlobalRandomStream(0):
                 self._evaluation_envs.append(self._make(self._evaluation_source, index))
         return self._evaluation_envs

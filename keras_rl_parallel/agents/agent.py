@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 import secrets
@@ -13,17 +12,23 @@ import numpy as np
 
 from keras_rl_parallel.agents.export import export_policy
 from keras_rl_parallel.agents.play import PlayOptions, Video, play
-from keras_rl_parallel.agents.predict import as_batch, choose_actions, q_values, stored_actions
+from keras_rl_parallel.agents.predict import (
+    AgentPolicy,
+    as_batch,
+    q_values,
+    refuse_memory,
+    stored_actions,
+)
 from keras_rl_parallel.agents.py_policy import py_policy
 from keras_rl_parallel.algorithms.base import Algorithm, Config
-from keras_rl_parallel.algorithms.config import reward_factor
+from keras_rl_parallel.algorithms.config import AgentConfig, RecurrentConfig, reward_factor
+from keras_rl_parallel.algorithms.ppo import PPOConfig
 from keras_rl_parallel.callbacks import Callback
 from keras_rl_parallel.common.backend import check_backend, keras
 from keras_rl_parallel.common.errors import DivergenceError, RunError
 from keras_rl_parallel.common.internals import outside_any_scope
 from keras_rl_parallel.common.settings import as_path, given_or, refuse_unknown, whole
 from keras_rl_parallel.common.text import facts, tag
-from keras_rl_parallel.envs.masks import mask_key_in_observation
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.io.best_models import RankedModel
@@ -39,11 +44,24 @@ from keras_rl_parallel.training.run import Run
 
 Auto = Literal["auto"]
 
+_FOR_MEMORY = "That is for D3QN and PPO."
+_FOR_A_REPLAY = (
+    "That is for agents with a replay. PPO learns from each round of steps once, by "
+    "`rollout_steps`, `epochs` and `batch_size`, and explores by `entropy_weight`."
+)
 _SETTING_HINTS = {
+    **dict.fromkeys(AgentConfig.names(), _FOR_A_REPLAY),
+    **dict.fromkeys(PPOConfig.names(), "That is for PPO (`--algorithm ppo`)."),
+    "n_steps": "PPO's round is `rollout_steps`, over all envs. The others have `n_step`.",
+    **{
+        theirs: f"PPO calls that `{ours}`."
+        for theirs, ours in (("n_epochs", "epochs"), ("ent_coef", "entropy_weight"))
+    },
     "lr": "Did you mean `learning_rate`?",
     "model": "Pass the networks as `actor` and `critic`.",
     **dict.fromkeys(("actor", "critic"), "Pass the Q-network as `model`."),
     **dict.fromkeys(("noise", "noise_std"), "That is for DDPG and TD3 (`--algorithm td3`)."),
+    **dict.fromkeys(RecurrentConfig.names(), _FOR_MEMORY),
     **dict.fromkeys(FitOptions.names(), "Pass it to `fit` instead."),
 }
 
@@ -110,6 +128,9 @@ class Agent(Generic[Config]):
     @property
     def model(self) -> keras.Model:
         """The Keras model with the latest weights, from raw observations to Q-values or actions.
+
+        For discrete actions, PPO's gives logits. With a memory, it takes `[observations, states]`
+        and gives `[outputs, next states]`, and an episode's first state is zeros.
 
         Weights that you set before a `fit` or in `on_train_begin` are trained on; those set in
         later hooks are not.
@@ -213,31 +234,40 @@ class Agent(Generic[Config]):
             action_mask: True or 1 for each action that is allowed. An agent that was trained with
                 masks needs it, unless the observation holds the mask.
         """
-        if action_mask is None and (key := mask_key_in_observation(self._spaces)):
-            rows = self._spaces.observation.unbatch(observation)
-            with contextlib.suppress(LookupError, TypeError):  # A clearer error follows.
-                action_mask = observation[key] if rows is None else [row[key] for row in rows]
-        elif action_mask is None and self._run.state.uses_masks:
-            raise ValueError(
-                "This agent was trained with action masks, and has learned nothing about the "
-                "actions that they rule out. Pass the mask, as in `predict(observation, "
-                'action_mask=info["action_mask"])` or `action_mask=env.action_masks()`.'
-            )
-        policy, forward = self._run.policy(greedy=deterministic), self._run.models.live.forward
-        return choose_actions(forward, self._spaces, observation, action_mask, policy, self._rng)
+        refuse_memory(
+            self._run,
+            "predict",
+            "Use `policy = agent.policy()`, then `policy(observation)` for each step and "
+            "`policy.reset()` for each new episode.",
+        )
+        return self.policy(deterministic)(observation, action_mask)
+
+    def policy(self, deterministic: bool = True) -> AgentPolicy:
+        """A function like `predict`, which also keeps the agent's memory from step to step.
+
+        Call it as `policy(observation)` or `policy(observation, action_mask=mask)`, and call
+        `policy.reset()` whenever the env is reset. For batches it keeps a state for each row, and
+        `policy.reset(rows)` takes a mask of those whose episodes begin.
+
+        Args:
+            deterministic: Whether to act greedily. If not, it explores as training now would.
+        """
+        return AgentPolicy(self._run, deterministic, self._rng)
 
     def q_values(self, observation: Any, action: Any = None) -> Any:
         """The discounted return that the agent expects, in the env's own reward units.
 
         D3QN gives an array with a value for each action. With `action`, and for the other agents,
-        it is one number: the first critic's, which for SAC includes the worth of entropy. A batch
-        of observations adds a first axis.
+        it is one number: the first critic's, which for SAC includes the worth of entropy. PPO's
+        critic values the observation, and takes no `action`. A batch of observations adds a first
+        axis.
 
         Args:
             observation: As the env returns it, or a batch of such.
             action: As the env takes it, or one for each observation. A critic's default is the
                 greedy action.
         """
+        refuse_memory(self._run, "q_values", "Call `agent.model([observations, states])` yourself.")
         batch, is_single = as_batch(observation, self._spaces.observation)
         actions = (
             None if action is None else stored_actions(action, self._spaces.action, len(batch))
@@ -308,7 +338,7 @@ class Agent(Generic[Config]):
             path: A .tflite file for LiteRT, an .onnx file, or a folder for a SavedModel.
         """
         self._run.show_latest()
-        export_policy(self._run.models.live, self._spaces, as_path(path))
+        export_policy(self._run.models.live, self._run.algorithm, as_path(path))
 
     def play(
         self,
@@ -345,7 +375,7 @@ class Agent(Generic[Config]):
 
     def as_py_policy(self) -> Any:
         """A greedy `PyPolicy` of TF-Agents, which always acts with the latest weights."""
-        return py_policy(self.predict, self._spaces)
+        return py_policy(self.policy(), self._spaces)
 
     def __repr__(self) -> str:
         env = f" on {self._run.env.source.name}" if self._run.env else ""

@@ -8,6 +8,7 @@ from keras_rl_parallel.agents.agent import Agent
 from keras_rl_parallel.algorithms.base import ALGORITHMS, Algorithm
 from keras_rl_parallel.algorithms.d3qn import D3QNAlgorithm, D3QNConfig, D3QNSettings
 from keras_rl_parallel.algorithms.ddpg import DDPGAlgorithm, DDPGConfig, DDPGSettings
+from keras_rl_parallel.algorithms.ppo import PPOAlgorithm, PPOConfig, PPOSettings
 from keras_rl_parallel.algorithms.sac import SACAlgorithm, SACConfig, SACSettings
 from keras_rl_parallel.algorithms.td3 import TD3Algorithm, TD3Config, TD3Settings
 from keras_rl_parallel.envs.actions import BoxActions
@@ -44,6 +45,47 @@ class D3QN(Agent[D3QNConfig]):
     ) -> None:
         super().__init__(
             env, model=model, devices=devices, strategy=strategy, seed=seed, **settings
+        )
+
+
+class PPO(Agent[PPOConfig]):
+    """Proximal policy optimization, for any action space. It suits fast envs and vector envs.
+
+    Args:
+        env: As for `D3QN`.
+        actor: A Keras model, or a function that builds one, from observations to a logit or a
+            probability for each action. For a MultiDiscrete or MultiBinary action it may give the
+            logits of each element instead. For a Box it gives the means, where -1 and 1 are the
+            bounds, and after them perhaps the log standard deviations.
+        critic: The same, from observations to one value.
+        devices: Where to train: "auto" for whatever is fastest, "all" for every GPU, "cpu", or a
+            list of GPUs' numbers.
+        strategy: A `tf.distribute.MirroredStrategy`, in place of `devices`.
+        seed: Seeds the weights, the envs, exploration and sampling.
+        **settings: Fields of `PPOConfig`, which is kept as `config`.
+    """
+
+    algorithm_type = PPOAlgorithm
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        actor: Any = None,
+        critic: Any = None,
+        devices: Devices = "auto",
+        strategy: Any = None,
+        seed: int | None = None,
+        **settings: Unpack[PPOSettings],
+    ) -> None:
+        super().__init__(
+            env,
+            actor=actor,
+            critic=critic,
+            devices=devices,
+            strategy=strategy,
+            seed=seed,
+            **settings,
         )
 
 
@@ -153,7 +195,7 @@ class SAC(Agent[SACConfig]):
         )
 
 
-_CLASSES: dict[Any, Any] = {each.algorithm_type: each for each in (D3QN, DDPG, TD3, SAC)}
+_CLASSES: dict[Any, Any] = {each.algorithm_type: each for each in (D3QN, PPO, DDPG, TD3, SAC)}
 
 
 def agent_class(algorithm: str | type[Algorithm[Any]]) -> type[Agent[Any]]:

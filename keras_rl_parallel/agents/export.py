@@ -15,27 +15,28 @@ from typing import Any
 import numpy as np
 
 from keras_rl_parallel.actors.programs import PYTHON_OPS, nodes_of
+from keras_rl_parallel.algorithms.base import Algorithm
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import suppressed_logging, suppressed_stderr, tf
 from keras_rl_parallel.common.errors import RunError, require
-from keras_rl_parallel.envs.actions import DiscreteActions
-from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.io.files import replacing, replacing_folder
 from keras_rl_parallel.networks.defaults import input_names
 from keras_rl_parallel.networks.live_model import LiveModel
+from keras_rl_parallel.networks.recurrent import STATE_INPUT
 from keras_rl_parallel.networks.validation import bind
 
 _ONNX_OPSET = 15  # Old enough for the runtimes that boards come with.
+_STATE_OUTPUT = "next_state"
 _MOST_ROUNDING = 0.02  # In deviations.
 _SAVED_MODEL_PARTS = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
 
 
-def export_policy(live: LiveModel, spaces: Spaces, path: Path) -> None:
+def export_policy(live: LiveModel, algorithm: Algorithm[Any], path: Path) -> None:
     converter = {".tflite": _as_litert, ".onnx": _as_onnx}.get(path.suffix.lower())
     if converter is None:
         _check_folder(path)
     with tf.device("CPU:0"), _quiet():
-        policy = _frozen(live, spaces)
+        policy = _frozen(live, algorithm)
         is_wide = any(spec.dtype == tf.float64 for spec in policy.input_signature)
         if is_wide and converter is _as_litert:
             raise RunError(
@@ -70,12 +71,13 @@ def _check_folder(path: Path) -> None:
         raise RunError(f"{path} holds other files than a SavedModel. Name a new folder.")
 
 
-def _frozen(live: LiveModel, spaces: Spaces) -> Any:
+def _frozen(live: LiveModel, algorithm: Algorithm[Any]) -> Any:
     """A function of one named input for each leaf, with the weights as constants."""
     model, origins = live.model_after_origins(), _origins(live)
-    bound = bind(model, spaces.observation)
-    names = [name.replace("-", "_").replace(".", "_") for name in input_names(spaces.observation)]
-    output = "q_values" if isinstance(spaces.action, DiscreteActions) else "action"
+    bound = bind(model, spec := algorithm.spaces.observation, algorithm.state_size)
+    names = [name.replace("-", "_").replace(".", "_") for name in input_names(spec)]
+    names += [STATE_INPUT] * bool(algorithm.state_size)
+    outputs = algorithm.output_name, _STATE_OUTPUT
     weights = [variable.numpy() for variable in model.weights]
 
     def policy(*leaves: Any) -> dict[str, Any]:
@@ -83,7 +85,8 @@ def _frozen(live: LiveModel, spaces: Spaces) -> Any:
             tf.cast(x - origins[i], tf.float32) if i in origins else x for i, x in enumerate(leaves)
         ]
         result = bound.run([*map(tf.constant, weights)], given, [0, 0], training=False).output
-        return {output: tf.identity(result, name=output)}
+        named = zip(outputs, tf.nest.flatten(result), strict=False)
+        return {name: tf.identity(value, name=name) for name, value in named}
 
     specs = [
         tf.TensorSpec((None, *shape), origins[i].dtype if i in origins else tf.float32, name)
@@ -118,12 +121,14 @@ def _origins(live: LiveModel) -> dict[int, Array]:
 
 
 def _save(policy: Any, folder: Path | str) -> None:
+    def serve(*leaves: Any) -> Any:
+        outputs = dict(policy(*leaves))
+        state = outputs.pop(_STATE_OUTPUT, None)
+        (output,) = outputs.values()
+        return output if state is None else (output, state)
+
     module = tf.Module()
-    module.serve = tf.function(
-        lambda *leaves: tf.nest.flatten(policy(*leaves))[0],
-        input_signature=policy.input_signature,
-        autograph=False,
-    )
+    module.serve = tf.function(serve, input_signature=policy.input_signature, autograph=False)
     module.untracked = list(policy.get_concrete_function().variables)  # That Keras does not know.
     tf.saved_model.save(module, str(folder), signatures=policy.get_concrete_function())
 

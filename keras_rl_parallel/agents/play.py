@@ -15,7 +15,7 @@ import numpy as np
 
 from keras_rl_parallel.actors.policies import Policy
 from keras_rl_parallel.actors.programs import Forward
-from keras_rl_parallel.actors.rollout import Rollout
+from keras_rl_parallel.actors.vector_rollout import rollout_of
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import require
 from keras_rl_parallel.common.randomness import GlobalRandomStream, seed_globals
@@ -86,7 +86,7 @@ def _frames(
     env: CheckedEnv, forward: Forward, policy: Policy, options: PlayOptions, video: Video
 ) -> Iterator[Array]:
     first = given_or(options.seed, secrets.randbelow(FIRST_SEED // 2))
-    rollout = Rollout(env.spaces, np.random.default_rng(first), [env])
+    rollout = rollout_of(env, np.random.default_rng(first))
     for seed in range(first, first + options.episodes):
         seed_globals(seed)
         rollout.reset(0, seed)

@@ -1,35 +1,88 @@
 """From a user's observation, single or batched, to actions that their env takes, and back."""
 
+import contextlib
 import math
 from typing import Any
 
 import numpy as np
 
-from keras_rl_parallel.actors.policies import Policy
-from keras_rl_parallel.actors.programs import Forward
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import tf
 from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.envs.actions import ActionSpec, DiscreteActions
+from keras_rl_parallel.envs.masks import mask_key_in_observation
 from keras_rl_parallel.envs.observations import ObservationSpec
-from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.training.run import Run
 
 
-def choose_actions(
-    forward: Forward,
-    spaces: Spaces,
-    observation: Any,
-    action_mask: Any,
-    policy: Policy,
-    rng: np.random.Generator,
-) -> Any:
-    batch, is_single = as_batch(observation, spaces.observation)
-    actions = spaces.action
-    masked = None if action_mask is None else _masked(action_mask, actions, len(batch))
-    state = policy.initial_state(actions, len(batch))
-    chosen = [*map(actions.to_env, policy.act(forward, batch, masked, state, rng))]
-    return chosen[0] if is_single else np.array(chosen, actions.dtype).reshape(-1, *actions.shape)
+class AgentPolicy:
+    """What `agent.policy()` returns. Call it with an observation, and perhaps `action_mask=`.
+
+    It acts with the agent's latest weights. Given batches, it keeps a state for each row.
+    """
+
+    def __init__(self, run: Run, deterministic: bool, rng: np.random.Generator) -> None:
+        self._run, self._is_greedy, self._rng = run, deterministic, rng
+        self._state: Array | None = None
+
+    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
+        run, spaces = self._run, self._run.algorithm.spaces
+        actions, action_mask = spaces.action, _mask_for(run, observation, action_mask)
+        batch, is_single = as_batch(observation, spaces.observation)
+        masked = None if action_mask is None else _masked(action_mask, actions, len(batch))
+        policy = run.policy(greedy=self._is_greedy)
+        state = self._continued(policy.initial_state(actions, len(batch)))
+        stored = policy.act(run.models.live.forward, batch, masked, state, self._rng)
+        chosen = [*map(actions.to_env, stored)]
+        if is_single:
+            return chosen[0]
+        return np.array(chosen, actions.dtype).reshape(-1, *actions.shape)
+
+    def reset(self, rows: Any = None) -> None:
+        """Forget the episode so far. Call it whenever the env is reset.
+
+        Args:
+            rows: For batches, a mask or the numbers of the rows to reset, if not all.
+        """
+        if rows is None:
+            self._state = None
+        elif self._state is not None:
+            self._state[rows] = 0
+
+    def _continued(self, state: Array) -> Array:
+        earlier = self._state
+        if earlier is not None and len(earlier) == len(state):
+            for name in {*(earlier.dtype.names or ())} & {*(state.dtype.names or ())}:
+                state[name] = earlier[name]
+        elif earlier is not None and self._run.algorithm.state_size:
+            raise ValueError(
+                f"This policy remembers {len(earlier)} episodes, but got {len(state)} "
+                "observations. Call `reset()` first, or make a second policy."
+            )
+        self._state = state
+        return state
+
+
+def refuse_memory(run: Run, method: str, instead: str) -> None:
+    if run.algorithm.state_size:
+        raise ValueError(
+            f"This agent has a memory, which `{method}` cannot carry from step to step. {instead}"
+        )
+
+
+def _mask_for(run: Run, observation: Any, action_mask: Any) -> Any:
+    spaces = run.algorithm.spaces
+    if action_mask is None and (key := mask_key_in_observation(spaces)):
+        rows = spaces.observation.unbatch(observation)
+        with contextlib.suppress(LookupError, TypeError):  # A clearer error follows.
+            return observation[key] if rows is None else [row[key] for row in rows]
+    elif action_mask is None and run.state.uses_masks:
+        raise ValueError(
+            "This agent was trained with action masks, and has learned nothing about the "
+            "actions that they rule out. Pass the mask, as in `predict(observation, "
+            'action_mask=info["action_mask"])` or `action_mask=env.action_masks()`.'
+        )
+    return action_mask
 
 
 def q_values(run: Run, observations: Array, actions: Array | None) -> Array:
@@ -45,11 +98,17 @@ def q_values(run: Run, observations: Array, actions: Array | None) -> Array:
             "`krp.load`, or train on."
         )
     critic, greedy = run.models.network("critic"), run.policy(greedy=True)
-    if actions is None:
+    takes_action = run.algorithm.critic_takes_action
+    if actions is not None and not takes_action:
+        raise ValueError(
+            f"{run.algorithm.name}'s critic values observations, not actions. Leave out `action`."
+        )
+    if actions is None and takes_action:
         state = greedy.initial_state(run.algorithm.spaces.action, len(observations))
         actions = greedy.act(live.forward, observations, None, state, np.random.default_rng(0))
     with tf.device(run.models.device):
-        inputs = [*live.network_inputs(observations), tf.constant(actions, tf.float32)]
+        inputs = live.network_inputs(observations)
+        inputs += [tf.constant(actions, tf.float32)] if takes_action else []
         return np.reshape(critic(inputs, training=False), -1)
 
 

@@ -1,11 +1,11 @@
 """An agent as a `PyPolicy` of TF-Agents, which is imported only here."""
 
 import importlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from keras_rl_parallel.agents.predict import AgentPolicy
 from keras_rl_parallel.common.backend import load
 from keras_rl_parallel.envs.actions import ActionSpec, BoxActions
 from keras_rl_parallel.envs.observations import ArraySpec, ObservationSpec
@@ -18,7 +18,7 @@ _INSTALL = (
 )
 
 
-def py_policy(predict: Callable[[Any], Any], spaces: Spaces) -> Any:
+def py_policy(own: AgentPolicy, spaces: Spaces) -> Any:
     version = ".".join(load()["tensorflow"].__version__.split(".")[:2])
     try:
         base, specs, trajectories = (
@@ -31,7 +31,9 @@ def py_policy(predict: Callable[[Any], Any], spaces: Spaces) -> Any:
         ) from None
 
     def act(_: Any, time_step: Any, policy_state: Any, seed: Any = None) -> Any:
-        action = np.asarray(predict(time_step.observation), spaces.action.dtype)
+        is_first = np.atleast_1d(time_step.is_first())
+        own.reset(None if is_first.all() else is_first.nonzero()[0])
+        action = np.asarray(own(time_step.observation), spaces.action.dtype)
         return trajectories.PolicyStep(action, policy_state)
 
     time_step_spec = trajectories.time_step_spec(_observation_spec(specs, spaces.observation))

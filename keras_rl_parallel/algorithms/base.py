@@ -11,15 +11,16 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import numpy as np
 
 from keras_rl_parallel.actors.policies import Policy, UniformActions
-from keras_rl_parallel.algorithms.config import AgentConfig
+from keras_rl_parallel.algorithms.config import AgentConfig, CommonConfig
 from keras_rl_parallel.algorithms.contract import check_class
 from keras_rl_parallel.algorithms.format_1 import upgraded
 from keras_rl_parallel.algorithms.schedules import RunProgress, gamma_at
 from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.common.machine import total_memory
 from keras_rl_parallel.common.settings import given_or
-from keras_rl_parallel.envs.actions import ActionSpec, BoxActions, DiscreteActions
+from keras_rl_parallel.envs.actions import BoxActions, DiscreteActions
 from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.learner.base import Learner
 from keras_rl_parallel.learner.gradient_step import GradientStep, Update
 from keras_rl_parallel.learner.optimizers import new_optimizer
 from keras_rl_parallel.learner.parameters import Parameters
@@ -37,13 +38,13 @@ from keras_rl_parallel.replay.scaling import Scaling
 from keras_rl_parallel.replay.storage import Storage
 from keras_rl_parallel.replay.update_schedule import UpdateSchedule
 
-Config = TypeVar("Config", bound=AgentConfig)
+Config = TypeVar("Config", bound=CommonConfig)
 AlgorithmType = TypeVar("AlgorithmType", bound="type[Algorithm[Any]]")
 
 _AUTO_BUFFER_SIZE = 100_000
 _AUTO_WARMUP_STEPS, _PRESET_WARMUP_STEPS = 1000, 250
 AUTO_WARMUP_SHARE = 0.1
-_AUTO_N_STEP = 3
+AUTO_N_STEP = 3
 _PRIORITY_BYTES = 16
 _MAX_ROWS = 2**31 - 1  # Rows link to each other by int32.
 
@@ -59,6 +60,7 @@ class Algorithm(abc.ABC, Generic[Config]):
         spaces: The env's `observation` and `action`. `spaces.action.size` is the number of
             discrete actions, or of a continuous action's elements.
         seed: The run's seed.
+        vector_size: How many envs a vector env steps at once, and otherwise 1.
         config_type: A frozen dataclass that extends `AgentConfig`. Its fields become flags.
         action_type: `DiscreteActions` or `BoxActions`.
         roles: The networks, by the argument that takes each: ("model",) or ("actor", "critic").
@@ -70,14 +72,16 @@ class Algorithm(abc.ABC, Generic[Config]):
     config: Config
     spaces: Spaces
     seed: int
+    vector_size: int = dataclasses.field(default=1, kw_only=True)
 
     name: ClassVar[str]
     config_type: ClassVar[Any] = AgentConfig
-    action_type: ClassVar[type[ActionSpec]] = DiscreteActions
+    action_type: ClassVar[Any] = DiscreteActions
     roles: ClassVar[tuple[str, ...]] = ("model",)
     network_settings: ClassVar[tuple[str, ...]] = ()
     sample_efficient: ClassVar[Mapping[str, Any]] = {}
     network_copies: ClassVar[int] = 3
+    work_settings: ClassVar[str] = "`updates_per_step`, `batch_size`"  # For advice on its speed.
 
     @abc.abstractmethod
     def default_network(self, role: str) -> keras.Model:
@@ -105,15 +109,61 @@ class Algorithm(abc.ABC, Generic[Config]):
         count = 1 if self.roles[-1] == "critic" else self.spaces.action.size
         return (count,) in self.output_shapes(self.roles[-1])
 
+    @property
+    def output_name(self) -> str:
+        """What an exported model calls its output."""
+        return "action" if isinstance(self.spaces.action, BoxActions) else "q_values"
+
+    @property
+    def state_size(self) -> int:
+        """The size of the state that the first network takes last, and puts after its outputs."""
+        return 0
+
+    @property
+    def sequence_length(self) -> int:
+        """A batch is made of sequences of so many steps."""
+        return 1
+
+    @property
+    def critic_takes_action(self) -> bool:
+        return True
+
+    @property
+    def updates_per_step(self) -> float:
+        return self._replay_config.updates_per_step
+
+    @property
+    def _replay_config(self) -> AgentConfig:
+        assert isinstance(self.config, AgentConfig)
+        return self.config
+
     def training_policy(self, progress: RunProgress) -> Policy:
         """How actors act in training, which is at random in the warm-up if `epsilon_start` is 1."""
         policy = self.policy(progress)
-        is_random = progress.is_warming_up and self.config.epsilon_start == 1
+        is_random = progress.is_warming_up and self._replay_config.epsilon_start == 1
         return UniformActions(policy) if is_random and not policy.recorded else policy
+
+    def may_act_at_random(self, start: RunProgress) -> bool:
+        """False for an agent that is set to take no random action, as its machine may not."""
+        first = self.training_policy(start)
+        return first.is_uniform or bool(first.scalars().get("epsilon"))
 
     def random_steps(self, progress: RunProgress) -> float:
         """How many of a new run's steps may be random ones, taken while TensorFlow loads."""
         return math.inf if self.training_policy(progress).is_uniform else 0
+
+    def prepare_updates(
+        self,
+        buffer: ReplayBuffer,
+        schedule: UpdateSchedule,
+        learner: Learner,
+        progress: RunProgress,
+        *,
+        is_ending: bool,
+    ) -> None:
+        """Runs whenever the trainer is about to look for updates that are due."""
+        if (gamma := self.discount(progress)) is not None:
+            buffer.storage.gamma = gamma
 
     def discount(self, progress: RunProgress) -> float | None:
         """The gamma by which the replay sums rewards, or None if the update applies its own."""
@@ -143,14 +193,23 @@ class Algorithm(abc.ABC, Generic[Config]):
     def bind_network(self, role: str, given: Any) -> BoundModel:
         """Check a model, or a function that builds one, and find which input takes what."""
         shapes, spec = self.output_shapes(role), self.spaces.observation
-        action_size = self.spaces.action.size if role == "critic" else None
+        if self.state_size and is_users_own(given):
+            raise ValueError(
+                f"`recurrent` shapes the default networks, so it cannot go with your own `{role}`. "
+                "Leave out one of them. A network of your own can see the last few steps through "
+                "`gymnasium.wrappers.FrameStackObservation`."
+            )
         seed = self.seed + self.roles.index(role)
-        network = validate_model(given, role, spec, shapes, seed, action_size)
+        network = validate_model(given, role, spec, shapes, seed, self.further_input_size(role))
         if role == "actor" and self.gives_actions(network):
             refuse_whole_policy(network.model)
             if is_new(given) or not is_users_own(given):
                 check_actor(network, spec)
-        return network
+        return dataclasses.replace(network, state_size=self.state_size * (role == self.roles[0]))
+
+    def further_input_size(self, role: str) -> int:
+        """The size of what a network takes after the observation, or 0."""
+        return self.spaces.action.size if role == "critic" else self.state_size
 
     def gives_actions(self, actor: BoundModel) -> bool:
         return actor(actor.blank_inputs()).shape[1] == self.spaces.action.size
@@ -163,7 +222,8 @@ class Algorithm(abc.ABC, Generic[Config]):
 
     def new_buffer(self, scaling: Scaling) -> ReplayBuffer:
         """The replay, which converts batches by `scaling`."""
-        config, n_step = self.config, given_or(self.config.n_step, _AUTO_N_STEP)
+        config = self._replay_config
+        n_step = given_or(config.n_step, AUTO_N_STEP)
         storage = Storage(self.spaces, self.buffer_size(), n_step=n_step, gamma=config.gamma)
         parts = storage, np.random.default_rng(self.seed), scaling
         cuts_returns = config.n_step == "auto" and isinstance(self.spaces.action, DiscreteActions)
@@ -174,7 +234,7 @@ class Algorithm(abc.ABC, Generic[Config]):
 
     def new_schedule(self, steps: int | None, episodes: int | None) -> UpdateSchedule:
         """When to update, for a run whose first budget is this."""
-        config = self.config
+        config = self._replay_config
         longest = _PRESET_WARMUP_STEPS if config.preset else _AUTO_WARMUP_STEPS
         automatic = int(min(longest, AUTO_WARMUP_SHARE * (steps or math.inf)))
         # A share of the episodes is not known in steps until the run gets there.
@@ -182,11 +242,20 @@ class Algorithm(abc.ABC, Generic[Config]):
         warmup = given_or(config.warmup_steps, automatic)
         return UpdateSchedule(config.updates_per_step, warmup, may_end_early)
 
+    @property
+    def row_bytes(self) -> int:
+        return Storage.row_bytes(self.spaces) + 4 * self.state_size
+
+    def check_envs_at_once(self, envs: int, source: str) -> None:
+        """Raise ValueError unless a step of so many envs fits the replay."""
+        if 2 * envs > self.buffer_size():
+            raise ValueError(f"With {source}, `buffer_size` must be at least {2 * envs}.")
+
     def buffer_size(self) -> int:
         """The replay's rows. It raises ValueError now, and not once they have filled the memory."""
-        row_bytes = Storage.row_bytes(self.spaces) + _PRIORITY_BYTES * self.config.prioritized
-        memory = total_memory()
-        rows = given_or(self.config.buffer_size, min(_AUTO_BUFFER_SIZE, memory // 4 // row_bytes))
+        config, memory = self._replay_config, total_memory()
+        row_bytes = self.row_bytes + _PRIORITY_BYTES * config.prioritized
+        rows = given_or(config.buffer_size, min(_AUTO_BUFFER_SIZE, memory // 4 // row_bytes))
         if rows * row_bytes > 0.8 * memory or rows > _MAX_ROWS:
             raise ValueError(
                 f"buffer_size={rows:,} needs {rows * row_bytes / 1e9:,.1f} GB, but there are "
@@ -200,8 +269,10 @@ class Algorithm(abc.ABC, Generic[Config]):
         """The algorithm with these settings and its defaults. Raises `SpaceMismatch`."""
         if not isinstance(actions := spaces.action, cls.action_type):
             is_box = isinstance(actions, BoxActions)
-            others = "`krp.SAC`, `krp.TD3` or `krp.DDPG`" if is_box else "`krp.D3QN`"
-            raise SpaceMismatch(f"{cls.name} cannot take the actions {actions}. Use {others}.")
+            others = "`krp.SAC`, `krp.TD3`, `krp.DDPG`" if is_box else "`krp.D3QN`"
+            raise SpaceMismatch(
+                f"{cls.name} cannot take the actions {actions}. Use {others} or `krp.PPO`."
+            )
         preset = cls.sample_efficient if settings.get("preset") else {}
         chosen = {**cls.default_settings(spaces, settings), **preset, **settings}
         algorithm = cls(cls.config_type(**chosen), spaces, seed)
@@ -248,7 +319,7 @@ def register(name: str) -> Callable[[AlgorithmType], AlgorithmType]:
 
 def new_gradient_step(
     trained: Sequence[Parameters],
-    config: AgentConfig,
+    config: CommonConfig,
     seed: int,
     learning_rate: Any = None,
     **options: int,

@@ -1,4 +1,4 @@
-"""The settings that every agent has."""
+"""The settings that algorithms share."""
 
 import dataclasses
 import sys
@@ -56,9 +56,9 @@ PRECISION = Rule("True, False, 'float16' or 'bfloat16'", _precision)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AgentConfig(Settings):
-    """An agent keeps its settings as `config`: a frozen `krp.D3QNConfig`, `krp.DDPGConfig`,
-    `krp.TD3Config` or `krp.SACConfig`. Some defaults follow the spaces.
+class CommonConfig(Settings):
+    """An agent keeps its settings as `config`: a frozen `krp.D3QNConfig`, `krp.PPOConfig`,
+    `krp.DDPGConfig`, `krp.TD3Config` or `krp.SACConfig`. Some defaults follow the spaces.
     """
 
     hidden: tuple[int, ...] = setting(
@@ -80,8 +80,50 @@ class AgentConfig(Settings):
         "The default is None if you give `gamma`.",
     )
     batch_size: int = setting(
-        128, whole(1, limits.LARGEST_BATCH), "Transitions in an update, over all replicas."
+        128, whole(1, limits.LARGEST_BATCH), "Steps in an update, over all replicas."
     )
+    max_grad_norm: float | None = setting(
+        10.0, POSITIVE.or_(None), "Clip the summed gradient to this global norm."
+    )
+    weight_decay: float = setting(
+        0.05,
+        NOT_NEGATIVE,
+        "Each update shrinks the kernels by this share of the learning rate. The default is 0 if "
+        "you give an `optimizer`.",
+    )
+    optimizer: Any = setting(
+        "adam",
+        Rule(f"a Keras optimizer or {_OPTIMIZER_NAMES.expected}", _optimizer),
+        "An optimizer's name, or a Keras optimizer, which brings its own learning rate.",
+    )
+    reward_scale: float | str = setting(
+        "auto",
+        POSITIVE.or_("auto"),
+        "Multiplies rewards for learning. Auto follows the size of the values, and the model gives "
+        "them in the env's units. Reported returns are always the env's own.",
+    )
+    normalize_observations: bool | str = setting(
+        "auto",
+        AUTO_FLAG,
+        "Standardize observations by running statistics, inside the model. With auto, a network of "
+        "your own goes on taking raw observations; with True, it sees standardized ones.",
+    )
+    mixed_precision: bool | str = setting(
+        False,
+        PRECISION,
+        "Train the wide layers in float16 or bfloat16. True picks the one that the GPU has.",
+    )
+    learner: str = setting(
+        "auto",
+        one_of("auto", "native", "tensorflow"),
+        'What runs the updates: "native" or "tensorflow". Auto is native on a CPU, if it can be.',
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AgentConfig(CommonConfig):
+    """The settings of an algorithm that learns from a replay."""
+
     buffer_size: int | str = setting(
         "auto",
         whole(32).or_("auto"),
@@ -106,36 +148,10 @@ class AgentConfig(Settings):
     importance_exponent: float = setting(
         1.0, FRACTION, "How fully importance weights undo the priorities' bias (beta)."
     )
-    max_grad_norm: float | None = setting(
-        10.0, POSITIVE.or_(None), "Clip the summed gradient to this global norm."
-    )
-    weight_decay: float = setting(
-        0.05,
-        NOT_NEGATIVE,
-        "Each update shrinks the kernels by this share of the learning rate. The default is 0 if "
-        "you give an `optimizer`.",
-    )
     tau: float = setting(
         1.0,
         number("a number above 0 and at most 1", lambda value: 0 < value <= 1),
         "How far a target update moves the target network; 1 copies.",
-    )
-    optimizer: Any = setting(
-        "adam",
-        Rule(f"a Keras optimizer or {_OPTIMIZER_NAMES.expected}", _optimizer),
-        "An optimizer's name, or a Keras optimizer, which brings its own learning rate.",
-    )
-    reward_scale: float | str = setting(
-        "auto",
-        POSITIVE.or_("auto"),
-        "Multiplies rewards for learning. Auto follows the size of the values, and the model gives "
-        "them in the env's units. Reported returns are always the env's own.",
-    )
-    normalize_observations: bool | str = setting(
-        "auto",
-        AUTO_FLAG,
-        "Standardize observations by running statistics, inside the model. With auto, a network of "
-        "your own goes on taking raw observations; with True, it sees standardized ones.",
     )
     epsilon_start: float = setting(1.0, FRACTION, "The chance of a random action at step 0.")
     epsilon_end: float = setting(0.02, FRACTION, "The chance of a random action after the decay.")
@@ -147,16 +163,6 @@ class AgentConfig(Settings):
     max_action_repeat: int = setting(
         30, whole(1), "The most steps for which one random action is repeated."
     )
-    mixed_precision: bool | str = setting(
-        False,
-        PRECISION,
-        "Train the wide layers in float16 or bfloat16. True picks the one that the GPU has.",
-    )
-    learner: str = setting(
-        "auto",
-        one_of("auto", "native", "tensorflow"),
-        'What runs the updates: "native" or "tensorflow". Auto is native on a CPU, if it can be.',
-    )
     preset: str | None = setting(
         None,
         one_of("sample_efficient", None),
@@ -164,7 +170,26 @@ class AgentConfig(Settings):
     )
 
 
-def reward_factor(config: AgentConfig) -> float:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RecurrentConfig(CommonConfig):
+    """The settings of an algorithm that can have a memory."""
+
+    recurrent: str | None = setting(
+        None,
+        one_of("lstm", "gru", None),
+        'Give the default network a memory of the episode so far: "lstm" or "gru".',
+    )
+    recurrent_units: int = setting(
+        64, whole(1, limits.MOST_RECURRENT_UNITS), "The size of that memory."
+    )
+    sequence_length: int = setting(
+        64,
+        whole(2, limits.LONGEST_SEQUENCE),
+        "Steps in a row that a memory is trained on. Make it twice the longest gap to remember.",
+    )
+
+
+def reward_factor(config: CommonConfig) -> float:
     """What a loss multiplies rewards by. With "auto", batches arrive in the learner's units."""
     return 1.0 if isinstance(config.reward_scale, str) else config.reward_scale
 
@@ -176,8 +201,8 @@ def with_default(name: str, default: Any) -> Any:
     )
 
 
-class AgentSettings(TypedDict, total=False):
-    """`AgentConfig` as keyword arguments, for editors and type checkers."""
+class CommonSettings(TypedDict, total=False):
+    """`CommonConfig` as keyword arguments, for editors and type checkers."""
 
     hidden: Sequence[int]
     layer_normalization: bool
@@ -185,6 +210,16 @@ class AgentSettings(TypedDict, total=False):
     gamma: float
     gamma_start: float | None
     batch_size: int
+    max_grad_norm: float | None
+    weight_decay: float
+    optimizer: Any
+    reward_scale: float | str
+    normalize_observations: bool | str
+    mixed_precision: bool | str
+    learner: str
+
+
+class AgentSettings(CommonSettings, total=False):
     buffer_size: int | str
     warmup_steps: int | str
     updates_per_step: float
@@ -192,22 +227,21 @@ class AgentSettings(TypedDict, total=False):
     prioritized: bool
     priority_exponent: float
     importance_exponent: float
-    max_grad_norm: float | None
-    weight_decay: float
     tau: float
-    optimizer: Any
-    reward_scale: float | str
-    normalize_observations: bool | str
     epsilon_start: float
     epsilon_end: float
     epsilon_decay_steps: int | str
     max_action_repeat: int
-    mixed_precision: bool | str
-    learner: str
     preset: str | None
 
 
-def to_json(config: AgentConfig) -> dict[str, Any]:
+class RecurrentSettings(CommonSettings, total=False):
+    recurrent: str | None
+    recurrent_units: int
+    sequence_length: int
+
+
+def to_json(config: CommonConfig) -> dict[str, Any]:
     stored = config.as_dict()
     if not isinstance(config.optimizer, str):
         del stored["learning_rate"]

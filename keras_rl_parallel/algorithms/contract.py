@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from keras_rl_parallel.actors.policies import ActionNoise, EpsilonGreedy, Policy
-from keras_rl_parallel.algorithms.config import AgentConfig
+from keras_rl_parallel.algorithms.config import CommonConfig
 from keras_rl_parallel.common.settings import Rule
-from keras_rl_parallel.envs.actions import BoxActions
+from keras_rl_parallel.envs.actions import BoxActions, DiscreteActions
 from keras_rl_parallel.learner.gradient_step import Update
 from keras_rl_parallel.learner.parameters import Parameters
 from keras_rl_parallel.networks.bound import BoundModel
@@ -22,13 +22,13 @@ def check_class(kind: type[Algorithm[Any]]) -> None:
     name, config = kind.__name__, kind.config_type
     if missing := sorted(kind.__abstractmethods__):
         raise TypeError(f"{name} must define {', '.join(missing)}.")
-    wanted = ("actor", "critic") if kind.action_type is BoxActions else ("model",)
+    wanted = ("model",) if kind.action_type is DiscreteActions else ("actor", "critic")
     if kind.roles != wanted:
         raise TypeError(
             f"{name} has roles={kind.roles} and action_type={kind.action_type.__name__}. Set "
             '`action_type = BoxActions` together with `roles = ("actor", "critic")`, or neither.'
         )
-    if not (issubclass(config, AgentConfig) and "__dataclass_fields__" in vars(config)):
+    if not (issubclass(config, CommonConfig) and "__dataclass_fields__" in vars(config)):
         raise TypeError(
             f"{config.__name__} must extend `AgentConfig`, and be decorated with "
             "`@dataclasses.dataclass(frozen=True, kw_only=True)`."
@@ -48,7 +48,8 @@ def check_policy(algorithm: Algorithm[Any], policy: Policy, model: Any) -> None:
     if isinstance(getattr(policy, "inner", policy), EpsilonGreedy if is_box else ActionNoise):
         other = "ActionNoise" if is_box else "epsilon_greedy"
         raise TypeError(f"{name}'s policy cannot choose the actions {actions}. Use `{other}`.")
-    if not (is_box or (actions.size,) in algorithm.output_shapes("model")):
+    width = actions.size + algorithm.state_size
+    if not (is_box or (width,) in algorithm.output_shapes(algorithm.roles[0])):
         shape = tuple(model.outputs[0].shape[1:])
         if shape != (actions.size,):
             raise ValueError(

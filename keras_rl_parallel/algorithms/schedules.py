@@ -5,7 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from keras_rl_parallel.actors.policies import EpsilonGreedy, Policy, RepeatedRandomActions
-from keras_rl_parallel.algorithms.config import AgentConfig
+from keras_rl_parallel.algorithms.config import AgentConfig, CommonConfig
 
 _AUTO_DECAY_SHARE = 0.2
 _PRESET_DECAY_SHARE, _PRESET_DECAY_STEPS = 0.05, 5000
@@ -97,7 +97,7 @@ def decay_steps(config: AgentConfig, schedule_steps: float) -> float:
     return min(_AUTO_DECAY_SHARE * schedule_steps, shorter if config.preset else math.inf)
 
 
-def gamma_at(config: AgentConfig, progress: RunProgress) -> float:
+def gamma_at(config: CommonConfig, progress: RunProgress) -> float:
     """Where episodes differ in return but not in length, the discount starts short and lengthens.
 
     Such a task has no goal or failure to look ahead to, and rewards from far ahead are mostly noise

@@ -18,17 +18,23 @@ _LAYOUT = {
     "Is it learning?": {
         "Return: training and evaluation": "^(episode|evaluation|random_policy)/return$",
         "Episode length: training and evaluation": "^(episode|evaluation)/length$",
-        "Exploration": "^(policy/(epsilon|noise_std)|learner/temperature)$",
+        "Exploration": "^(policy/(epsilon|noise_std)|learner/(temperature|entropy))$",
     },
     "Is it stable?": {
         "Loss": "^learner/loss$",
-        "Q-value of the actions taken": "^learner/q$",
+        "Value of the steps taken": "^learner/(q|value)$",
         "Actors restarted": "^faults/restarts$",
     },
     "Where does the time go?": {
         "Steps and updates a second": "^speed/",
         "Share of the time at work": "^busy/",
     },
+}
+_ROUNDS = {
+    "How far does a round move PPO?": {
+        "KL divergence and clip share": "^learner/(kl|clip_share)$",
+        "Share of the returns' variance that the critic explains": "^learner/explained_variance$",
+    }
 }
 _SHARES = {"What does it do?": {"Share of each action": "^actions/share_"}}
 
@@ -58,7 +64,8 @@ class TensorBoard(BuiltInCallback):
         own = self.run_info.folder.tensorboard if self.run_info.folder else ""
         self._file = EventFile(Path(self.log_dir or own).expanduser().absolute())
         self._file.restart_at(logs["step"] + 1)  # A killed run wrote on after its checkpoint.
-        self._file.layout(_LAYOUT | _SHARES if self.run_info.has_action_shares else _LAYOUT)
+        layout = _LAYOUT | (_ROUNDS if "clip_range" in self.run_info.settings else {})
+        self._file.layout(layout | (_SHARES if self.run_info.has_action_shares else {}))
         self._file.text("settings", _as_table(self.run_info.settings), logs["step"])
         if self.run_info.hparams:
             self._file.hparams(self.run_info.hparams)

@@ -81,9 +81,8 @@ def _doctor(arguments: argparse.Namespace) -> None:
     algorithm = chosen_agent_class(arguments.algorithm, env.spaces)
     _show_devices()
     seconds = _time_updates(algorithm, env.spaces, env.source.name, settings)
-    _suggest_actors(
-        env, report, seconds * algorithm(env.spaces, **settings).config.updates_per_step
-    )
+    ratio = run_of(algorithm(env.spaces, **settings)).algorithm.updates_per_step
+    _suggest_actors(env, report, seconds * ratio)
 
 
 def _show_devices() -> None:
@@ -166,6 +165,7 @@ def _suggest_actors(env: InspectedEnv, report: EnvReport, learner_seconds_per_st
         actors_that_fit=1 + machine.free_memory() // (2 * report.actor_bytes),
         is_local=not report.can_copy,
         can_copy=report.can_copy,
+        vector_size=env.vector_size,
     )
     plan = make_plan(FitOptions(steps=_PLANNED_STEPS), facts)
     resets = report.reset_seconds / statistics.fmean(report.episode_lengths or [_PLANNED_STEPS])

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_rl_parallel.actors.policies import random_policy
 from keras_rl_parallel.actors.programs import blank_model
-from keras_rl_parallel.actors.rollout import Rollout
+from keras_rl_parallel.actors.vector_rollout import rollout_of
 from keras_rl_parallel.common import machine
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.envs.checked import CheckedEnv
@@ -61,7 +61,7 @@ def check_env(inspected: InspectedEnv) -> EnvReport:
 
 
 def _play(env: CheckedEnv, report: EnvReport) -> None:
-    rollout, actions = Rollout(env.spaces, np.random.default_rng(0), [env]), env.spaces.action
+    rollout, actions = rollout_of(env, np.random.default_rng(0)), env.spaces.action
     forward, policy = blank_model(actions.size).compile(), random_policy(actions)
     rollout.reset(0, 0)
     seconds, rewards = list[float](), set[float]()

@@ -40,6 +40,12 @@ class DiscreteActions:
         elements = np.add(np.unravel_index(index, self.counts), self.starts)
         return elements.astype(self.dtype).reshape(self.shape)
 
+    def batch_to_env(self, indices: Array) -> Array:
+        if not self.shape:
+            return (indices + self.starts[0]).astype(self.dtype)
+        elements = np.transpose(np.unravel_index(indices, self.counts)) + self.starts
+        return elements.astype(self.dtype).reshape(-1, *self.shape)
+
     def from_env(self, rows: Array) -> Array:
         """The index of each row of elements. Raises ValueError if one is not an action."""
         if (rows % 1).any() or rows.shape[1] != len(self.counts):
@@ -111,9 +117,15 @@ class BoxActions:
         return f"Box({low!s:.100}, {high!s:.100})"
 
     def to_env(self, action: Any) -> Array:
+        return self._in_bounds(action).reshape(self.shape)
+
+    def batch_to_env(self, actions: Array) -> Array:
+        return self._in_bounds(actions).reshape(-1, *self.shape)
+
+    def _in_bounds(self, action: Any) -> Array:
         scaled = np.minimum(np.maximum(self.centre + self.radius * action, self.low), self.high)
         rounded = scaled if self.dtype.startswith("float") else np.rint(scaled)
-        return rounded.astype(self.dtype).reshape(self.shape)
+        return rounded.astype(self.dtype)
 
     def from_env(self, rows: Array) -> Array:
         """Each row of elements in [-1, 1]. Raises ValueError if one is out of bounds."""

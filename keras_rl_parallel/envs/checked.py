@@ -1,4 +1,4 @@
-"""The only place that calls a user's env: it adapts the old Gym API and checks every result."""
+"""Calls a user's single env: it adapts the old Gym API and checks every result."""
 
 import contextlib
 import copy
@@ -91,6 +91,9 @@ class CheckedEnv:
         self._earlier_steps += self.episode_length
         self.episode_return, self.episode_length = 0.0, 0
         self.take_changes()
+        return self._reset_env(seed)
+
+    def _reset_env(self, seed: int | None) -> Array:
         try:
             if seed is not None and self._reset_takes_seed:
                 result = self.raw.reset(seed=seed)

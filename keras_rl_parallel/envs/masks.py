@@ -22,7 +22,9 @@ def mask_key_in_observation(spaces: Spaces) -> str | None:
     return None
 
 
-def mask_method(layers: list[Any], spaces: Spaces) -> Callable[[], Any] | None:
+def mask_method(
+    layers: list[Any], spaces: Spaces, *, is_batched: bool = False
+) -> Callable[[], Any] | None:
     """`action_masks()`, as for Stable-Baselines3, which joins the masks of an action's elements."""
     actions = spaces.action
     if not isinstance(actions, DiscreteActions):
@@ -31,7 +33,9 @@ def mask_method(layers: list[Any], spaces: Spaces) -> Callable[[], Any] | None:
         # Not `hasattr`, as a wrapper may pass that on, with a warning.
         has_own = "action_masks" in {*dir(type(layer)), *getattr(layer, "__dict__", ())}
         if has_own and _takes_nothing(method := layer.action_masks):
-            return functools.partial(_by_element, method, actions) if actions.shape else method
+            return (
+                functools.partial(_read, method, actions, is_batched) if actions.shape else method
+            )
     return None
 
 
@@ -43,8 +47,14 @@ def _takes_nothing(method: Any) -> bool:
     return True
 
 
-def _by_element(method: Callable[[], Any], actions: DiscreteActions) -> Any:
-    mask, ends = method(), np.cumsum(actions.counts)
+def _read(method: Callable[[], Any], actions: DiscreteActions, is_batched: bool) -> Any:
+    given = method()
+    return [by_element(row, actions) for row in given] if is_batched else by_element(given, actions)
+
+
+def by_element(mask: Any, actions: Any) -> Any:
+    """Splits the joined masks of an action's elements."""
+    ends = np.cumsum(actions.counts)
     is_joined = not np.ndim(mask[0]) and len(mask) == ends[-1]
     return tuple(np.split(np.asarray(mask), ends[:-1])) if is_joined else mask
 

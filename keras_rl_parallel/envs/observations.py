@@ -196,7 +196,10 @@ class NestedSpec:
 ObservationSpec = ArraySpec | NestedSpec
 
 
-def split_leaves(observations: Array) -> list[Array]:
+def split_leaves(observations: Array | list[Array]) -> list[Array]:
+    """A list is taken to be split already."""
+    if isinstance(observations, list):
+        return observations
     names = observations.dtype.names
     return [observations[name] for name in names] if names else [observations]
 

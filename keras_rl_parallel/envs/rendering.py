@@ -12,6 +12,8 @@ import numpy as np
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import EnvError, users_traceback
 from keras_rl_parallel.envs.checked import layers_of, parameters_of
+from keras_rl_parallel.envs.spaces import is_a
+from keras_rl_parallel.envs.vector import inner_envs
 
 MODE = "rgb_array"
 _ADVICE = 'Its `render` should return an RGB array when `render_mode` is "rgb_array".'
@@ -31,7 +33,8 @@ def render_arguments(creator: Callable[..., Any]) -> dict[str, str]:
 
 
 def frame_of(env: Any) -> Array:
-    """The env's picture, as [height, width, 3] bytes."""
+    """The env's picture, as [height, width, 3] bytes. A vector env gives its first env's."""
+    env = next(iter(inner_envs(env)), env)
     try:
         if "mode" in parameters_of(layers_of(env)[-1].render):  # The old Gym API.
             picture = env.render(mode=MODE)
@@ -41,7 +44,7 @@ def frame_of(env: Any) -> Array:
         raise EnvError(
             f"The env cannot be recorded. {_ADVICE} It raised:\n\n{users_traceback(error)}"
         ) from None
-    frame = np.asarray(picture)
+    frame = np.asarray(picture[0] if is_a(env, "VectorEnv") and picture is not None else picture)
     frame = frame[..., None] if frame.ndim == 2 else frame
     if frame.ndim != 3 or frame.shape[2] not in (1, 3, 4) or frame.dtype.kind not in "biuf":
         received = f"shape {frame.shape}" if frame.ndim else f"{picture!r:.100}"

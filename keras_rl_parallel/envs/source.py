@@ -27,7 +27,8 @@ from keras_rl_parallel.envs.probe import probe_of
 from keras_rl_parallel.envs.registry import creator_of
 from keras_rl_parallel.envs.rendering import render_arguments
 from keras_rl_parallel.envs.running_statistics import settle_observation_statistics
-from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.envs.spaces import Spaces, is_a
+from keras_rl_parallel.envs.vector import CheckedVectorEnv, inner_envs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,15 +115,18 @@ class EnvSource:
                 f"Expected {self.name} to make an env, with `reset` and `step`. "
                 f"Received: {env!r:.200}"
             )
-        held = _held_envs(target)
+        held, is_vector = _held_envs(target), isinstance(env, gymnasium.vector.VectorEnv)
         owned = not any(layer is users for layer in layers_of(env) for users in held)
         try:
-            if isinstance(env, gymnasium.vector.VectorEnv):
+            if is_a(env, "VecEnv") or (is_a(env, "VectorEnv") and not is_vector):
                 raise ValueError(
-                    "Expected a single env. Received a vector env. Pass what makes one copy; "
+                    f"Expected a single env or a `gymnasium.vector.VectorEnv`. Received a "
+                    f"{type(env).__name__} of another library. Pass what makes one of its envs; "
                     "`actors` and `envs_per_actor` say how many run."
                 )
-            checked = CheckedEnv(env, limit=limit, owned=owned, place=place)
+            checked = (CheckedVectorEnv if is_vector else CheckedEnv)(
+                env, limit=limit, owned=owned, place=place
+            )
         except ValueError:
             if owned and hasattr(env, "close"):
                 env.close()
@@ -148,11 +152,15 @@ class EnvSource:
             env = undo.enter_context(probe_of(make, self.name))
             layers, held = layers_of(env.given), _held_envs(self.code)
             is_users = any(env.given is each for each in held)
-            settle_observation_statistics(layers, is_users_instance=is_users)
+            for each in (env.given, *inner_envs(env.given)[:1]):
+                # The wrappers of a vector env's own envs have different statistics even now.
+                may_freeze = is_users and each is env.given
+                settle_observation_statistics(layers_of(each), is_users_instance=may_freeze)
             kind = getattr(getattr(layers[-1], "spec", None), "id", type(layers[-1]).__name__)
             probe_digest = "" if held else digest_of(env.given)
             may_share = not (is_stock(env.given) or "index" in parameters_of(self.code))
-        return InspectedEnv(self, env.spaces, env.limit, kind, probe_digest, may_share)
+        size = env.size if isinstance(env, CheckedVectorEnv) else 0
+        return InspectedEnv(self, env.spaces, env.limit, kind, probe_digest, may_share, size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,6 +173,7 @@ class InspectedEnv:
     kind: str = ""
     probe_digest: str = ""  # Of a new copy's attributes, which show what it has read from files.
     may_share_simulator: bool = False  # Its copies are not known to be independent.
+    vector_size: int = 0  # The `num_envs` of a vector env.
 
     def identity(self) -> EnvIdentity:
         """As it is now, for the user may change an instance or a closure at any time."""

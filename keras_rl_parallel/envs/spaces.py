@@ -72,14 +72,17 @@ class Spaces:
 
     @classmethod
     def of(cls, env: Any, *, stacks_frames: bool = False) -> "Spaces":
-        for name in ("observation_space", "action_space"):
+        """Those of one env, if it is a vector env."""
+        prefix = "single_" if is_a(env, "VectorEnv") else ""
+        names = f"{prefix}observation_space", f"{prefix}action_space"
+        for name in names:
             if getattr(env, name, None) is None:
                 raise ValueError(
                     f"The env ({type(env).__name__}) has no `{name}`. "
                     "Set it in `__init__` to a space from `gymnasium.spaces`."
                 )
-        observation = _observation_spec(env.observation_space, stacks_frames)
-        return cls(observation, _action_spec(env.action_space)).within_limits()
+        observation = _observation_spec(getattr(env, names[0]), stacks_frames)
+        return cls(observation, _action_spec(getattr(env, names[1]))).within_limits()
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Spaces":

@@ -65,6 +65,10 @@ class Learner(abc.ABC):
         """
 
     @abc.abstractmethod
+    def predict(self, sample: Sample) -> dict[str, Array]:
+        """What the update's `predict` gives, as [batches, batch_size]. No block may be running."""
+
+    @abc.abstractmethod
     def weights(self) -> Array: ...
 
     @abc.abstractmethod

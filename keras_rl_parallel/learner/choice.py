@@ -100,7 +100,8 @@ class LearnerChoice:
             return {label if devices.uses_gpu(given) else CPU: names}
         is_free = self._placement.is_automatic and self._wanted != "native"
         gpus = devices.gpu_names() if is_free else ()
-        even = [n for n in range(1, len(gpus) + 1) if self._task.batch_size % n == 0]
+        sequences = self._task.batch_size // self._task.update.sequence_length
+        even = [n for n in range(1, len(gpus) + 1) if sequences % n == 0]
         return {CPU: (devices.HOST,)} | {
             "one GPU" if count == 1 else f"{count} GPUs": gpus[:count]
             for count in sorted({*even[:1], *even[-1:]})

@@ -49,6 +49,12 @@ class TrainingPasses:
         self.changes += [(network.variables[i], value) for i, value in result.new_weights.items()]
         return result.output
 
+    def without_noise(self, network: NetworkParameters, *inputs: Any) -> Any:
+        """As in inference, but with its penalties."""
+        result = network.run(inputs, [0, 0], training=False, penalizes=True)
+        self.penalty += result.penalty
+        return result.output
+
 
 # From a replica's batch to its loss for each sample, and other values for each.
 Loss = Callable[[Batch, TrainingPasses], tuple[Any, dict[str, Any]]]
@@ -245,6 +251,7 @@ class Update(abc.ABC):
             than the best one.
         noise_size: Standard normal draws that it needs for each step, as `batch.noise`.
         extras: The shape of each field that the policy records, for `transitions.extras`.
+        sequence_length: A device's share of a batch must hold whole sequences of so many steps.
     """
 
     trained: Sequence[Parameters]
@@ -253,6 +260,7 @@ class Update(abc.ABC):
     metrics: Sequence[str] = ("loss", "q")
     outputs: Sequence[str] = ("td_error",)
     noise_size = 0
+    sequence_length = 1
     extras: Mapping[str, tuple[int, ...]] = types.MappingProxyType({})
     # For each metric that is in the units of values: the power of the scale, and the shift's sign.
     metric_units: ClassVar[Mapping[str, tuple[int, int]]] = {
@@ -265,6 +273,10 @@ class Update(abc.ABC):
     @abc.abstractmethod
     def __call__(self, batch: Batch, number: Any) -> dict[str, Any]:
         """Run update `number` (from 1). Return each of `metrics` and `outputs`, for each step."""
+
+    def predict(self, batch: Batch) -> dict[str, Any]:
+        """Values for each step by the present weights, for a buffer that needs some beforehand."""
+        return {}
 
 
 def check_one_for_each_step(name: str, value: Any, batch_size: int) -> None:

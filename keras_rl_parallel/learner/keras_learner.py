@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -107,6 +108,7 @@ class KerasLearner(Learner):
     def _size_blocks(self, update_seconds: float, *, is_on_gpu: bool = False) -> None:
         most_bytes = _MAX_GPU_BLOCK_BYTES if is_on_gpu else _MAX_BLOCK_BYTES
         sample_bytes = 2 * self._spaces.observation.nbytes + self._spaces.action.size
+        sample_bytes += sum(4 * math.prod(shape) for shape in self.update.extras.values())
         by_size = most_bytes // (self.batch_size * sample_bytes)
         by_time = int(_MAX_BLOCK_SECONDS / update_seconds)
         self.update_seconds = update_seconds
@@ -121,6 +123,32 @@ class KerasLearner(Learner):
     @abc.abstractmethod
     def compiled(self, function: Callable[..., None], *examples: Array) -> Callable[..., object]:
         """A fast form of a function that assigns to the update's variables or reads from them."""
+
+    def predict(self, sample: Sample) -> dict[str, Array]:
+        with self._lock:
+            self._move_to(sample.units)
+            self._take_statistics(sample)
+            return self._predict(sample)
+
+    @abc.abstractmethod
+    def _predict(self, sample: Sample) -> dict[str, Array]: ...
+
+    def _trace_prediction(self) -> Any:
+        """A function from the fields of one batch to what the update predicts for them."""
+
+        def predict(*fields: Any) -> dict[str, Any]:
+            return self.update.predict(self._prepared(tf.nest.pack_sequence_as(template, fields)))
+
+        template = self._layout.zeros(self.batch_size)
+        specs = [tf.TensorSpec(x.shape, x.dtype) for x in tf.nest.flatten(template)]
+        with self.tracing(), tf.device(self._task.device):
+            return tf.function(predict, autograph=False).get_concrete_function(*specs)
+
+    def _take_statistics(self, sample: Sample) -> None:
+        if sample.statistics is not None:
+            parts = self._statistics.views(sample.statistics)
+            for variable, part in zip(self._statistics.variables, parts, strict=True):
+                self._assign(variable, part)
 
     def start_at(self, updates: int) -> None:
         """Go on from an earlier run's place in the target and learning-rate schedules."""
@@ -276,11 +304,7 @@ class KerasLearner(Learner):
 
     def _trace_update(self, batch: Batch, number: Any) -> Mapping[str, Any]:
         """The graph of one update, on a batch or on one replica's share of it."""
-        steps = batch.transitions._replace(
-            observation=self._prepared(batch.transitions.observation),
-            next_observation=self._prepared(batch.transitions.next_observation),
-        )
-        values = self.update(batch._replace(transitions=steps), number)
+        values = self.update(self._prepared(batch), number)
         wanted = {*self.update.metrics, *self.update.outputs}
         if missing := wanted - (values or {}).keys():
             raise ValueError(
@@ -291,6 +315,13 @@ class KerasLearner(Learner):
             check_one_for_each_step(repr(name), values[name], batch.weights.shape[0])
         return values
 
-    def _prepared(self, leaves: Sequence[Any]) -> list[Any]:
+    def _prepared(self, batch: Batch) -> Batch:
+        steps = batch.transitions._replace(
+            observation=self._normalized(batch.transitions.observation),
+            next_observation=self._normalized(batch.transitions.next_observation),
+        )
+        return batch._replace(transitions=steps)
+
+    def _normalized(self, leaves: Sequence[Any]) -> list[Any]:
         leaves = [tf.cast(leaf, tf.float32) for leaf in leaves]
         return tf.nest.flatten(self._normalizer(*leaves)) if self._normalizer else leaves

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -94,10 +95,7 @@ class NativeLearner(KerasLearner):
         with self._lock, tf.device(self._task.device):
             program = self._program(batch_size)
             self._move_to(units)
-            if sample.statistics is not None:
-                parts = self._statistics.views(sample.statistics)
-                for variable, part in zip(self._statistics.variables, parts, strict=True):
-                    self._assign(variable, part)
+            self._take_statistics(sample)
             numbers = np.arange(self._updates + 1, self._updates + 1 + count)
             is_brief = count * self.update_seconds < _SECONDS_TO_WAKE_THREADS
             threads = 1 if is_brief else self.threads.choose()
@@ -117,6 +115,18 @@ class NativeLearner(KerasLearner):
             return BlockResult(in_env_units, converted, arrays)
 
         return read
+
+    def _predict(self, sample: Sample) -> dict[str, Array]:
+        (names, program), count = self._prediction, len(sample.weights)
+        with tf.device(self._task.device):
+            outputs = program.run(count, self._layout.fields(sample), self.threads.choose())
+        return dict(zip(names, outputs, strict=True))
+
+    @functools.cached_property
+    def _prediction(self) -> tuple[list[str], Program]:
+        with uncollected():
+            traced = self._trace_prediction()
+            return sorted(traced.structured_outputs), Program(traced, copies=self._copies)
 
     def _program(self, batch_size: int) -> Program:
         def update(number: Any, *fields: Any) -> list[Any]:

@@ -70,14 +70,16 @@ class NetworkParameters(Parameters):
         """Inference: no dropout, and batch normalization by its moving statistics."""
         return self.run(inputs, [0, 0], training=False).output
 
-    def run(self, inputs: Sequence[Any], seed: Any, *, training: bool) -> Pass:
+    def run(
+        self, inputs: Sequence[Any], seed: Any, *, training: bool, penalizes: bool = False
+    ) -> Pass:
         weights = [tf.convert_to_tensor(variable.value) for variable in self.variables]
         wrappers = {}
         for first, units in zip(self.bound.first_layers, self._input_units, strict=True):
             wrappers[first.layer] = functools.partial(_standardized, units)
             wrappers |= dict.fromkeys(first.dropouts * training, functools.partial(_centred, units))
         with intercepted(wrappers):
-            return self.bound.run(weights, inputs, seed, training)
+            return self.bound.run(weights, inputs, seed, training, penalizes)
 
     def rescale(self, values: list[Array], old: Units, new: Units) -> None:
         for first in self.bound.first_layers:
@@ -139,6 +141,8 @@ class NetworkParameters(Parameters):
             wide = [k for k in kernels[:-1] if k.kernel.shape[-1] >= _LEAST_HALF_PRECISION_WIDTH]
             # So do layers that take raw observations, which are cast before they are standardized.
             wide = [k for k in wide if all(k is not f.layer for f in self.bound.first_layers)]
+            # And a memory's cell, whose rounding would add up over the steps.
+            wide = [k for k in wide if not hasattr(k, "recurrent_kernel")]
             changes += [(layer, "dtype_policy", policy) for layer in wide]
         with contextlib.ExitStack() as undo:
             for layer, name, value in changes:

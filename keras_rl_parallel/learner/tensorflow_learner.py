@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -123,6 +124,31 @@ class TensorFlowLearner(KerasLearner):
             statistics,
             weights,
         )
+
+    def _predict(self, sample: Sample) -> dict[str, Array]:
+        """On the first device, a batch at a time."""
+        (names, function), zeros = self._prediction, self._layout.zeros(self.batch_size)
+        pairs = list(zip(self._layout.fields(sample), tf.nest.flatten(zeros), strict=True))
+        with tf.device(self._copies.devices[0]):
+            outputs = [
+                function(*(z if x is None else x[n].astype(z.dtype, copy=False) for x, z in pairs))
+                for n in range(len(sample.weights))
+            ]
+        return dict(zip(names, map(np.array, zip(*outputs, strict=True)), strict=True))
+
+    @functools.cached_property
+    def _prediction(self) -> tuple[list[str], Callable[..., list[Any]]]:
+        def on_first_replica(*fields: Any) -> list[Any]:
+            return Inliner().call(traced.graph, [*fields, *self._copies.captures(traced, 0)])
+
+        traced = self._trace_prediction()
+        function = tf.function(
+            on_first_replica,
+            traced.structured_input_signature[0],
+            autograph=False,
+            jit_compile=self.execution.uses_xla,
+        )
+        return sorted(traced.structured_outputs), function
 
     def _settle_on_execution(self) -> None:
         """Only running the update shows whether XLA has its ops, and can compile for the device."""

@@ -56,6 +56,7 @@ class BoundModel:
     blanks: tuple[Any, ...] = ()  # A valid value of each input, where zero may not be one.
     first_layers: tuple[FirstLayer, ...] = ()
     value_head: ValueHead | None = None
+    state_size: int = 0  # Of a memory, which is its last input and the end of its output.
 
     def blank_inputs(self) -> list[Any]:
         values = zip(self.shapes, self.blanks or [0] * len(self.shapes), strict=True)
@@ -69,7 +70,14 @@ class BoundModel:
         with without_cudnn(self.layers):
             return self.model(self.arrange(inputs), **options)
 
-    def run(self, weights: Sequence[Any], inputs: Sequence[Any], seed: Any, training: bool) -> Pass:
+    def run(
+        self,
+        weights: Sequence[Any],
+        inputs: Sequence[Any],
+        seed: Any,
+        training: bool,
+        penalizes: bool = False,
+    ) -> Pass:
         """Run with other weights, and leave the model as it is.
 
         So no model is ever cloned, which would need every layer to rebuild from its config.
@@ -86,9 +94,8 @@ class BoundModel:
         with keras.StatelessScope(mapping, collect_losses=True) as scope:
             before = [scope.get_current_value(variable) for variable in own]
             output = self(inputs, training=training)
-            penalty = (
-                sum(tf.cast(loss, tf.float32) for loss in self.model.losses) if training else 0
-            )
+            losses = self.model.losses if training or penalizes else []
+            penalty = sum(tf.cast(loss, tf.float32) for loss in losses)
         after = enumerate(map(scope.get_current_value, own))
         changed = {place: value for place, value in after if value is not before[place]}
         output = tf.nest.map_structure(lambda value: tf.cast(value, tf.float32), output)

@@ -69,10 +69,17 @@ def build_network(
 
 def trunk(spec: ObservationSpec, inputs: Sequence[Any], config: Any) -> Any:
     """The features after the hidden layers. Inputs beyond the leaves join those as they are."""
+    return hidden_layers(joined_features(spec, inputs, config), config, slice(None))
+
+
+def joined_features(spec: ObservationSpec, inputs: Sequence[Any], config: Any) -> Any:
     features = [_encode(leaf, x, config) for leaf, x in zip(spec.leaves, inputs, strict=False)]
     features += inputs[len(features) :]
-    x = keras.layers.Concatenate()(features) if len(features) > 1 else features[0]
-    for number, units in enumerate(config.hidden, 1):
+    return keras.layers.Concatenate()(features) if len(features) > 1 else features[0]
+
+
+def hidden_layers(x: Any, config: Any, which: slice) -> Any:
+    for number, units in [*enumerate(config.hidden, 1)][which]:
         activation = None if config.layer_normalization else "relu"
         # An observation that never changes is standardized to 0, where a ReLU has no gradient.
         bias = keras.initializers.Constant(_FIRST_BIAS)
@@ -81,6 +88,17 @@ def trunk(spec: ObservationSpec, inputs: Sequence[Any], config: Any) -> Any:
         if config.layer_normalization:
             x = keras.layers.ReLU()(keras.layers.LayerNormalization()(x))
     return x
+
+
+def columns(x: Any, start: int, stop: int, name: str | None = None) -> Any:
+    """`x[:, start:stop]` from stock layers, as an op would not load from .h5."""
+    layers, width, exact = keras.layers, x.shape[1], {"dtype": "float32"}
+    if stop - start == width:
+        return x
+    cropped = layers.Cropping1D((start, width - stop), **exact)(
+        layers.Reshape((width, 1), **exact)(x)
+    )
+    return layers.Reshape((stop - start,), name=name, **exact)(cropped)
 
 
 def image_side(spec: ObservationSpec) -> int:

@@ -19,8 +19,9 @@ from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.observations import split_leaves
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.networks.bound import BoundModel
-from keras_rl_parallel.networks.defaults import inputs_for
+from keras_rl_parallel.networks.defaults import columns, inputs_for
 from keras_rl_parallel.networks.normalizers import StandardizingLayers, normalized_by_moments
+from keras_rl_parallel.networks.recurrent import STATE_INPUT
 from keras_rl_parallel.networks.translation import program_for
 from keras_rl_parallel.networks.validation import bind
 from keras_rl_parallel.networks.weights import Snapshot, beside, read_weights, write_weights
@@ -34,7 +35,8 @@ class LiveModel:
 
     Actors run it up to the head, or with discrete actions all of it. Its flat weights are the
     normalizer's and then the network's. `normalizes` is True for running moments, or the
-    `Standardization` of "auto".
+    `Standardization` of "auto". With a memory, `model` is from `[observation, state]` to
+    `[outputs, next state]`.
     """
 
     def __init__(
@@ -59,19 +61,22 @@ class LiveModel:
         indices = range(len(spec.leaves))
         self._dtypes = [self._layers.input_dtype(i) if self._layers else "float32" for i in indices]
         statistics = []
-        if normalizes or head:
+        if normalizes or head or network.state_size:
             inputs = prepared = inputs_for(spec, self._dtypes)
+            state = self._state_inputs()
             if self._layers:
                 prepared = self._layers.standardize(self._layers.subtract_origins(inputs))
                 statistics = self._layers.first_variables()
             elif normalizes:
                 prepared = [*map(normalized_by_moments, spec.leaves, inputs)]
-            outputs = self._network_on(prepared)
+            outputs = self._network_on([*prepared, *state])
             if normalizes is True:  # Only now: Keras 3.12 refuses an input that no layer has taken.
-                self.normalizer = BoundModel(keras.Model(inputs, prepared), network.shapes, list)
+                shapes = network.shapes[: len(inputs)]
+                self.normalizer = BoundModel(keras.Model(inputs, prepared), shapes, list)
                 statistics = self.normalizer.model.weights
-            self._acting = bind(keras.Model(spec.nest(iter(inputs)), outputs), spec)
-            self.model = self._whole_model(inputs, outputs)
+            self._acting = self._bound([*inputs, *state], outputs)
+            self.model = self._whole_model([*inputs, *state], outputs)
+        self._dtypes += ["float32"] * bool(network.state_size)
         self._statistics = statistics
         self._variables = [*statistics, *network.model.weights]
         self.size = sum(math.prod(variable.shape) for variable in self._variables)
@@ -80,17 +85,31 @@ class LiveModel:
         outputs = dataclasses.replace(self.network, model=uncompiled(self.network.model))(leaves)
         return self._acting_head(outputs) if self._acting_head else outputs
 
+    def _state_inputs(self) -> list[Any]:
+        size = self.network.state_size
+        return [keras.Input((size,), name=STATE_INPUT)] if size else []
+
+    def _nested(self, inputs: Sequence[Any]) -> Any:
+        observation = self._spec.nest(iter(inputs))
+        return [observation, inputs[-1]] if self.network.state_size else observation
+
+    def _bound(self, inputs: Sequence[Any], outputs: Any) -> BoundModel:
+        return bind(keras.Model(self._nested(inputs), outputs), self._spec, self.network.state_size)
+
     def _whole_model(self, inputs: Sequence[Any], outputs: Any) -> keras.Model:
-        nested = self._spec.nest(iter(inputs))
-        if self._head:
-            return keras.Model(nested, self._head(outputs), name=_SCALED_POLICY)
-        return keras.Model(nested, outputs, name="policy")
+        width = outputs.shape[1] - self.network.state_size
+        result = columns(outputs, 0, width)
+        result = self._head(result) if self._head else result
+        if self.network.state_size:
+            result = [result, columns(outputs, width, outputs.shape[1], "next_state")]
+        name = _SCALED_POLICY if self._head else "policy"
+        return keras.Model(self._nested(inputs), result, name=name)
 
     def model_after_origins(self) -> keras.Model:
         """`model` in float32 alone, for observations whose origins have been subtracted."""
         if self._layers is None or "float64" not in self._dtypes:
             return self.model
-        inputs = inputs_for(self._spec)
+        inputs = [*inputs_for(self._spec), *self._state_inputs()]
         return self._whole_model(inputs, self._network_on(self._layers.standardize(inputs)))
 
     def statistics(self) -> Array:
@@ -109,11 +128,11 @@ class LiveModel:
         with beside(self._variables):
             if not self.standardization:
                 return program_for(self._acting, self._variables, self._spec)
-            acting, spec = self.network, self._spec
+            acting = self.network
             if self._acting_head:
-                inputs = inputs_for(spec)
-                acting = bind(keras.Model(spec.nest(iter(inputs)), self._network_on(inputs)), spec)
-            network = program_for(acting, self.network.model.weights, spec)
+                inputs = [*inputs_for(self._spec), *self._state_inputs()]
+                acting = self._bound(inputs, self._network_on(inputs))
+            network = program_for(acting, self.network.model.weights, self._spec)
             return StandardizingProgram(self.standardization, network)
 
     @property
@@ -146,7 +165,7 @@ class LiveModel:
                     vars(self).pop("program", None)
                     vars(self).pop("_call", None)
 
-    def forward(self, observations: Array) -> Array:
+    def forward(self, observations: Array | list[Array]) -> Array:
         leaves = zip(split_leaves(observations), self._dtypes, strict=True)
         with beside(self._variables):
             tensors = [tf.constant(x.astype(dtype, copy=False)) for x, dtype in leaves]

@@ -76,18 +76,20 @@ def numpy_program(bound: BoundModel, variables: Variables, spec: ObservationSpec
 def _agrees(
     program: Program, bound: BoundModel, variables: Variables, spec: ObservationSpec
 ) -> bool:
-    observations = probe_observations(spec)
+    observations, rng = probe_observations(spec), np.random.default_rng(0)
+    shapes = bound.shapes[len(spec.leaves) :]
+    states = [rng.random((len(observations), *shape), np.float32) for shape in shapes]
     try:
-        outputs = bound(float_leaves(observations), training=False)
+        outputs = bound([*float_leaves(observations), *states], training=False)
     except tf.errors.InvalidArgumentError:  # It takes its floats for indices.
         for values, leaf in zip(split_leaves(observations), spec.leaves, strict=True):
             values[...] = values if leaf.counts else values > 0
-        outputs = bound(float_leaves(observations), training=False)
+        outputs = bound([*float_leaves(observations), *states], training=False)
     expected = np.asarray(outputs, np.float32)
     # Loose, because a GPU may multiply in TensorFloat-32, and a model in half precision.
     is_half = any(layer.compute_dtype != "float32" for layer in bound.layers)
     tolerance = (5e-2 if is_half else 1e-2) * np.abs(expected).max() + 1e-6
-    actual = program.bind(read_weights(variables))(observations)
+    actual = program.bind(read_weights(variables))([*split_leaves(observations), *states])
     return actual.shape == expected.shape and np.allclose(actual, expected, 0, tolerance, True)
 
 
@@ -211,11 +213,22 @@ class _Translator:
             ]
             if isinstance(layer, keras.Model):
                 outputs = self.add_model(layer, inputs)
+            elif type(layer) in (keras.layers.LSTMCell, keras.layers.GRUCell):
+                outputs = self._add_cell(layer, inputs)
             else:
                 add = self._add_layer if is_layer else self._add_op
                 outputs = [add(layer, inputs, node.input_tensors[0].shape)]
             known.update(zip(map(id, node.outputs), outputs, strict=True))
         return known[id(tensor)]
+
+    def _add_cell(self, cell: Any, inputs: list[int]) -> list[int]:
+        """Its output, and then each of its states."""
+        weights = _weights(cell, "kernel", "recurrent_kernel", "bias")
+        if isinstance(cell, keras.layers.GRUCell):
+            return [self._add("gru_step", inputs, weights)] * 2
+        both = self._add("lstm_step", inputs, weights)
+        output = self._add("crop", [both], start=0, end=cell.units)
+        return [output, output, self._add("crop", [both], start=cell.units, end=0)]
 
     def _add_op(self, op: Any, inputs: list[int], shape: tuple[int, ...]) -> int:
         """Such as `value + advantage - keras.ops.mean(advantage, axis=1, keepdims=True)`."""

@@ -190,7 +190,8 @@ def find_value_head(bound: BoundModel, spec: ObservationSpec) -> ValueHead | Non
 
     def outputs(changes: dict[int, Any]) -> Array:
         changed = [changes.get(place, weight) for place, weight in enumerate(weights)]
-        return bound.run(changed, inputs, [0, 0], training=False).output.numpy()
+        whole = bound.run(changed, inputs, [0, 0], training=False).output.numpy()
+        return whole[:, : -bound.state_size] if bound.state_size else whole
 
     with intercepted({layer: functools.partial(note, layer) for layer in owned}):
         plain = outputs({})

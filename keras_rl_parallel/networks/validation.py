@@ -191,6 +191,20 @@ def refuse_bounded_values(network: BoundModel, spec: ObservationSpec, role: str)
         )
 
 
+def gives_probabilities(actor: BoundModel, spec: ObservationSpec) -> bool:
+    """Whether it ends in a softmax rather than in logits. Any other bound is refused."""
+    low, high = _output_range(actor, spec)
+    if max(-low, high) > _JUST_OVER_ONE:
+        return False
+    outputs = actor.run(random_weights(actor, 0, 0.3), probe_inputs(actor, spec), [0, 0], False)
+    if not np.allclose(np.sum(outputs.output, axis=1), 1, atol=0.02):
+        raise ValueError(
+            "Expected the actor to give logits, or probabilities from one softmax, but its output "
+            f"stays in [{-(low < 0)}, 1] and does not sum to 1. {_LINEAR_OUTPUT}"
+        )
+    return True
+
+
 def refuse_values_of_one_sign(network: BoundModel, spec: ObservationSpec, role: str) -> None:
     low, high = _output_range(network, spec)
     if low >= 0 or high <= 0:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,16 +34,20 @@ class Sample:
 
     def part(self, batches: slice) -> Sample:
         """Some of its batches."""
+        return self.mapped(lambda array: array[batches])
 
-        def cut(field: Any) -> Any:
+    def mapped(self, function: Callable[[Array], Array]) -> Sample:
+        """With a function applied to each array that has a row for each step."""
+
+        def apply(field: Any) -> Any:
             if isinstance(field, Mapping):
-                return {name: cut(each) for name, each in field.items()}
+                return {name: apply(each) for name, each in field.items()}
             if isinstance(field, list | tuple):
-                return tuple(map(cut, field))
-            return None if field is None else field[batches]
+                return tuple(map(apply, field))
+            return None if field is None else function(field)
 
-        steps = Transitions(*cut(self.transitions))
-        weights, rows, noise = cut((self.weights, self.rows, self.noise))
+        steps = Transitions(*apply(self.transitions))
+        weights, rows, noise = apply((self.weights, self.rows, self.noise))
         return dataclasses.replace(self, transitions=steps, weights=weights, rows=rows, noise=noise)
 
 
@@ -78,11 +82,12 @@ class ReplayBuffer:
     def sample(self, batches: int, batch_size: int, noise_size: int = 0) -> Sample:
         """Noise is drawn here, so that it is in checkpoints and the same for any replicas."""
         rows, weights = self._draw(batches, batch_size)
-        steps, statistics, units = self.scaling.apply(
-            self.storage.gather(rows, self._is_off_policy)
-        )
-        noise = self.rng.standard_normal((*rows.shape, noise_size), np.float32)
-        return Sample(steps, weights, rows, self.storage.written, noise, statistics, units)
+        steps = self.storage.gather(rows, self._is_off_policy)
+        return self._in_learners_units(steps, rows, weights, noise_size)
+
+    def scalars(self) -> dict[str, float]:
+        """What TensorBoard shows of it."""
+        return {"replay/size": self.storage.steps}
 
     def take_feedback(self, sample: Sample, outputs: Mapping[str, Array]) -> None:
         """Take in what the update gave for each step of a sample, by name."""
@@ -114,6 +119,13 @@ class ReplayBuffer:
             rows = self._rows_by_age()
             stored = arrays.get("is_off_policy", np.zeros(len(rows), bool))
             self._is_off_policy[rows] = stored[len(stored) - len(rows) :]
+
+    def _in_learners_units(
+        self, steps: Transitions, rows: Array, weights: Array, noise_size: int = 0
+    ) -> Sample:
+        steps, statistics, units = self.scaling.apply(steps)
+        noise = self.rng.standard_normal((*rows.shape, noise_size), np.float32)
+        return Sample(steps, weights, rows, self.storage.written, noise, statistics, units)
 
     def _rows_by_age(self) -> Array:
         return np.arange(self.storage.oldest, self.storage.written) % self.storage.capacity

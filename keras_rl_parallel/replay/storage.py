@@ -154,6 +154,15 @@ class Storage:
             {name: column.take(rows, axis=0) for name, column in self._extras.items()},
         )
 
+    def following(self, rows: Array) -> Array:
+        """The row of each one's next observation, or -1 if it terminated or has no step."""
+        goes_on = self.has_step.take(rows) & ~self._terminal.take(rows)
+        return np.where(goes_on, self._following.take(rows), -1)
+
+    def extra(self, name: str) -> Array:
+        """A recorded field, for every row."""
+        return self._extras[name]
+
     def unchanged_since(self, rows: Array, written: int) -> Array:
         """Which of `rows` have not been overwritten since `self.written` was `written`."""
         return (rows - written) % self.capacity >= self.written - written

@@ -24,6 +24,11 @@ class UpdateSchedule:
         earned = max(0, self.steps - self.warmup_steps) * self.updates_per_step
         return math.floor(earned + 1e-9) - self.updates
 
+    @property
+    def most_steps_ahead(self) -> float:
+        """The most that all open requests together should ask for."""
+        return math.inf
+
     def end_warmup_if_allowed(self) -> None:
         if self.warmup_may_end_early:
             self.warmup_steps = min(self.warmup_steps, self.steps)
@@ -66,3 +71,46 @@ class RequestedUpdates(UpdateSchedule):
     def set_state(self, stored: dict[str, Any]) -> None:
         self.steps, self.updates = stored["steps"], stored["updates"]
         self.requested = stored.get("requested", self.updates)
+
+
+@dataclasses.dataclass
+class RoundSchedule(RequestedUpdates):
+    """A round's updates are due once `round_steps` have arrived, from whichever actors.
+
+    Meanwhile the actors gather the next round, but no more. At the end of a call of `fit`, half
+    as many steps make a last round, and any number make a first one.
+    """
+
+    round_steps: int = 1
+    used_steps: int = 0  # By all rounds that have begun.
+    last_round_steps: int = 0
+
+    @property
+    def waiting_steps(self) -> int:
+        return self.steps - self.used_steps
+
+    @property
+    def most_steps_ahead(self) -> float:
+        return self.round_steps
+
+    def is_round_due(self, *, is_ending: bool) -> bool:
+        least = self.round_steps
+        if is_ending:
+            least = least // 2 if self.updates else 2
+        return not self.updates_due and self.waiting_steps >= least
+
+    def begin_round(self, updates: int) -> None:
+        self.last_round_steps, self.used_steps = self.waiting_steps, self.steps
+        self.requested += updates
+
+    def allows_steps(self, in_flight: int, slack: int) -> bool:
+        # An idle learner does not count on the steps in flight, whose env may be slow or hung.
+        rounds = 1 if self.updates_due else 2
+        return self.waiting_steps + in_flight < rounds * self.round_steps
+
+    def set_state(self, stored: dict[str, Any]) -> None:
+        """A round that was under way begins again."""
+        super().set_state(stored)
+        undone = stored["last_round_steps"] if self.updates_due else 0
+        self.used_steps = min(self.steps, stored["used_steps"] - undone)
+        self.requested = self.updates

@@ -108,8 +108,8 @@ class NativeAgentSpec(AgentSpec):
 
     def costs(self, settings: dict[str, Any], spaces: Spaces) -> tuple[float, int]:
         algorithm = self._algorithm(settings, spaces)
-        seconds = _default_size(algorithm).seconds_on_cores() * algorithm.config.updates_per_step
-        return seconds, algorithm.buffer_size() * Storage.row_bytes(spaces)
+        seconds = _default_size(algorithm).seconds_on_cores() * algorithm.updates_per_step
+        return seconds, algorithm.buffer_size() * algorithm.row_bytes
 
     def update_size(self, settings: dict[str, Any], spaces: Spaces) -> UpdateSize:
         algorithm, given = self._algorithm(settings, spaces), self.keywords | settings

@@ -102,6 +102,9 @@ class Autotuner:
             is_local=pool.is_local,
             can_copy=pool.can_copy,
             is_bandit=0 < longest <= 2,
+            round_steps=run.schedule.most_steps_ahead,
+            sequence_length=run.algorithm.sequence_length,
+            vector_size=run.require_env("fit").vector_size,
         )
         self.plan = make_plan(options, measured)
         if not options.is_sync:
@@ -131,6 +134,7 @@ class Autotuner:
             step_seconds=self._step_seconds,
             is_prioritized=isinstance(run.buffer, PrioritizedReplayBuffer),
             may_take_preset=bool(run.algorithm.sample_efficient) and not run.config.preset,
+            work_settings=run.algorithm.work_settings,
             may_gain_by_half=may_gain_by_half and "mixed_precision" not in run.given_settings,
             has_named_gpus=run.placement.names_gpus,
         )
@@ -140,6 +144,8 @@ class Autotuner:
             return ""
         is_single = self._pool.runs_single_copies or self._pool.shares_simulator
         envs = counted(1 if is_single else self.plan.envs_per_actor, "env")
+        if size := self._run.require_env("fit").vector_size:
+            envs = f"a vector env of {size:,}"
         actors = 1 if self._pool.shares_simulator else self.plan.actors
         processes = counted(actors, "process", "processes")
         where = f"{envs} in this process" if self._pool.is_local else f"{processes} x {envs}"

@@ -108,7 +108,7 @@ def _save_new_rows(
     run: Run, storage: Storage, files: CheckpointFiles, number: int
 ) -> list[dict[str, Any]]:
     """Return all segments. Old rows never change, but for those that awaited their step."""
-    saved, row_bytes = run.state.saved, Storage.row_bytes(run.algorithm.spaces)
+    saved, row_bytes = run.state.saved, run.algorithm.row_bytes
     segments = [segment for segment in saved.segments if segment["end"] > storage.oldest]
     if not all((files.folder / segment["file"]).is_file() for segment in segments):
         saved, segments = SavedSoFar(), []  # They were deleted meanwhile.

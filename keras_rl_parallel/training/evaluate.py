@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import hashlib
+import math
 import secrets
 from pathlib import Path
 
@@ -54,10 +55,10 @@ def evaluate(run: Run, env: InspectedEnv, options: EvaluateOptions) -> Evaluatio
         endings.callback(pool.close)
         endings.callback(line.close)
         if scorecard.unplayed:
-            pool.resize(
-                min(given_or(options.actors, usable_cores()), len(scorecard.unplayed)), 1, 0
-            )
-            _play(pool, job, scorecard, options.episodes, line if options.verbose else None)
+            actors = given_or(options.actors, 1 if env.vector_size else usable_cores())
+            at_once = env.vector_size or 1
+            pool.resize(min(actors, math.ceil(len(scorecard.unplayed) / at_once)), 1, 0)
+            _play(pool, job, scorecard, at_once, line if options.verbose else None)
     result = evaluations.gather(scorecard.played, options.episodes)
     evaluations.warn_of_gaps(result)
     if options.verbose:
@@ -98,28 +99,31 @@ class _Scorecard:
 
 
 def _play(
-    pool: ActorPool, job: EvaluationJob, card: _Scorecard, episodes: int, line: ProgressLine | None
+    pool: ActorPool, job: EvaluationJob, card: _Scorecard, at_once: int, line: ProgressLine | None
 ) -> None:
     faults = FaultLog(None)
-    playing: dict[int, int] = {}  # From an actor to its seed.
+    episodes = len(card.played) + len(card.unplayed)
+    playing: dict[int, set[int]] = {}  # From an actor to its seeds.
     tries: collections.Counter[int] = collections.Counter()
     while card.unplayed or playing:
         for actor in range(len(pool)):
             if card.unplayed and actor not in playing and pool.is_up(actor):
-                playing[actor] = card.unplayed.popleft()
-                jobs = (job.with_seeds([playing[actor]]),)
+                seeds = [card.unplayed.popleft() for _ in range(min(at_once, len(card.unplayed)))]
+                playing[actor], jobs = set(seeds), (job.with_seeds(seeds),)
                 pool.send(actor, Request(evaluations=jobs, finish_evaluations=True))
         for event, _ in pool.receive():
             if isinstance(event, Result) and event.evaluated:
-                card.add(event.evaluated[0])
-                del playing[event.actor]
+                for episode in event.evaluated:
+                    card.add(episode)
+                    playing[event.actor].remove(episode.seed)
+                if not playing[event.actor]:
+                    del playing[event.actor]
             elif isinstance(event, Fault):
                 faults.add(event, 0)
-                if event.unfinished:
-                    seed = playing.pop(event.actor)
+                for seed in sorted(playing.pop(event.actor) if event.unfinished else ()):
                     tries[seed] += 1
                     card.unplayed += [seed] if tries[seed] < _TRIES_PER_EPISODE else []
-                is_over = tries.total() >= _FAULTS_BEFORE_ANY_EPISODE or not (
+                is_over = tries.total() >= _FAULTS_BEFORE_ANY_EPISODE * at_once or not (
                     card.unplayed or playing
                 )
                 if is_over and not card.played:

@@ -17,7 +17,7 @@ from keras_rl_parallel.actors.messages import (
     unpack_info,
 )
 from keras_rl_parallel.actors.policies import random_policy
-from keras_rl_parallel.actors.programs import ActorModel
+from keras_rl_parallel.actors.programs import ActorModel, blank_model
 from keras_rl_parallel.envs.rendering import Clip
 from keras_rl_parallel.networks.weights import Snapshot
 from keras_rl_parallel.training.callback_list import CallbackList
@@ -219,9 +219,8 @@ class Evaluations:
         seeds = tuple(range(FIRST_SEED, FIRST_SEED + self._plan.eval_episodes))
         greedy = self._run.training_policy(0).greedy()
         policy = random_policy(algorithm.spaces.action) if is_random else greedy
-        self._dispatcher.evaluate(
-            EvaluationJob(number, self._model_of(weights), policy, seeds, cap)
-        )
+        model = blank_model(algorithm.spaces.action.size) if is_random else self._model_of(weights)
+        self._dispatcher.evaluate(EvaluationJob(number, model, policy, seeds, cap))
         self._running[number] = _Running(
             weights, step, len(seeds), 2 + len(seeds), is_random, cap, self._scoring.version
         )

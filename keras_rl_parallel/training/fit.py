@@ -54,7 +54,7 @@ class Fit:
         self._run, self._state, self._options = run, run.state, options
         self._env = env = run.require_env("fit")
         refuse_forked_tensorflow()
-        buffer = run.open_replay(options.steps, options.episodes)
+        run.open_replay(options.steps, options.episodes)
         self._session = Session()
         self._callbacks = CallbackList(callbacks, options, agent, self._session.interrupts)
         self._eval_env = _inspect_eval_env(eval_env, env)
@@ -67,10 +67,14 @@ class Fit:
                 files_listed_as(name)
         elif isinstance(options.actors, int):
             _check_room_for(options.actors)
-        if 2 * (envs := given_or(options.envs_per_actor, 1)) > buffer.storage.capacity:
+        envs = given_or(options.envs_per_actor, 1)
+        if env.vector_size and envs > 1:
             raise ValueError(
-                f"With envs_per_actor={envs}, `buffer_size` must be at least {2 * envs}."
+                "Each actor runs one vector env, whose own `num_envs` says how many envs that is. "
+                "Leave out `envs_per_actor`."
             )
+        source = f"num_envs={env.vector_size}" if env.vector_size else f"envs_per_actor={envs}"
+        run.algorithm.check_envs_at_once(env.vector_size or envs, source)
         setup = ActorSetup(
             env=env.source,
             spaces=env.spaces,

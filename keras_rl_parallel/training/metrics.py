@@ -124,7 +124,7 @@ class Metrics:
             **self._histograms.take_shares(),
             **{f"policy/{name}": value for name, value in policy.items()},
             "policy/gamma": run.algorithm.discount(run.progress(history.steps)),
-            "replay/size": run.buffer.storage.steps if run.buffer else None,
+            **(run.buffer.scalars() if run.buffer else {}),
             "faults/restarts": history.restarts,
             "random_policy/return": history.baseline,
         }
@@ -198,7 +198,7 @@ class Histograms:
             found["learner/td_errors"] = np.concatenate(errors)
             found["learner/q_values"] = np.concatenate(q)
         if self._actions and isinstance(spec := self._spec, BoxActions):
-            taken = spec.centre + spec.radius * np.concatenate(self._actions)
+            taken = spec.centre + spec.radius * np.clip(np.concatenate(self._actions), -1, 1)
             found |= {f"actions/element_{i}": x for i, x in enumerate(taken.T[:_MOST_ELEMENTS])}
         elif self._actions:
             found["actions/index"] = np.concatenate(self._actions)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from keras_rl_parallel.algorithms.base import Algorithm
-from keras_rl_parallel.algorithms.config import AgentConfig
+from keras_rl_parallel.algorithms.config import CommonConfig
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras, tf
 from keras_rl_parallel.io import model_file
@@ -64,7 +64,7 @@ class Models:
             with tf.device(device):
                 refuse_bounded_values(self.built[self._value_role], self._spec, self._value_role)
 
-    def reconfigure(self, config: AgentConfig) -> None:
+    def reconfigure(self, config: CommonConfig) -> None:
         """Take other settings. Default networks that those would shape differently are dropped."""
         earlier = self.algorithm.config
         self.algorithm = dataclasses.replace(self.algorithm, config=config)

@@ -18,6 +18,7 @@ _ACTOR_SHARE = 0.6  # Of the learner's time for a step, which leaves room for ev
 _TURN_SHARE = 0.1  # The same for turns alone, which take a core from a learner that uses all.
 _UNNOTICED_SECONDS = 0.4  # If all turns of a run take no longer, more envs would save nothing.
 _EPISODES_PER_ENV = 4
+_LEAST_STEPS_IN_A_ROUND = 32  # With fewer, advantages would rest mostly on the critic.
 _UNKNOWN_EPISODE_LENGTH = 250
 CHUNK_SECONDS = 0.05
 # A request must last as long as a result takes to the run, and the next request back.
@@ -50,6 +51,9 @@ class Measurements:
     can_copy: bool
     is_remote: bool = False  # The cores are a cluster's.
     is_bandit: bool = False  # Episodes last a step or two, so each one's return is mostly luck.
+    round_steps: float = math.inf  # Of an algorithm that learns in rounds.
+    sequence_length: int = 1
+    vector_size: int = 0  # An actor then runs one vector env of so many.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +75,8 @@ class Plan:
 
 
 def make_plan(options: FitOptions, measured: Measurements) -> Plan:
+    if measured.vector_size:
+        return _plan_for_vector_env(options, measured)
     room = _envs_that_budget_allows(measured)
     envs = given_or(options.envs_per_actor, _useful_envs(measured)) if measured.can_copy else 1
     actors = 1
@@ -80,6 +86,7 @@ def make_plan(options: FitOptions, measured: Measurements) -> Plan:
     if options.envs_per_actor == "auto":
         # These only save time on forward passes, so they get twice as many episodes each.
         envs = max(1, min(envs, room // (2 * actors), measured.buffer_size // (4 * actors)))
+        envs = max(1, int(min(envs, measured.round_steps / (actors * _steps_in_a_round(measured)))))
 
     # Evaluation learns nothing, so it gains from batching even where training has no need to.
     is_free = options.envs_per_actor == "auto" and measured.can_copy and room > 1
@@ -94,6 +101,23 @@ def make_plan(options: FitOptions, measured: Measurements) -> Plan:
         eval_episodes=episodes,
         training_per_evaluation_step=training_per_evaluation_step,
     )
+
+
+def _steps_in_a_round(measured: Measurements) -> int:
+    """For each env. Episodes of a fixed length all keep step, so a round should span one."""
+    episode = min(measured.episode_limit or _UNKNOWN_EPISODE_LENGTH, _UNKNOWN_EPISODE_LENGTH)
+    return max(_LEAST_STEPS_IN_A_ROUND, episode, 4 * measured.sequence_length)
+
+
+def _plan_for_vector_env(options: FitOptions, measured: Measurements) -> Plan:
+    """Its own size is the user's choice of how many envs run. Only a fast one is made twice."""
+    size = measured.vector_size
+    as_single = dataclasses.replace(measured, vector_size=0, can_copy=True)
+    actors = given_or(options.actors, 1)
+    plan = make_plan(dataclasses.replace(options, actors=actors, envs_per_actor=size), as_single)
+    is_fast = _batchable_envs(measured) > 1
+    has_second = is_fast and measured.can_copy and options.envs_per_actor == "auto"
+    return dataclasses.replace(plan, envs_per_actor=1, evaluation_envs=int(has_second))
 
 
 def _affordable_evaluation(measured: Measurements, envs: int) -> tuple[int, float]:
@@ -155,10 +179,12 @@ def _send_every(options: FitOptions, measured: Measurements, actors: int, envs: 
         _LEAD_SHARE * steps / (2 * actors + 2),
         measured.steps_per_block,
         given_or(options.eval_every, steps),
+        measured.round_steps / (4 * actors),  # So that few steps are taken with old weights.
     )
     wanted = given_or(options.send_every, int(automatic))
     # Every actor must get a share of the budget, and every env a turn in each request.
-    turns = max(1, min(wanted, steps // actors, measured.buffer_size // 2) // envs)
+    most = min(steps // actors, measured.buffer_size // 2, measured.round_steps / 2)
+    turns = max(1, int(min(wanted, most)) // envs)
     return turns * envs
 
 

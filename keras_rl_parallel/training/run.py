@@ -10,7 +10,7 @@ from typing import Any
 
 from keras_rl_parallel.actors.policies import Policy
 from keras_rl_parallel.algorithms.base import Algorithm
-from keras_rl_parallel.algorithms.config import AgentConfig, to_json
+from keras_rl_parallel.algorithms.config import CommonConfig, to_json
 from keras_rl_parallel.algorithms.contract import check_policy, check_update
 from keras_rl_parallel.algorithms.schedules import EpisodeVariation, RunProgress
 from keras_rl_parallel.common import internals
@@ -68,6 +68,7 @@ class Run:
         self.given_settings = given.keys() - algorithm.roles
         config = algorithm.config
         if env:
+            algorithm = dataclasses.replace(algorithm, vector_size=env.vector_size or 1)
             algorithm.buffer_size()
         self.placement = placement
         self._choice: LearnerChoice | None = None
@@ -112,13 +113,11 @@ class Run:
 
     @property
     def may_act_at_random(self) -> bool:
-        """False for an agent that is set to take no random action, as its machine may not."""
-        first = self.training_policy(0)
-        return first.is_uniform or bool(first.scalars().get("epsilon"))
+        return self.algorithm.may_act_at_random(self.progress(0))
 
     # Settings
 
-    def reconfigure(self, config: AgentConfig) -> None:
+    def reconfigure(self, config: CommonConfig) -> None:
         """Take other settings, and drop what was built from the old. It must not have trained."""
         if config != self.config:
             self.models.reconfigure(config)
@@ -176,7 +175,7 @@ class Run:
 
     def expect(self, steps: float, *, may_use_clock: bool) -> None:
         """Have the learner chosen for a call of `fit` with about so many steps."""
-        self._workload = Workload(steps * self.config.updates_per_step, may_use_clock)
+        self._workload = Workload(steps * self.algorithm.updates_per_step, may_use_clock)
 
     @internals.outside_any_scope()
     def prepare_learner(self) -> KerasLearner:
@@ -275,10 +274,12 @@ class Run:
     def _fit_batch_to_replicas(self) -> None:
         """Make a batch split evenly over the devices that the user has named."""
         size, replicas = self.config.batch_size, self.placement.replicas
-        even = size + -size % replicas
+        length = self.algorithm.sequence_length
+        even = size + -size % (replicas * length)
         if even != size and "batch_size" in self.given_settings:
+            sequences = f", in sequences of {length} steps" * (length > 1)
             raise ValueError(
-                f"Expected `batch_size` to split evenly over {replicas} replicas. "
+                f"Expected `batch_size` to split evenly over {replicas} replicas{sequences}. "
                 f"Received: batch_size={size}. Try {even}."
             )
         self._change(batch_size=even)

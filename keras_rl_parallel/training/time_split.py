@@ -21,6 +21,7 @@ class Situation:
     step_seconds: float
     is_prioritized: bool
     may_take_preset: bool
+    work_settings: str = "`updates_per_step`, `batch_size`"
     may_gain_by_half: bool = False
     has_named_gpus: bool = False  # Rather than those that timing would choose.
 
@@ -82,7 +83,7 @@ def _remedy(part: str, situation: Situation) -> str:
         "sampling": "Set `prioritized=False`."
         if situation.is_prioritized
         else "Lower `batch_size`.",
-        "update": "Lower `updates_per_step`, `batch_size` or `hidden`; more actors will not help.",
+        "update": f"Lower {situation.work_settings} or `hidden`; more actors will not help.",
         "evaluation": "Raise `eval_every`, or lower `eval_episodes`.",
         "callbacks": "Do less in your `callbacks`, or lower `keep_best`.",
     }[part]

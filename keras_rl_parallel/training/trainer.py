@@ -129,9 +129,10 @@ class Trainer:
         self._state.schedule_is_open = False
 
     def _finish_updates(self) -> None:
+        self._submit_updates()
         while self._schedule.updates_due > 0 or self._jobs:
-            self._submit_updates()
             self._take_replies()
+            self._submit_updates()
 
     def _finish_evaluations(self) -> None:
         if self._autotuner.plan is None and self.budget.steps_spent:
@@ -203,6 +204,11 @@ class Trainer:
     def _submit_updates(self) -> None:
         """An idle learner gets whatever is due; a busy one, a next block once that is full."""
         schedule, learner = self._schedule, self._learner
+        with self.metrics.timing("sampling"):
+            progress = self._run.progress(self._history.steps)
+            self._run.algorithm.prepare_updates(
+                self._buffer, schedule, learner, progress, is_ending=not self._is_collecting
+            )
         earned = int(self._autotuner.request_size * schedule.updates_per_step)
         full = max(1, min(learner.block_capacity, earned))
         while len(self._blocks) < _BLOCKS_IN_FLIGHT:
@@ -217,9 +223,6 @@ class Trainer:
             if count > learner.updates_together:
                 count -= count % learner.updates_together
             with self.metrics.timing("sampling"):
-                gamma = self._run.algorithm.discount(self._run.progress(self._history.steps))
-                if gamma is not None:
-                    self._buffer.storage.gamma = gamma
                 sample = self._buffer.sample(count, learner.batch_size, learner.noise_size)
                 self._blocks[request_id := self._pool.requests.open()] = count
                 self._thread.submit(request_id, sample)
