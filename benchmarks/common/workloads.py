@@ -42,6 +42,8 @@ DEFAULTS = {
     "default D3QN": ("D3QN", "CartPole-v1", 40_000),
     "default SAC": ("SAC", "Pendulum-v1", 8000),
 }
+# On CartPole, with two networks of 64-64. Every library has 32 envs.
+PPO_ENVS, PPO_ROUND_STEPS, PPO_EPOCHS, PPO_BATCH_SIZE = 32, 2048, 4, 256
 SMALL = WORKLOADS["small"]
 
 

@@ -13,10 +13,11 @@ from pathlib import Path
 from benchmarks.common import peers
 from benchmarks.common.comparison import Entry, compare, interleaved
 from benchmarks.common.rows import BENCHMARKS, ROOT, Row, Rows, add_row_flags, print_table
-from benchmarks.learning.tasks import GYMNASIUM, UNTIDY, Task, mark_of
+from benchmarks.learning.tasks import GYMNASIUM, MEMORY, PPO, UNTIDY, Task, mark_of
 from keras_rl_parallel.common.text import number
 
-PARTS = ("untidy", "gymnasium", "peer", "release")
+TABLES = {"untidy": UNTIDY, "gymnasium": GYMNASIUM, "ppo": PPO, "memory": MEMORY}
+PARTS = (*TABLES, "peer", "release")
 PEER_TASKS = [
     Task("SAC", "Robot", 15_000, None),
     *(Task(name, "Inventory", 60_000, None) for name in ("DQN", "PPO")),
@@ -28,7 +29,10 @@ LEAST_SPEED, SPEED_SEEDS = 0.95, 5
 def learn(tasks: list[Task], rows: Rows, arguments: argparse.Namespace) -> bool:
     inputs = [
         {"algorithm": task.algorithm, "env": task.env, "units": task.units, "steps": task.steps}
-        | {"settings": arguments.settings}
+        | {
+            "settings": arguments.settings
+            | ({"recurrent": task.recurrent} if task.recurrent else {})
+        }
         for task in tasks
     ]
     lines, all_met = [], True
@@ -41,7 +45,7 @@ def learn(tasks: list[Task], rows: Rows, arguments: argparse.Namespace) -> bool:
         env = task.env if task.units == "usual" else f"{task.env}, {task.units}"
         cells = [
             env,
-            task.algorithm,
+            f"{task.algorithm}, {task.recurrent}" if task.recurrent else task.algorithm,
             f"{task.steps:,}",
             number(mark),
             f"{reached} of {len(results)}",
@@ -137,7 +141,7 @@ def scores_and_seconds(results: list[Row]) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    envs = sorted({task.env for task in UNTIDY + GYMNASIUM})
+    envs = sorted({task.env for tasks in TABLES.values() for task in tasks})
     parser.add_argument("--envs", nargs="+", choices=envs, default=envs)
     parser.add_argument("--seeds", nargs="+", type=int, help="By default, each task's own.")
     parser.add_argument("--settings", type=json.loads, default={}, help="Overrides, as JSON.")
@@ -150,7 +154,7 @@ def main() -> int:
     def chosen(part: str, tasks: list[Task]) -> list[Task]:
         return [task for task in tasks if task.env in arguments.envs and part in arguments.parts]
 
-    for tasks in filter(None, [chosen("untidy", UNTIDY), chosen("gymnasium", GYMNASIUM)]):
+    for tasks in filter(None, [chosen(*table) for table in TABLES.items()]):
         all_met &= learn(tasks, rows, arguments)
     if tasks := chosen("peer", PEER_TASKS):
         learn_with_peer(tasks, rows, arguments)

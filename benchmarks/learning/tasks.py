@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from benchmarks.learning import untidy_envs
+from benchmarks.learning import memory_envs, untidy_envs
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "examples"))
 own_envs = importlib.import_module("own_envs")
@@ -27,6 +27,7 @@ class Task(NamedTuple):
     mark: float | None  # None: four fifths of the way from a random policy to the env's controller.
     units: str = "usual"
     seeds: int = 3
+    recurrent: str | None = None
 
 
 GYMNASIUM = [
@@ -37,6 +38,19 @@ GYMNASIUM = [
     *(Task(name, "Pendulum-v1", 20_000, -170, seeds=5) for name in ("DDPG", "TD3", "SAC")),
     *(Task(name, "LunarLanderContinuous-v3", 150_000, 200) for name in ("TD3", "SAC")),
     Task("SAC", "InvertedPendulum-v5", 50_000, 950),
+]
+PPO = [
+    Task("PPO", "CartPole-v1", 100_000, 475),
+    Task("PPO", "Pendulum-v1", 200_000, -200),
+    *(Task("PPO", env, 1_000_000, 240) for env in ("LunarLander-v3", "LunarLanderContinuous-v3")),
+    Task("PPO", "Robot", 300_000, 0.95),
+    Task("PPO", "Inventory", 300_000, -150_000),
+]
+MEMORY = [
+    Task(name, env, 300_000, mark, recurrent=cell)
+    for cell in ("lstm", "gru")
+    for name in ("PPO", "D3QN")
+    for env, mark in (("cartpole_without_velocities", 450), ("Cue", 0.95))
 ]
 ODD_UNITS = ("odd observations", "rewards x 1e4", "rewards x 1e-4")
 UNTIDY = [
@@ -63,7 +77,8 @@ def maker(name: str, units: str = "usual") -> str | Callable[[], gym.Env]:
         importlib.import_module("minatar.gym").register_envs()
     if units != "usual":
         return functools.partial(in_other_units, name, units)
-    return getattr(own_envs, name, None) or getattr(untidy_envs, name, name)
+    modules = own_envs, untidy_envs, memory_envs
+    return next((getattr(module, name) for module in modules if hasattr(module, name)), name)
 
 
 def in_other_units(name: str, units: str) -> gym.Env:

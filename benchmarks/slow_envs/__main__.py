@@ -22,11 +22,13 @@ def main() -> int:
     few = rows.measure(script, {"library": "ours", "envs": 16})
     peer = rows.measure(script, {"library": "stable_baselines3", "envs": 16}, python)
     many = rows.measure(script, {"library": "ours", "envs": 64})
+    ppo = rows.measure(script, {"library": "our PPO", "envs": 16})
 
     rate, most_rate = few["steps_per_second"], STEPS_PER_ENV_AND_SECOND
     at_least = {
         "16 actors, share of what the sleeps allow": (rate / (16 * most_rate), 0.9),
         "64 actors, the same": (many["steps_per_second"] / (64 * most_rate), 0.85),
+        "PPO with 16 actors, the same": (ppo["steps_per_second"] / (16 * most_rate), 0.9),
         "16 actors, against SubprocVecEnv's rate": (rate / peer["steps_per_second"], 3.5),
     }
     memory = few["megabytes"] / peer["megabytes"]

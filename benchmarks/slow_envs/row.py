@@ -26,7 +26,7 @@ class Window:
         return seconds >= WINDOW_SECONDS
 
 
-def ours(envs: int, cluster: str | None = None) -> None:
+def ours(envs: int, cluster: str | None = None, is_ppo: bool = False) -> None:
     import keras_rl_parallel as krp
 
     window, seen = Window(), set()
@@ -36,17 +36,10 @@ def ours(envs: int, cluster: str | None = None) -> None:
         history = agent.history
         return len(seen) == envs and history.updates > 50 and window.is_over(history.steps)
 
-    agent = krp.D3QN(
-        Slow,
-        hidden=SMALL.hidden,
-        batch_size=SMALL.batch_size,
-        updates_per_step=SMALL.updates_per_step,
-        warmup_steps=100,
-        double=False,
-        dueling=False,
-        prioritized=False,
-        n_step=1,
-    )
+    plain = {"double": False, "dueling": False, "prioritized": False, "n_step": 1}
+    small = {"hidden": SMALL.hidden, "batch_size": SMALL.batch_size, "warmup_steps": 100}
+    small["updates_per_step"] = SMALL.updates_per_step
+    agent = krp.PPO(Slow) if is_ppo else krp.D3QN(Slow, **plain, **small)
     stop = krp.callbacks.StopOn(is_over, 1)
     agent.fit(100_000, actors=envs, eval_every=None, cluster=cluster, callbacks=[stop], verbose=0)
 
@@ -77,4 +70,6 @@ def peer(envs: int) -> None:
 if __name__ == "__main__":
     given = rows.inputs()
     over_ray = functools.partial(ours, cluster="auto")
-    {"ours": ours, "ray": over_ray, "stable_baselines3": peer}[given["library"]](given["envs"])
+    runs = {"ours": ours, "ray": over_ray, "stable_baselines3": peer}
+    runs["our PPO"] = functools.partial(ours, is_ppo=True)
+    runs[given["library"]](given["envs"])

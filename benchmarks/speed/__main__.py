@@ -15,6 +15,7 @@ from benchmarks.speed.zoo_settings import TASKS
 
 MAIN_PARTS = {
     **{name: functools.partial(throughput.throughput, name) for name in throughput.TARGETS},
+    "ppo": throughput.ppo,
     "learners": learners.learners,
     "bare": learners.bare,
     **{env: functools.partial(solving.seconds_to_solve, env) for env in TASKS},

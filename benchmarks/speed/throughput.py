@@ -71,6 +71,21 @@ def throughput(workload: str, rows: Rows, root: Path) -> list[Line]:
     return [first._replace(rivalry=(workload, library)), *rest]
 
 
+def ppo(rows: Rows, root: Path) -> list[Line]:
+    script, python = "speed/ppo_row.py", peers.python_for("sbx", root)
+    entries = {"single": Entry(script, {}), "vector": Entry(script, {"is_vector": True})}
+    for library, threads in (("sbx", 2), ("stable_baselines3", 1), ("stable_baselines3", 2)):
+        inputs = {"library": library, "threads": threads}
+        entries[f"{library} {threads}"] = Entry(script, inputs, python)
+    single, vector, sbx, *others = interleaved(rows, entries).values()
+    baselines = max(others, key=lambda runs: median(runs, RATE))
+    return [
+        compare("ppo, steps a second: SBX", RATE, single, sbx, 2.5),
+        compare("ppo, steps a second: Stable-Baselines3", RATE, single, baselines, 4),
+        compare("ppo on a vector env: on single envs", RATE, vector, single, 1.5),
+    ]
+
+
 def slower_peers(rows: Rows, root: Path) -> list[Line]:
     lines = []
     for workload, targets in SLOWER_PEERS.items():

@@ -16,6 +16,7 @@ def printable(text: object) -> str:
 def gist(message: str) -> str:
     """The first line, which says where, and the last, which in a traceback says what."""
     lines = [line.strip() for line in message.splitlines() if line.strip()]
+    lines = lines[1:] if lines[1:] and "root error(s) found" in lines[0] else lines  # TensorFlow's.
     has_more = "Traceback" in message and len(lines) > 1
     return printable(" ".join(lines[:1] + (lines[-1:] if has_more else []))[:300])
 

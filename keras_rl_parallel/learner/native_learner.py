@@ -19,6 +19,7 @@ from keras_rl_parallel.learner.native.program import Program
 from keras_rl_parallel.learner.native.tensors import UnsupportedError
 from keras_rl_parallel.learner.native.variables import ArrayCopies
 from keras_rl_parallel.learner.threads import ThreadCount
+from keras_rl_parallel.networks.recurrent import unrolled
 from keras_rl_parallel.replay.buffers import Sample
 
 # The cost model of an update on two cores.
@@ -124,7 +125,7 @@ class NativeLearner(KerasLearner):
 
     @functools.cached_property
     def _prediction(self) -> tuple[list[str], Program]:
-        with uncollected():
+        with uncollected(), unrolled():
             traced = self._trace_prediction()
             return sorted(traced.structured_outputs), Program(traced, copies=self._copies)
 
@@ -137,7 +138,7 @@ class NativeLearner(KerasLearner):
         if batch_size not in self._programs:
             template = self._layout.zeros(batch_size)
             specs = [tf.TensorSpec(x.shape, x.dtype) for x in tf.nest.flatten(template)]
-            with uncollected(), self.tracing(), tf.device(self._task.device):
+            with uncollected(), unrolled(), self.tracing(), tf.device(self._task.device):
                 function = tf.function(update, autograph=False)
                 traced = function.get_concrete_function(tf.TensorSpec((), tf.int64), *specs)
                 try:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +18,7 @@ from keras_rl_parallel.networks.defaults import columns, hidden_layers, inputs_f
 
 STATE_INPUT = "recurrent_state"
 _CELL = "memory"
+_is_unrolled = contextvars.ContextVar("is_unrolled", default=False)
 
 
 def build_recurrent_network(
@@ -62,25 +65,39 @@ def over_sequences(network: BoundModel, length: int, keeps: Any, starts: Any) ->
         yield
 
 
+@contextlib.contextmanager
+def unrolled() -> Iterator[None]:
+    """Meanwhile, a sequence is traced step by step. XLA would take a minute to compile that."""
+    token = _is_unrolled.set(True)
+    try:
+        yield
+    finally:
+        _is_unrolled.reset(token)
+
+
 def _scan(cell: Any, length: int, keeps: Any, starts: Any, _: Any, inputs: Any) -> Any:
-    def by_step(rows: Any) -> list[Any]:
-        return tf.unstack(tf.reshape(rows, [-1, length, rows.shape[1]]), axis=1)
+    def by_step(rows: Any) -> Any:
+        return tf.transpose(tf.reshape(rows, [-1, length, rows.shape[1]]), [1, 0, 2])
+
+    def step(states: list[Any], given: Any) -> list[Any]:
+        gates, keep, *fresh = given
+        states = [keep * old + new for old, new in zip(states, fresh, strict=True)]
+        return (_lstm_step if is_lstm else _gru_step)(gates, recurrent_kernel, *state_bias, *states)
 
     weights = cell.kernel, cell.recurrent_kernel, cell.bias
     kernel, recurrent_kernel, bias = map(keras.ops.convert_to_tensor, weights)
     is_lstm = isinstance(cell, keras.layers.LSTMCell)
     input_bias, *state_bias = [bias] if is_lstm else tf.unstack(bias)
-    projected = by_step(tf.matmul(inputs, kernel) + input_bias)
-    fresh = zip(*map(by_step, tf.split(starts, 1 + is_lstm, axis=1)), strict=True)
-    step = _lstm_step if is_lstm else _gru_step
-    history: list[list[Any]] = []
-    for gates, keep, start in zip(projected, by_step(keeps[:, None]), fresh, strict=True):
-        states = (
-            [keep * a + b for a, b in zip(history[-1], start, strict=True)] if history else start
-        )
-        history.append(step(gates, recurrent_kernel, *state_bias, *states))
-    steps = zip(*history, strict=True)
-    states = [tf.reshape(tf.stack(part, axis=1), [-1, cell.units]) for part in steps]
+    fresh = tf.split(starts, 1 + is_lstm, axis=1)
+    steps = [*map(by_step, [tf.matmul(inputs, kernel) + input_bias, keeps[:, None], *fresh])]
+    zeros = [tf.zeros((inputs.shape[0] // length, cell.units))] * len(fresh)
+    if _is_unrolled.get():
+        each = zip(*map(tf.unstack, steps), strict=True)
+        _, *history = itertools.accumulate(each, step, initial=zeros)
+        parts = [tf.stack(part, axis=1) for part in zip(*history, strict=True)]
+    else:
+        parts = [tf.transpose(part, [1, 0, 2]) for part in tf.scan(step, steps, zeros)]
+    states = [tf.reshape(part, [-1, cell.units]) for part in parts]
     return states[0], states
 
 

@@ -111,7 +111,7 @@ def chunk(actor, steps):
     """Each observation is the number of the actor that took the step."""
     seen, ones = np.full((steps, 2), actor, np.float32), np.ones(steps, int)
     fields = seen, 0 * ones, 1.0 * ones, ones, TERMINATED * ones, seen, actor * ones, ones < 0
-    return Chunk(*fields) if steps else None
+    return Chunk(*fields, extras={"log_probability": -1.0 * ones}) if steps else None
 
 
 class FakeLearner:
@@ -122,15 +122,20 @@ class FakeLearner:
     def __init__(self, clock, pool, update_seconds):
         self.update_seconds = update_seconds
         self.updates, self.blocks, self.busy_seconds, self.diverges_at = 0, [], 0.0, np.inf
+        self.moments = []  # At which each block ended.
         self._clock, self._pool, self._busy_until = clock, pool, 0.0
 
     def weights(self):
         return np.float32([self.updates if self.updates < self.diverges_at else np.nan])
 
+    def predict(self, sample):
+        return dict.fromkeys(("value", "next_value", "log_probability"), -sample.weights)
+
     def submit(self, request_id, sample):
         def finish():
             self.updates += count
             self.blocks.append(sample)
+            self.moments.append(self._clock())
             result = BlockResult(self.weights(), {"loss": 0.0}, {})
             self._pool.requests.add(BlockDone(request_id, sample, lambda: result, seconds))
 
@@ -160,11 +165,18 @@ class Simulation:
         fails=lambda actor, number: False,
         callbacks=(),
         settings=(),
+        algorithm=krp.D3QN,
         **options,
     ):
-        plain = {"normalize_observations": False, "reward_scale": 1, "prioritized": False}
-        plain |= {"warmup_steps": 100, "updates_per_step": 0.5, "n_step": 1}
-        self.agent = agent = krp.D3QN(toy_envs.Match, seed=0, **plain | dict(settings))
+        plain = {"normalize_observations": False, "reward_scale": 1}
+        if algorithm is krp.D3QN:
+            plain |= {
+                "warmup_steps": 100,
+                "updates_per_step": 0.5,
+                "n_step": 1,
+                "prioritized": False,
+            }
+        self.agent = agent = algorithm(toy_envs.Match, seed=0, **plain | dict(settings))
         quiet = {"run_dir": None, "keep_best": 0, "verbose": 0, "eval_every": None}
         options, run, session = FitOptions(**quiet | options), run_of(agent), Session()
         self.clock, self.history, self.checkpoints = Clock(), run.history, []

@@ -67,7 +67,8 @@ def trace_step(
 
     number = tf.TensorSpec((), tf.int32)
     results = _results(update, share, tf.TensorSpec)
-    function = tf.function(step, autograph=False)
+    # Only if it is traced for XLA does the gradient of a loop get shapes that XLA can work out.
+    function = tf.function(step, autograph=False, jit_compile=for_xla)
     traced = function.get_concrete_function(number, number, share.batches, results)
     if replicas > 1:
         check_sums_are_reachable(traced.graph)
