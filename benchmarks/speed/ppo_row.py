@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import threading
 import time
 
 import gymnasium
@@ -23,10 +24,10 @@ def is_over(steps: int) -> bool:
 def ours() -> None:
     import keras_rl_parallel as krp
 
-    class Stopwatch(krp.callbacks.Callback):
-        def on_episode_end(self, episode: int, logs: dict) -> None:
-            if is_over(agent.history.updates * PPO_BATCH_SIZE // PPO_EPOCHS):
-                agent.stop_training = True
+    def watch() -> None:
+        while not is_over(agent.history.updates * PPO_BATCH_SIZE // PPO_EPOCHS):
+            time.sleep(0.05)
+        agent.stop_training = True
 
     env, layout = "CartPole-v1", {"actors": 1, "envs_per_actor": PPO_ENVS}
     if given.get("is_vector"):
@@ -38,7 +39,8 @@ def ours() -> None:
         epochs=PPO_EPOCHS,
         batch_size=PPO_BATCH_SIZE,
     )
-    agent.fit(10**7, **layout, eval_every=None, verbose=0, callbacks=[Stopwatch()])
+    threading.Thread(target=watch, daemon=True).start()
+    agent.fit(10**7, **layout, eval_every=None, verbose=0)
 
 
 def peer() -> None:

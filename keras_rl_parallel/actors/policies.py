@@ -289,7 +289,7 @@ class Categorical(_Stochastic):
         logits = logits if masked is None else np.where(masked, -np.inf, logits)
         actions = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
         chosen = logits[np.arange(len(actions)), actions]
-        state["log_probability"] = -np.log(np.exp(logits - chosen[:, None]).sum(axis=1))
+        state["log_probability"] = chosen - np.logaddexp.reduce(logits, axis=1)
         return actions.tolist()
 
     def greedy(self) -> Policy:

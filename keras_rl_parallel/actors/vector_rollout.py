@@ -69,7 +69,7 @@ class VectorRollout(Rollout):
         started = time.perf_counter()
         step = env.step_all(actions)
         seconds, state["reward"] = time.perf_counter() - started, step.rewards
-        if step.ends or not step.is_step.all():
+        if step.ends or np.count_nonzero(step.is_step) < env.size:
             state[~step.is_step] = state[[end.column for end in step.ends]] = 0
         return VectorTurn(step, *before, actions, recorded, env.observations, env.masks, seconds)
 
@@ -158,7 +158,7 @@ def _chunk(turns: list[VectorTurn], is_sent: Array, first_stream: int) -> Chunk:
     chunk = Chunk(
         observations=sent([turn.observations for turn in turns]),
         actions=sent([turn.actions for turn in turns]),
-        rewards=sent([turn.step.rewards for turn in turns]),
+        rewards=sent([turn.step.rewards for turn in turns]).astype(np.float32),
         lengths=lasts - starts + 1,
         endings=endings,
         final_observations=np.array(finals),

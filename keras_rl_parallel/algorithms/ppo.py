@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
@@ -61,7 +62,7 @@ from keras_rl_parallel.replay.scaling import Scaling
 from keras_rl_parallel.replay.storage import Storage, Transitions
 from keras_rl_parallel.replay.update_schedule import RoundSchedule, UpdateSchedule
 
-_AUTO_ROUNDS, _AUTO_ROUND_STEPS = 100, (256, 4096)
+_AUTO_ROUNDS, _SHORTEST_AUTO_ROUND, _LONGEST_AUTO_ROUND = 100, 256, 4096
 _STEPS_OF_EACH_VECTOR_ENV = 16
 # Up to three rounds' steps may wait, and one that is cut takes a second row.
 _ROWS_FOR_A_STEP = 6
@@ -369,12 +370,14 @@ class PPOAlgorithm(RecurrentAlgorithm[PPOConfig]):
         return self.config.epochs / self.config.batch_size
 
     def round_steps(self, budget: float | None) -> int:
-        least, most = _AUTO_ROUND_STEPS
-        most = min(most, total_memory() // (4 * _ROWS_FOR_A_STEP * self.row_bytes))
-        steps = min(max(least, (budget or 0) / _AUTO_ROUNDS), most)
+        steps = min(max(_SHORTEST_AUTO_ROUND, (budget or 0) / _AUTO_ROUNDS), self._longest_round)
         steps = max(steps, _STEPS_OF_EACH_VECTOR_ENV * self.vector_size)
         size = self.config.batch_size
         return given_or(self.config.rollout_steps, size * math.ceil(steps / size))
+
+    @functools.cached_property
+    def _longest_round(self) -> int:
+        return min(_LONGEST_AUTO_ROUND, total_memory() // (4 * _ROWS_FOR_A_STEP * self.row_bytes))
 
     def buffer_size(self) -> int:
         rows, memory = _ROWS_FOR_A_STEP * self.round_steps(math.inf), total_memory()

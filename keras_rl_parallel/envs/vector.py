@@ -18,6 +18,7 @@ from keras_rl_parallel.envs.observations import ArraySpec
 from keras_rl_parallel.envs.running_statistics import unscale_rewards
 
 _MODES = NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _FINAL_KEYS = ("final_obs", "final_observation")
 
 
@@ -64,6 +65,9 @@ class CheckedVectorEnv(CheckedEnv):
         self._is_made_of_envs = isinstance(layers_of(env)[-1], SyncVectorEnv | AsyncVectorEnv)
         self._seeds: list[int] = []
         self._calls = 0
+        spec = self.spaces.observation
+        is_plain = isinstance(spec, ArraySpec) and not spec.counts
+        self._usual_batch = ((size, *spec.shape), self._dtype) if is_plain else None
         self._is_playing, self._awaits_reset = np.zeros((2, size), bool)
         self._returns, self._lengths = np.zeros(size), np.zeros(size, np.int64)
         self._mask_method = self._batched_mask_method()
@@ -86,22 +90,18 @@ class CheckedVectorEnv(CheckedEnv):
         self._calls += 1
         if self.changes:  # Its envs are hardly ever all between episodes.
             self.take_changes()
-        with self._reporting("step"):
+        # A batched simulator takes microseconds, so the usual result passes with few calls.
+        try:
             given = self.raw.step(self.spaces.action.batch_to_env(actions))
-        if not (isinstance(given, tuple) and len(given) == 5):
-            raise self._fault(
-                "expected `step` to return (observations, rewards, terminations, truncations, "
-                f"infos). Received: {given!r:.300}"
-            )
-        is_step, was_reset, info = self._is_playing, self._awaits_reset, given[4] or {}
-        rewards = self._column(given[1], "rewards", np.float32)
-        terminated = self._column(given[2], "terminations", bool)
-        is_done = terminated | self._column(given[3], "truncations", bool)
+        except (Exception, SystemExit) as error:
+            raise self._fault(f"`step` raised:\n\n{users_traceback(error)}") from None
+        rewards, terminated, is_done, info = self._checked_outcome(given)
+        is_step, was_reset = self._is_playing, self._awaits_reset
         if not self._is_mode_declared:
             self._check_mode(info, (is_done | (rewards != 0)) & was_reset)
         self.observations = self._checked_batch(given[0], "step")
         self._lengths += is_step
-        self._returns += is_step * self._column(given[1], "rewards", np.float64)
+        self._returns += rewards  # They start again with each episode.
         has_ended = is_step & (is_done | (self._lengths == self.limit) if self.limit else is_done)
         self.masks = self._masks_of(given[0], info, is_step & ~has_ended)
         ends = [
@@ -114,7 +114,7 @@ class CheckedVectorEnv(CheckedEnv):
                 self._returns[0].item(),
                 int(self._lengths[0]),
             )
-        if ends or not is_step.all():
+        if ends or np.count_nonzero(is_step) < self.size:
             self._begin_next_episodes(has_ended, is_done & ~was_reset)
         return step
 
@@ -175,20 +175,27 @@ class CheckedVectorEnv(CheckedEnv):
                 "`gymnasium.vector.AutoresetMode` that it follows."
             )
 
-    def _column(self, given: Any, name: str, dtype: Any) -> Array:
-        with contextlib.suppress(TypeError, ValueError):
-            values = np.array(given, dtype).reshape(self.size)
-            if dtype is not np.float32 or np.isfinite(values).all():
-                return values
-        raise self._fault(f"expected {self.size} finite {name}. Received: {given!r:.200}")
+    def _checked_outcome(self, given: Any) -> tuple[Array, Array, Array, Any]:
+        """The rewards, which envs terminated, which are done in either way, and the info."""
+        try:
+            _, rewards, terminated, truncated, info = given
+            rewards = np.array(rewards, np.float64).reshape(self.size)
+            terminated = np.array(terminated, bool).reshape(self.size)
+            is_done = terminated | np.asarray(truncated, bool).reshape(self.size)
+        except (TypeError, ValueError):
+            raise self._fault(
+                "expected `step` to return (observations, rewards, terminations, truncations, "
+                f"infos), each for {self.size} envs. Received: {given!r:.300}"
+            ) from None
+        if not _fits_float32(rewards):
+            raise self._fault(f"expected {self.size} finite rewards. Received: {rewards!r:.200}")
+        return rewards, terminated, is_done, info or {}
 
     def _checked_batch(self, given: Any, call: str) -> Array:
         spec = self.spaces.observation
-        is_plain = isinstance(spec, ArraySpec) and not spec.counts and type(given) is np.ndarray
-        if is_plain and (given.shape, given.dtype) == ((self.size, *spec.shape), self._dtype):
-            with np.errstate(over="ignore"):
-                if given.dtype.kind != "f" or np.isfinite(given.astype(np.float32)).all():
-                    return given.copy()
+        is_usual = type(given) is np.ndarray and (given.shape, given.dtype) == self._usual_batch
+        if is_usual and (given.dtype.kind != "f" or _fits_float32(given)):
+            return given.copy()
         rows = [self._checked(row, call) for row in self._rows_of(given, call)]
         return np.array(rows, spec.dtype)
 
@@ -256,6 +263,10 @@ class CheckedVectorEnv(CheckedEnv):
 
     def _fault(self, what: str) -> EnvError:
         return EnvError(f"The vector env in {self._place} failed at its step {self._calls}: {what}")
+
+
+def _fits_float32(values: Array) -> bool:
+    return bool(np.maximum.reduce(np.abs(values), None, initial=0) <= _FLOAT32_MAX)
 
 
 def _autoreset_mode(env: Any) -> tuple[str, bool]:

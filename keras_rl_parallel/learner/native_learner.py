@@ -28,6 +28,7 @@ _MULTIPLICATIONS_PER_SECOND = 70e9
 _LOOP_ELEMENTS_PER_SECOND = 6e9
 _SECONDS_WORTH_A_THREAD = 6e-6  # Of an update.
 _SECONDS_TO_WAKE_THREADS = 150e-6  # A shorter block is over before they would help.
+_SECONDS_TO_PREDICT_ALONE = 5e-3  # Of as many updates. The actors are using the other cores then.
 
 
 class _NoFeed:
@@ -119,8 +120,10 @@ class NativeLearner(KerasLearner):
 
     def _predict(self, sample: Sample) -> dict[str, Array]:
         (names, program), count = self._prediction, len(sample.weights)
+        is_brief = count * self.update_seconds < _SECONDS_TO_PREDICT_ALONE
+        threads = 1 if is_brief else self.threads.choose()
         with tf.device(self._task.device):
-            outputs = program.run(count, self._layout.fields(sample), self.threads.choose())
+            outputs = program.run(count, self._layout.fields(sample), threads)
         return dict(zip(names, outputs, strict=True))
 
     @functools.cached_property
