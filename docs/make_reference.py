@@ -11,13 +11,14 @@ from typing import Any
 import keras_rl_parallel as krp
 from keras_rl_parallel.agents.agent import Agent
 from keras_rl_parallel.agents.play import PlayOptions
-from keras_rl_parallel.algorithms.config import AgentConfig
+from keras_rl_parallel.algorithms.config import CommonConfig
 from keras_rl_parallel.cli import main as cli
+from keras_rl_parallel.cli.flags import defaults_text
 from keras_rl_parallel.sweeps.options import SweepOptions
 from keras_rl_parallel.training.options import EvaluateOptions, FitOptions
 
 FILE = Path(__file__).with_name("reference.md")
-AGENTS = (krp.D3QN, krp.DDPG, krp.TD3, krp.SAC)
+AGENTS = (krp.D3QN, krp.PPO, krp.DDPG, krp.TD3, krp.SAC)
 INTRODUCTION = """# Reference
 
 <!-- Made by make_reference.py. Change the docstrings, and run it. -->
@@ -85,15 +86,14 @@ def members(prefix: str, kind: type) -> Iterator[str]:
 
 
 def settings() -> Iterator[str]:
-    yield from prose(AgentConfig)
+    yield from prose(CommonConfig)
     fields: dict[str, dict[str, Any]] = {}
     for agent in AGENTS:
         for field in dataclasses.fields(agent.algorithm_type.config_type):
             fields.setdefault(field.name, {})[agent.__name__] = field
     rows = []
     for name, owners in fields.items():
-        first, *others = dict.fromkeys(f"`{literal(field.default)}`" for field in owners.values())
-        default = f"{first} for D3QN, else {others[0]}" if others else first
+        default = defaults_text({agent: f"`{literal(f.default)}`" for agent, f in owners.items()})
         users = "all" if len(owners) == len(AGENTS) else ", ".join(owners)
         rows.append([f"`{name}`", default, next(iter(owners.values())).metadata["help"], users])
     yield table(["Name", "Default", "Meaning", "For"], rows)

@@ -13,7 +13,7 @@ import numpy as np
 
 
 def load_policy(path: str) -> Callable[[np.ndarray], np.ndarray]:
-    """From a batch of observations, as float32, to their Q-values."""
+    """From a batch of observations, as float32, to their Q-values, or to PPO's logits."""
     if path.endswith(".onnx"):
         import onnxruntime
 
@@ -22,7 +22,7 @@ def load_policy(path: str) -> Callable[[np.ndarray], np.ndarray]:
     from ai_edge_litert.interpreter import Interpreter
 
     run = Interpreter(path).get_signature_runner()
-    return lambda batch: run(observation=batch)["q_values"]
+    return lambda batch: next(iter(run(observation=batch).values()))
 
 
 policy = load_policy(sys.argv[1])

@@ -32,6 +32,8 @@ WORKLOADS = {
     "td3": (krp.TD3, ROBOT, {}),
     "sac": (krp.SAC, ROBOT, {}),
     "frames": (krp.D3QN, FRAMES, {}),
+    "ppo": (krp.PPO, ROBOT, {}),
+    "memory": (krp.D3QN, "CartPole-v1", {"recurrent": "lstm"}),
     "lstm": (krp.D3QN, WINDOW, {"model": recurrent}),
 }
 

@@ -1,4 +1,4 @@
-"""The one loop that steps envs by a policy, and the collector that packs its steps into chunks."""
+"""The loop that steps single envs by a policy, and the collector that packs its steps into chunks."""
 
 import collections
 import dataclasses

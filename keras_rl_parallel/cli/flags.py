@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import difflib
+import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -49,9 +50,8 @@ def add_flags(
     group = parser.add_argument_group(title)
     for field in fields:
         rule = field.metadata["rule"]
-        default: Any = field.default
-        default = " ".join(map(str, default)) if isinstance(default, tuple) else default
-        help = field.metadata["help"] + ("" if default in (None, "") else f" Default: {default}.")
+        default = "" if field.default is None else _shown(field.default)
+        help = field.metadata["help"] + (default and f" Default: {default}.")
         options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": help.replace("%", "%%")}
         if rule is FLAG or rule is AUTO_FLAG:
             options["action"] = argparse.BooleanOptionalAction
@@ -72,6 +72,17 @@ def add_flags(
         else:
             options |= {"type": parse_value, "metavar": "X"}
         group.add_argument(flag_of(field.name), **options)
+
+
+def _shown(default: Any) -> str:
+    return " ".join(map(str, default)) if isinstance(default, tuple) else str(default)
+
+
+def defaults_text(by_algorithm: dict[str, str]) -> str:
+    """The defaults that are exceptions, each with its algorithm, and then the usual one."""
+    usual = statistics.mode(reversed(by_algorithm.values()))
+    exceptions = [f"{text} for {name}" for name, text in by_algorithm.items() if text != usual]
+    return ", ".join([*exceptions, f"else {usual}"]) if exceptions else usual
 
 
 def given_flags(arguments: argparse.Namespace, settings: type[Settings]) -> dict[str, Any]:
@@ -114,8 +125,8 @@ def add_agent_flags(parser: argparse.ArgumentParser, *, chooses_algorithm: bool 
     groups = collections.defaultdict(list)
     for fields in owners.values():
         shown = copy.copy(next(iter(fields.values())))
-        if "d3qn" in fields and shown.default != (other := fields.get("sac", shown)).default:
-            shown.default = f"{shown.default} for d3qn, else {other.default}"
+        if len({_shown(field.default) for field in fields.values()}) > 1:
+            shown.default = defaults_text({name: _shown(f.default) for name, f in fields.items()})
         groups[", ".join(fields)].append(shown)
     for names, group in groups.items():
         add_flags(parser, f"settings of {names}", group)

@@ -1,6 +1,7 @@
 """Calls a Gymnasium vector env, in any of its autoreset modes, and checks every result."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -57,6 +58,7 @@ class CheckedVectorEnv(CheckedEnv):
     """
 
     def __init__(self, env: Any, *, limit: int | None, owned: bool, place: str) -> None:
+        _refuse_statistics_in_processes(env)
         super().__init__(env, limit=limit, owned=owned, place=place)
         self.size = size = int(env.num_envs)
         self.observations: Array = np.zeros(0)
@@ -218,7 +220,7 @@ class CheckedVectorEnv(CheckedEnv):
         if methods and all(methods):
             return lambda: [method() for method in methods if method]
         is_remote = isinstance(inner, AsyncVectorEnv) and isinstance(spaces.action, DiscreteActions)
-        if is_remote and all(inner.call("has_wrapper_attr", "action_masks")):
+        if is_remote and _has_in_each_process(inner, "action_masks"):
             return lambda: [masks.by_element(m, spaces.action) for m in inner.call("action_masks")]
         return None
 
@@ -263,6 +265,23 @@ class CheckedVectorEnv(CheckedEnv):
 
     def _fault(self, what: str) -> EnvError:
         return EnvError(f"The vector env in {self._place} failed at its step {self._calls}: {what}")
+
+
+def _has_in_each_process(env: AsyncVectorEnv, name: str) -> bool:
+    """Asking for an attribute that is not there would end its processes."""
+    if hasattr(gymnasium.Env, "has_wrapper_attr"):  # From Gymnasium 1.1.
+        return all(env.call("has_wrapper_attr", name))
+    return all(name in names for names in env.call("__dir__"))
+
+
+def _refuse_statistics_in_processes(env: Any) -> None:
+    inner = layers_of(env)[-1]
+    wrappers = inner.call("__str__")[0] if isinstance(inner, AsyncVectorEnv) else ""
+    if found := re.search(r"Normalize(Observation|Reward)(?=<)", wrappers):
+        raise ValueError(
+            f"Each env of the vector env has a {found[0]}, with running statistics of its own. "
+            f"Remove `{found[0]}(...)`: the agent standardizes observations and rewards itself."
+        )
 
 
 def _fits_float32(values: Array) -> bool:

@@ -42,6 +42,9 @@ def test_an_async_vector_env_runs_in_an_actor_with_masks_and_is_the_same_env_whe
     )
     assert first.restarts == 0 and set(first.history["episode_return"]) == {5}
     assert len(second.evaluations) == len(first.evaluations)
+    scaled = [lambda: gymnasium.wrappers.NormalizeReward(toy_envs.Match())]
+    with pytest.raises(ValueError, match=r"Remove `NormalizeReward"):
+        krp.PPO(lambda: AsyncVectorEnv(scaled))
 
 
 def test_ppo_from_the_command_line_and_in_a_sweep_on_a_vector_env(capsys):
