@@ -26,7 +26,7 @@ test-cluster: $(VENV)/installed-dev
 OLDEST_TESTS ?= $(addprefix tests/,integration/test_tf_agents.py integration/test_released.py \
 	agents/test_export.py callbacks/test_keras_habits.py envs/test_envs.py envs/test_spaces.py \
 	networks/test_translation.py compat/test_keras_rl.py test_extend.py learner/native/test_ops.py \
-	algorithms/test_d3qn.py)
+	algorithms/test_d3qn.py envs/test_vector.py)
 
 test-oldest: $(VENV)-oldest/installed
 	$(VENV)-oldest/bin/python -c 'import tf_agents' 2>/dev/null

@@ -1,4 +1,4 @@
-"""The loop that steps single envs by a policy, and the collector that packs its steps into chunks."""
+"""Steps single envs by a policy, and packs their steps into chunks."""
 
 import collections
 import dataclasses

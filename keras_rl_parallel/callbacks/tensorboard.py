@@ -65,7 +65,8 @@ class TensorBoard(BuiltInCallback):
         self._file = EventFile(Path(self.log_dir or own).expanduser().absolute())
         self._file.restart_at(logs["step"] + 1)  # A killed run wrote on after its checkpoint.
         layout = _LAYOUT | (_ROUNDS if "clip_range" in self.run_info.settings else {})
-        self._file.layout(layout | (_SHARES if self.run_info.has_action_shares else {}))
+        layout |= _SHARES if self.run_info.has_action_shares else {}
+        self._file.layout(layout)
         self._file.text("settings", _as_table(self.run_info.settings), logs["step"])
         if self.run_info.hparams:
             self._file.hparams(self.run_info.hparams)

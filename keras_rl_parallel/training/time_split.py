@@ -21,9 +21,9 @@ class Situation:
     step_seconds: float
     is_prioritized: bool
     may_take_preset: bool
-    work_settings: str = "`updates_per_step`, `batch_size`"
     may_gain_by_half: bool = False
     has_named_gpus: bool = False  # Rather than those that timing would choose.
+    work_settings: str = "`updates_per_step`, `batch_size`"  # Those that set the learner's work.
 
 
 class TimeSplit:

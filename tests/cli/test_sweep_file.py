@@ -80,7 +80,7 @@ def test_file_as_people_save_it_reads_like_the_clean_one(saved):
         ("CartPole", "CartPol", 2, "Unknown env"),
         ('["CartPole-v1"]', '["C:\\envs\\my.py:Env"]', 2, "single quotes"),
         ('method = "full"', 'run_dir = "runs\\test"', 4, "single quotes"),
-        ('"d3qn"', '"ppo"', 7, "d3qn, ddpg, sac, td3"),
+        ('"d3qn"', '"a2c"', 7, "d3qn, ddpg, ppo, sac, td3"),
         ("double = false", "double = 3", 8, "True or False"),
         ("double = false", "dubble = false", 8, "Did you mean `double`"),
         ("0.99]", "1.99]", 11, "gamma=1.99"),

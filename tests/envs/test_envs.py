@@ -167,7 +167,7 @@ def test_value_that_storage_would_change_is_refused(space, value, message):
         ("Pendulum-v1", ValueError, "cannot take the actions Box.*krp.SAC"),
         (with_spaces(observation=spaces.Text(5)), ValueError, "fixed size.*Text.*padded array"),
         (with_spaces(action=None), ValueError, "no `action_space`"),
-        (functools.partial(gymnasium.make_vec, "CartPole-v1"), ValueError, "vector env"),
+        (type("VecEnv", (toy_envs.Toy,), {}), ValueError, "of another library.*one of its envs"),
     ],
 )
 def test_unusable_env_is_refused_with_the_fix(env, error, message):

@@ -227,6 +227,18 @@ def test_sync_run_gives_the_weights_of_a_local_one_and_a_users_loop_takes_turns_
     assert User(lab, script).last() == {"is_same": True, "actors": sorted([*range(5)] * 2)}
 
 
+def test_ppo_with_a_memory_learns_from_vector_envs_on_the_nodes(lab):
+    script = """
+        from gymnasium.vector import SyncVectorEnv
+
+        settings = {"recurrent": "gru", "sequence_length": 4, "learning_rate": 1e-2, "gamma": 0.3}
+        agent = krp.PPO(lambda: SyncVectorEnv([toy_envs.Match] * 4), seed=0, **settings)
+        history = agent.fit(4000, actors=2, cluster="auto", verbose=0)
+        tell(steps=history.steps, best=max(logs["mean"] for logs in history.evaluations))
+    """
+    assert User(lab, script).last() == {"steps": 4000, "best": 5}
+
+
 def test_killed_run_leaves_nothing_on_the_nodes(lab):
     script = """
         import subprocess
