@@ -205,8 +205,9 @@ def agent_class(algorithm: str | type[Algorithm[Any]]) -> type[Agent[Any]]:
         raise ValueError(f'Register {algorithm} first, with `@krp.extend.register("Name")`.')
     if (kind := ALGORITHMS.get(name.strip().lower())) is None:
         raise ValueError(
-            f"The algorithm {name!r:.100} is not registered; there are {', '.join(ALGORITHMS)}. "
-            "If it is an extension, import its file first (`--import FILE`)."
+            f"The algorithm {name!r:.100} is not registered; there are "
+            f"{', '.join(sorted(ALGORITHMS))}. If it is an extension, import its file first "
+            "(`--import FILE`)."
         )
     if kind not in _CLASSES:
         members = {"algorithm_type": kind, "__module__": kind.__module__, "__doc__": kind.__doc__}

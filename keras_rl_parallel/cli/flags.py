@@ -117,9 +117,9 @@ def add_agent_flags(parser: argparse.ArgumentParser, *, chooses_algorithm: bool 
     """Each setting once, in a group for the algorithms that have it."""
     help = "Default: d3qn for discrete actions, sac for continuous ones."
     if chooses_algorithm:
-        parser.add_argument("--algorithm", type=str.lower, choices=ALGORITHMS, help=help)
+        parser.add_argument("--algorithm", type=str.lower, choices=sorted(ALGORITHMS), help=help)
     owners: dict[str, dict[str, Any]] = collections.defaultdict(dict)
-    for name, algorithm in ALGORITHMS.items():
+    for name, algorithm in sorted(ALGORITHMS.items()):
         for field in dataclasses.fields(algorithm.config_type):
             owners[field.name][name] = field
     groups = collections.defaultdict(list)

@@ -82,7 +82,8 @@ def _algorithm(name: str, folder: Path) -> Any:
         return _code(name, folder)
     if name.strip().lower() not in ALGORITHMS:
         raise ValueError(
-            f"Expected `algorithm` to be one of {', '.join(ALGORITHMS)}, or 'file.py:ClassName'. "
+            f"Expected `algorithm` to be one of {', '.join(sorted(ALGORITHMS))}, or "
+            "'file.py:ClassName'. "
             f"Received: {name!r}. For one of your own, name its file with --import."
         )
     return agent_class(name)
