@@ -66,7 +66,7 @@ _AUTO_ROUNDS, _SHORTEST_AUTO_ROUND, _LONGEST_AUTO_ROUND = 100, 256, 4096
 _STEPS_OF_EACH_VECTOR_ENV = 16
 # Up to three rounds' steps may wait, and one that is cut takes a second row.
 _ROWS_FOR_A_STEP = 6
-_VALUE_WEIGHT = 0.05  # Values have a spread of about 3 in the learner's units.
+_VALUE_WEIGHT = 0.1  # Values have a spread of about 3 in the learner's units.
 _KL_WEIGHT = 3.0
 _BOUNDS_WEIGHT = 0.01
 _RULED_OUT = -1e9
@@ -199,16 +199,14 @@ class PPOUpdate(Update):
         # Dropout or a batch's statistics would change the probabilities that the ratio compares.
         outputs, state = self._act(step, train.without_noise)
         distribution = self._distribution(outputs, step)
-        entropy, kl = (
-            distribution.entropy(),
-            distribution.divergence_from(step.extras["distribution"]),
-        )
+        entropy = distribution.entropy()
+        kl = distribution.divergence_from(step.extras["distribution"])
         change = distribution.log_probability(step.action) - step.extras["log_probability"]
         ratio = tf.exp(tf.minimum(change, 10.0))
         actor_loss = clipped_loss(ratio, step.extras["advantage"], config.clip_range)
         value = self._value(step.observation, state, train)
         critic_loss = 0.5 * tf.square(step.extras["target"] * reward_factor(config) - value)
-        loss = actor_loss - config.entropy_weight * entropy + 2 * _VALUE_WEIGHT * critic_loss
+        loss = actor_loss - config.entropy_weight * entropy + _VALUE_WEIGHT * critic_loss
         # The clip only stops a step from pushing on. Other steps could still drag its policy far.
         loss += _KL_WEIGHT * tf.nn.relu(kl - config.clip_range**2 / 2)
         if self._is_box:
@@ -274,20 +272,24 @@ class PPOAlgorithm(RecurrentAlgorithm[PPOConfig]):
             chosen["entropy_weight"] = 0.0
         if image_side(spaces.observation):
             chosen |= {"hidden": (256,), "epochs": 4, "learning_rate": 3e-4}
-        if isinstance(steps := given.get("rollout_steps"), int | float):
-            chosen["batch_size"] = min(chosen.get("batch_size", PPOConfig.batch_size), steps)
         return chosen | super().default_settings(spaces, given)
 
     @classmethod
     def configured(cls, spaces: Spaces, settings: Mapping[str, Any], seed: int) -> Self:
         algorithm = super().configured(spaces, settings, seed)
-        size = max(algorithm.config.batch_size, algorithm.sequence_length)
-        if size > (steps := given_or(algorithm.config.rollout_steps, size)):
+        config, length = algorithm.config, algorithm.sequence_length
+        if isinstance(steps := config.rollout_steps, str):
+            return algorithm
+        size = config.batch_size
+        if "batch_size" not in settings:
+            size = length * max(1, min(math.ceil(size / length), steps // length))
+        if size > steps:
+            cause = "batch_size" if size > length else "sequence_length"
             raise ValueError(
-                f"A batch of {size:,} steps does not fit a round of {steps:,}. Lower `batch_size`, "
+                f"A batch of {size:,} steps does not fit a round of {steps:,}. Lower `{cause}`, "
                 f"or raise `rollout_steps` to at least {size:,}."
             )
-        return algorithm
+        return dataclasses.replace(algorithm, config=dataclasses.replace(config, batch_size=size))
 
     # Networks
 

@@ -262,6 +262,28 @@ def test_steps_that_wait_for_a_round_outlast_an_interruption():
     assert fit().updates >= 512 * 10 / 32
 
 
+def test_a_round_that_was_broken_off_begins_again():
+    class Break(krp.callbacks.Callback):
+        def on_episode_end(self, episode, logs):
+            if self.agent.history.updates:
+                raise KeyboardInterrupt
+
+    def fit(**options):
+        agent = krp.PPO(toy_envs.Match, rollout_steps=256, epochs=400, **SMALL)
+        return agent.fit(300, **SYNC | {"run_dir": "run", "resume": True}, **options)
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(callbacks=[Break()])
+    before = krp.load("run").history.updates
+    assert 0 < before < 256 * 400 / 32
+    assert fit().updates - before >= 256 * 400 / 32
+
+
+def test_the_default_batch_fits_a_short_round():
+    assert krp.PPO(toy_envs.Match, rollout_steps=50).config.batch_size == 50
+    assert krp.PPO(toy_envs.Match, rollout_steps=150, recurrent="gru").config.batch_size == 128
+
+
 def test_a_budget_below_one_round_is_learned_from():
     assert krp.PPO(toy_envs.Match, **SMALL).fit(64, **SYNC).updates == 20
 

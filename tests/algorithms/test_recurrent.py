@@ -100,7 +100,7 @@ def test_sequences_equal_those_of_a_naive_twin():
         stream, count, ending = (
             rng.integers(3),
             rng.integers(1, 5),
-            rng.choice([OPEN] * 3 + [1, CUT]),
+            rng.choice([OPEN] * 3 + [TERMINATED, CUT]),
         )
         episode = playing.pop(stream, number)
         first = steps.get(episode, 0)
@@ -220,7 +220,7 @@ def test_replicas_learn_from_sequences_as_the_native_learner_does(pretend_gpus):
         (krp.D3QN, {"burn_in": 64}, "leaves nothing of a sequence"),
         (krp.D3QN, {"prioritized": True}, "Leave out `prioritized`"),
         (krp.D3QN, {"model": keras.Sequential}, "cannot go with your own `model`"),
-        (krp.PPO, {"rollout_steps": 32}, "does not fit a round of 32"),
+        (krp.PPO, {"rollout_steps": 32}, "does not fit a round of 32. Lower `sequence_length`"),
         (krp.PPO, {"recurrent": True}, "'lstm' or 'gru'"),
         (krp.SAC, {}, "That is for D3QN and PPO"),
     ],
