@@ -44,7 +44,7 @@ class CheckedEnv:
         self.spaces = Spaces.of(env, stacks_frames=_stacks_frames(env))
         self.masked: Array | None = None  # What the latest mask rules out.
         self.gives_discounts = isinstance(env, FromPyEnvironment)
-        self.limit = limit or _own_limit(env)
+        self.limit = limit or own_limit(env)
         self.episode_return = 0.0
         self.episode_length = 0
         self.info: Any = None  # Of the latest step.
@@ -298,7 +298,7 @@ def _seed_generator(generator: Any, entropy: list[int]) -> None:
     bits.state = type(bits)(entropy).state
 
 
-def _own_limit(env: Any) -> int | None:
+def own_limit(env: Any) -> int | None:
     # Under a wrapper that skips frames the true limit is lower, so this one is never reached.
     return min((wrapper._max_episode_steps for wrapper in time_limits(env)), default=None)
 

@@ -158,8 +158,8 @@ def _action_spec(space: Any) -> ActionSpec:
     actions = DiscreteActions(*_choices(space), shape, dtype)
     if shape and actions.size > limits.MOST_COMBINATIONS:
         raise ValueError(
-            f"{actions!s:.200} has {_count_text(actions.size)} combinations, and each needs its own "
-            f"value; the limit is {limits.MOST_COMBINATIONS:,}. Offer fewer choices, or a Box "
+            f"{actions!s:.200} has {_count_text(actions.size)} combinations, and each needs an "
+            f"output; the limit is {limits.MOST_COMBINATIONS:,}. Offer fewer choices, or a Box "
             "that the env rounds, with SAC or PPO."
         )
     return actions

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -13,7 +13,7 @@ from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import EnvError, users_traceback
 from keras_rl_parallel.envs import masks
 from keras_rl_parallel.envs.actions import DiscreteActions
-from keras_rl_parallel.envs.checked import CheckedEnv, layers_of
+from keras_rl_parallel.envs.checked import CheckedEnv, layers_of, own_limit
 from keras_rl_parallel.envs.object_graph import package_of
 from keras_rl_parallel.envs.observations import ArraySpec
 from keras_rl_parallel.envs.running_statistics import unscale_rewards
@@ -73,6 +73,11 @@ class CheckedVectorEnv(CheckedEnv):
         self._is_playing, self._awaits_reset = np.zeros((2, size), bool)
         self._returns, self._lengths = np.zeros(size), np.zeros(size, np.int64)
         self._mask_method = self._batched_mask_method()
+        inner_methods = (masks.mask_method(layers_of(e), self.spaces) for e in inner_envs(env))
+        self._inner_mask_methods = [*filter(None, inner_methods)]
+        self._masks_before: Array | None = None  # The latest step.
+        if not limit and (limits := [*map(own_limit, inner_envs(env))]) and all(limits):
+            self.limit = max(filter(None, limits))
         for inner in inner_envs(env):
             self._undo += unscale_rewards(layers_of(inner))
 
@@ -105,6 +110,7 @@ class CheckedVectorEnv(CheckedEnv):
         self._lengths += is_step
         self._returns += rewards  # They start again with each episode.
         has_ended = is_step & (is_done | (self._lengths == self.limit) if self.limit else is_done)
+        self._masks_before = self.masks
         self.masks = self._masks_of(given[0], info, is_step & ~has_ended)
         ends = [
             self._end(column, bool(terminated[column]), bool(is_done[column]), info)
@@ -164,11 +170,14 @@ class CheckedVectorEnv(CheckedEnv):
             if final is not None:
                 observation = self._checked(final, "step").copy()
                 masked = self._masked(self._mask_in(final, own))
+                if masked is None and self._masks_before is not None:
+                    # A method's last mask went with the reset. The one before is nearest to it.
+                    masked = self._masks_before[column]
         totals = self._returns[column].item(), int(self._lengths[column])
         return EpisodeEnd(column, terminated, observation, masked, *totals, own)
 
-    def _check_mode(self, info: Mapping[str, Any], played_during_reset: Array) -> None:
-        if any(key in info for key in _FINAL_KEYS):
+    def _check_mode(self, info: Any, played_during_reset: Array) -> None:
+        if any(_has(info, key) for key in _FINAL_KEYS):
             self._mode = SAME_STEP
         elif played_during_reset.any():
             raise self._fault(
@@ -212,13 +221,10 @@ class CheckedVectorEnv(CheckedEnv):
         )
 
     def _batched_mask_method(self) -> Any:
-        """`action_masks()` of the vector env, or of each of its envs."""
+        """`action_masks()` of the vector env, or of each of its processes."""
         spaces, inner = self.spaces, layers_of(self.raw)[-1]
         if own := masks.mask_method(layers_of(self.raw), spaces, is_batched=True):
             return own
-        methods = [masks.mask_method(layers_of(env), spaces) for env in inner_envs(inner)]
-        if methods and all(methods):
-            return lambda: [method() for method in methods if method]
         is_remote = isinstance(inner, AsyncVectorEnv) and isinstance(spaces.action, DiscreteActions)
         if is_remote and _has_in_each_process(inner, "action_masks"):
             return lambda: [masks.by_element(m, spaces.action) for m in inner.call("action_masks")]
@@ -227,13 +233,16 @@ class CheckedVectorEnv(CheckedEnv):
     def _masks_of(self, observations: Any, info: Any, must_act: Array) -> Array | None:
         if not isinstance(self.spaces.action, DiscreteActions):
             return None
-        if key := masks.mask_in(info)[0]:
+        if key := info and next((key for key in masks.MASK_KEYS if _has(info, key)), None):
             rows = [_info_of(info, column, key).get(key) for column in range(self.size)]
         elif self._mask_key:
             rows = observations[self._mask_key]
         elif self._mask_method:
             with self._reporting("action_masks"):
                 rows = self._mask_method()
+        elif len(self._inner_mask_methods) == self.size:
+            with self._reporting("action_masks"):
+                rows = [*map(_mask_from, self._inner_mask_methods, must_act)]
         else:
             return None
         free = np.zeros(self.spaces.action.size, bool)
@@ -303,6 +312,18 @@ def _autoreset_mode(env: Any) -> tuple[str, bool]:
         'Expected `metadata["autoreset_mode"]` to be a `gymnasium.vector.AutoresetMode`. '
         f"Received: {given!r:.100}"
     )
+
+
+def _mask_from(method: Callable[[], Any], must_act: bool) -> Any:
+    """It need not work once the episode is over."""
+    with contextlib.suppress(*[] if must_act else [Exception]):
+        return method()
+
+
+def _has(info: Any, key: str) -> bool:
+    """`DictInfoToList` gives a list of infos."""
+    infos = [info] if isinstance(info, Mapping) else info
+    return any(each.get(key) is not None for each in infos)
 
 
 def _info_of(info: Any, column: int, *only: str) -> dict[str, Any]:

@@ -29,6 +29,9 @@ class UpdateSchedule:
         """The most that all open requests together should ask for."""
         return math.inf
 
+    def note_divergence(self) -> None:
+        """Batches have been sampled for updates that will never be counted."""
+
     def end_warmup_if_allowed(self) -> None:
         if self.warmup_may_end_early:
             self.warmup_steps = min(self.warmup_steps, self.steps)
@@ -98,6 +101,9 @@ class RoundSchedule(RequestedUpdates):
         if is_ending:
             least = least // 2 if self.updates else 2
         return not self.updates_due and self.waiting_steps >= least
+
+    def note_divergence(self) -> None:
+        self.requested = self.updates  # The round lacks those batches, so it is given up.
 
     def begin_round(self, updates: int) -> None:
         self.last_round_steps, self.used_steps = self.waiting_steps, self.steps

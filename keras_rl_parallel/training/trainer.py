@@ -148,6 +148,8 @@ class Trainer:
         self._thread.close()
         if self._blocks and np.isfinite(weights := self._learner.weights()).all():
             self._count_updates(sum(self._blocks.values()), weights)
+        elif self._blocks:
+            self._schedule.note_divergence()
         if self._state.schedule_steps == math.inf or not self.budget.steps_spent:
             self._state.schedule_steps = self._earlier_schedule_steps
 

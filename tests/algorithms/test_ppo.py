@@ -279,6 +279,14 @@ def test_a_round_that_was_broken_off_begins_again():
     assert fit().updates - before >= 256 * 400 / 32
 
 
+def test_it_trains_on_after_it_has_diverged():
+    agent = krp.PPO(toy_envs.Aim, **SMALL | {"learning_rate": 1e20})
+    with pytest.raises(krp.DivergenceError):
+        agent.fit(300, **SYNC)
+    agent.learning_rate = 1e-3
+    assert agent.fit(300, **SYNC).updates >= 80 and np.isfinite(weights_of(agent)).all()
+
+
 def test_the_default_batch_fits_a_short_round():
     assert krp.PPO(toy_envs.Match, rollout_steps=50).config.batch_size == 50
     assert krp.PPO(toy_envs.Match, rollout_steps=150, recurrent="gru").config.batch_size == 128

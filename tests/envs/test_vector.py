@@ -140,6 +140,40 @@ def test_an_instance_is_recorded_and_an_endless_one_is_capped():
     assert endless.evaluate(3, actors=0, max_episode_steps=7, verbose=0).lengths == [7] * 3
 
 
+def test_masks_are_read_from_a_list_of_infos():
+    listed, _ = collected(lambda: gymnasium.wrappers.vector.DictInfoToList(counting()), [30])
+    np.testing.assert_equal(listed, collected(counting, [30])[0])
+
+
+class Method(Count):
+    """Its mask comes from a method, which fails once the episode is over."""
+
+    def observed(self):
+        observation, info = super().observed()
+        self.mask = info["action_mask"]
+        return observation, {}
+
+    def action_masks(self):
+        assert self.time < 2
+        return self.mask
+
+    def step(self, action):
+        assert self.mask[action - 1]
+        self.time += 1
+        return self.observed()[0], 0.0, False, self.time == 2, {}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_mask_method_need_not_work_after_the_end(mode):
+    steps, episodes = collected(lambda: SyncVectorEnv([lambda: Method(0)] * 2, **mode), [12])
+    assert len(episodes) == 6 and all(step[9:].any() for step in steps[0] if step[8] == OPEN)
+
+
+def test_the_limit_of_the_envs_inside_is_known():
+    env = gymnasium.make_vec("Pendulum-v1", 2, vectorization_mode="sync", max_episode_steps=900)
+    assert EnvSource.of(env).inspect().limit == 900
+
+
 class Undeclared(VectorEnv):
     """Resets in the step that ends an episode, and does not say so."""
 
