@@ -63,7 +63,7 @@ def test_train_then_evaluate(capsys):
         ("train CartPole-v1 --steps many", 2, "whole number"),
         ("train CartPole-v1 --batchsize 8", 2, "Did you mean --batch-size?"),
         ("train CartPole-v1 --batch_size=8", 2, "Did you mean --batch-size?"),
-        ("train CartPole-v1 --algorithm ppo", 2, "d3qn"),
+        ("train CartPole-v1 --algorithm a2c", 2, "d3qn"),
         ("train broken.py:Broken --actors 1", 1, 'broken.py", line 4, in step'),
         ("evaluate nothing.keras --env CartPole-v1", 1, "no model at nothing.keras"),
         ("evaluate nothing.keras", 2, "--env"),

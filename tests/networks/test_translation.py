@@ -104,7 +104,8 @@ def test_random_models_equal_keras_and_cover_every_operation():
             actual, expected, 1e-4, 1e-4, err_msg=f"seed {seed}", strict=True
         )
         used |= {operation.function for operation in program.operations}
-    assert used >= set(FUNCTIONS) - set(ACTIVATIONS)
+    cells = {"lstm_step", "gru_step"}  # They have a state, and are tested with the agents' memory.
+    assert used >= set(FUNCTIONS) - set(ACTIVATIONS) - cells
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
