@@ -24,6 +24,7 @@ def this_python_as_the_kernel(monkeypatch):
     folder = write("jupyter/kernels/python3/kernel.json", json.dumps(spec)).parents[2].absolute()
     for name in ("JUPYTER_PATH", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR", "TMPDIR"):
         monkeypatch.setenv(name, str(folder))
+    monkeypatch.delenv("MPLBACKEND")  # A kernel has its own.
 
 
 def test_all_begin_with_the_same_install_and_hold_no_output():
