@@ -8,8 +8,6 @@ import json
 import math
 from pathlib import Path
 
-import platformdirs
-
 from keras_rl_parallel.common.backend import tf
 from keras_rl_parallel.common.machine import usable_cores
 from keras_rl_parallel.common.version import VERSION
@@ -21,6 +19,8 @@ class StoredTimings:
 
     def __init__(self, update: object) -> None:
         """`update` is all that its time depends on, apart from the machine, as JSON can hold it."""
+        import platformdirs  # A cluster's nodes import this module, but need not have that.
+
         machine = [VERSION, tf.version.VERSION, usable_cores(), devices.gpu_models()]
         digest = hashlib.sha256(json.dumps([update, machine]).encode()).hexdigest()
         folder = platformdirs.user_cache_dir("keras-rl-parallel", appauthor=False)
