@@ -159,6 +159,10 @@ def test_ctrl_c_ends_a_run_with_a_checkpoint_and_a_killed_one_resumes_too():
     def newest():
         return json.loads(max(Path("run/checkpoints").glob("*.json")).read_text())
 
+    def has_gone_past(step):
+        with contextlib.suppress(FileNotFoundError):  # A newer checkpoint has just replaced it.
+            return newest()["history"]["steps"] > step
+
     train = ["-m", "keras_rl_parallel", "train", "toy_envs:Jittery", "--run-dir=run", "--resume"]
     console = Console(*train, "--steps=1e9", "--actors=2", "--hidden=8")
     eventually(lambda: "steps/s" in console.text and Path("run/episodes.csv").exists(), 240)
@@ -169,7 +173,7 @@ def test_ctrl_c_ends_a_run_with_a_checkpoint_and_a_killed_one_resumes_too():
     first = newest()["history"]["steps"]
 
     console = Console(*train, "--checkpoint-every=0.5")
-    eventually(lambda: any(Path("run").glob("checkpoints/*[4-9].json")), 240)
+    eventually(lambda: has_gone_past(first), 240)
     for process in pythons_here():
         if "--resume" in process.info["cmdline"]:
             process.kill()
