@@ -117,6 +117,11 @@ def sequence_targets(reward: Any, discount: Any, value: Any, is_followed: Any, n
     return target
 
 
+def _best_value(q: Any, masked: Any) -> Any:
+    """q, masked: [B, actions]. Returns [B]."""
+    return tf.reduce_max(tf.where(masked, -np.inf, q), axis=1)
+
+
 def value_of(q: Any, action: Any) -> Any:
     """q: [B, actions]; action: [B]. Returns [B]."""
     return tf.reduce_sum(q * tf.one_hot(action, q.shape[1]), axis=1)
@@ -179,7 +184,7 @@ class D3QNUpdate(Update):
         error = tf.stop_gradient(target) - q
         results = {"td_error": error, "q": q}
         if "gap" in self.outputs:
-            results["gap"] = tf.reduce_max(tf.where(step.masked, -np.inf, values), axis=1) - q
+            results["gap"] = _best_value(values, step.masked) - q
         return self._loss_of(error), results
 
     def _loss_of(self, error: Any) -> Any:
@@ -216,7 +221,7 @@ class RecurrentD3QNUpdate(D3QNUpdate):
         best = td_target(0.0, 1.0, targets, values if config.double else None, step.masked)
         q, is_followed = value_of(values, step.action), has_target > 0
         if config.n_step == "auto":
-            is_followed &= q >= tf.reduce_max(tf.where(step.masked, -np.inf, values), axis=1)
+            is_followed &= q >= _best_value(values, step.masked)
         fields = step.reward * reward_factor(config), step.discount, best, is_followed
         reward, discount, best, is_followed = (
             tf.reshape(field, [-1, self.sequence_length]) for field in fields
@@ -252,10 +257,7 @@ class D3QNAlgorithm(RecurrentAlgorithm[D3QNConfig]):
                 "With `recurrent`, sequences are drawn evenly. Leave out `prioritized`."
             )
         if settings.get("recurrent") and settings.get("preset"):
-            settings = {
-                "updates_per_step": 0.25,
-                **settings,
-            }  # Its batches are larger.
+            settings = {"updates_per_step": 0.25, **settings}  # Its batches are larger.
         return super().configured(spaces, settings, seed)
 
     def default_network(self, role: str) -> keras.Model:

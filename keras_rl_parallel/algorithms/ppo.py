@@ -45,9 +45,8 @@ from keras_rl_parallel.learner.base import Learner
 from keras_rl_parallel.learner.gradient_step import Batch, TrainingPasses, Update
 from keras_rl_parallel.learner.parameters import NetworkParameters
 from keras_rl_parallel.networks.bound import BoundModel
-from keras_rl_parallel.networks.defaults import columns, image_side, inputs_for, trunk
+from keras_rl_parallel.networks.defaults import clipped, columns, image_side, inputs_for, trunk
 from keras_rl_parallel.networks.distributions import (
-    clipped,
     completed_actor,
     distribution_layers,
     own_output_shapes,
@@ -338,7 +337,7 @@ class PPOAlgorithm(RecurrentAlgorithm[PPOConfig]):
     def head(self, outputs: Any) -> Any:
         if not isinstance(actions := self.spaces.action, BoxActions):
             return outputs
-        return super().head(clipped(columns(outputs, 0, actions.size)))
+        return super().head(clipped(columns(outputs, 0, actions.size), 1.0))
 
     @property
     def output_name(self) -> str:

@@ -21,7 +21,7 @@ from keras_rl_parallel.common.settings import FLAG, NUMBER, POSITIVE, setting
 from keras_rl_parallel.learner.gradient_step import Batch, TrainingPasses, Update
 from keras_rl_parallel.learner.parameters import NetworkParameters, Parameters
 from keras_rl_parallel.networks.bound import BoundModel
-from keras_rl_parallel.networks.defaults import inputs_for, seeded, trunk
+from keras_rl_parallel.networks.defaults import columns, inputs_for, seeded, trunk
 from keras_rl_parallel.networks.freshness import trained_layers
 from keras_rl_parallel.networks.live_model import uncompiled
 from keras_rl_parallel.networks.validation import bind
@@ -174,11 +174,9 @@ class SACAlgorithm(ActorCritic[SACConfig]):
         return dataclasses.replace(adapted, means_are_squashed=is_joined)
 
     def head(self, outputs: Any) -> Any:
-        """The greedy action. Slicing is done with layers, as an op would not load from .h5."""
-        layers, size, exact = keras.layers, self.spaces.action.size, {"dtype": "float32"}
-        halves = layers.Reshape((2, size), **exact)(outputs)
-        mean = layers.Reshape((size,), **exact)(layers.Cropping1D((0, 1), **exact)(halves))
-        squash = layers.Activation("tanh", **exact)
+        """The greedy action."""
+        mean = columns(outputs, 0, self.spaces.action.size)
+        squash = keras.layers.Activation("tanh", dtype="float32")
         return super().head(mean if self.means_are_squashed else squash(mean))
 
     def new_update(self, networks: Mapping[str, BoundModel]) -> Update:

@@ -22,7 +22,7 @@ from keras_rl_parallel.envs.py_environment import FromPyEnvironment, adapted
 from keras_rl_parallel.envs.running_statistics import unscale_rewards
 from keras_rl_parallel.envs.spaces import Spaces
 
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 _SHORT_VECTOR = 64
 _FRAME_SKIPS = ("MaxAndSkipObservation", "AtariPreprocessing", "RepeatAction")
 _NO_LIMIT = 1 << 62
@@ -130,9 +130,9 @@ class CheckedEnv:
             observation, reward, terminated, truncated, info = result
             is_usual = (
                 (terminated is False and truncated is False)
-                and (type(reward) is float and -_FLOAT32_MAX <= reward <= _FLOAT32_MAX)
+                and (type(reward) is float and -FLOAT32_MAX <= reward <= FLOAT32_MAX)
                 and (observation.dtype is self._dtype and observation.shape == self._short_shape)
-                and abs(sum(observation.tolist())) <= _FLOAT32_MAX
+                and abs(sum(observation.tolist())) <= FLOAT32_MAX
             )
         except (TypeError, ValueError, AttributeError):
             is_usual = False
@@ -210,7 +210,7 @@ class CheckedEnv:
         if (
             type(observation) is np.ndarray
             and (observation.dtype is self._dtype and observation.shape == self._short_shape)
-            and abs(sum(observation.tolist())) <= _FLOAT32_MAX
+            and abs(sum(observation.tolist())) <= FLOAT32_MAX
         ):
             return observation
         try:
@@ -225,7 +225,7 @@ class CheckedEnv:
             boxed = np.asarray(reward, dtype=object).ravel()
             is_number = boxed.size == 1 and hasattr(boxed[0], "__float__")
             value = float(boxed[0]) if is_number else math.nan
-        if not abs(value) <= _FLOAT32_MAX:
+        if not abs(value) <= FLOAT32_MAX:
             raise self._fault(f"the reward is {reward!r:.100}, which is not one finite number.")
         return value
 

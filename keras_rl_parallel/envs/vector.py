@@ -13,13 +13,12 @@ from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import EnvError, users_traceback
 from keras_rl_parallel.envs import masks
 from keras_rl_parallel.envs.actions import DiscreteActions
-from keras_rl_parallel.envs.checked import CheckedEnv, layers_of, own_limit
+from keras_rl_parallel.envs.checked import FLOAT32_MAX, CheckedEnv, layers_of, own_limit
 from keras_rl_parallel.envs.object_graph import package_of
 from keras_rl_parallel.envs.observations import ArraySpec
 from keras_rl_parallel.envs.running_statistics import unscale_rewards
 
 _MODES = NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _FINAL_KEYS = ("final_obs", "final_observation")
 
 
@@ -294,7 +293,7 @@ def _refuse_statistics_in_processes(env: Any) -> None:
 
 
 def _fits_float32(values: Array) -> bool:
-    return bool(np.maximum.reduce(np.abs(values), None, initial=0) <= _FLOAT32_MAX)
+    return bool(np.maximum.reduce(np.abs(values), None, initial=0) <= FLOAT32_MAX)
 
 
 def _autoreset_mode(env: Any) -> tuple[str, bool]:

@@ -101,6 +101,13 @@ def columns(x: Any, start: int, stop: int, name: str | None = None) -> Any:
     return layers.Reshape((stop - start,), name=name, **exact)(cropped)
 
 
+def clipped(x: Any, bound: float) -> Any:
+    """To [-bound, bound], from stock layers."""
+    layers, exact = keras.layers, {"dtype": "float32"}
+    positive = layers.ReLU(2 * bound, **exact)(layers.Rescaling(1.0, bound, **exact)(x))
+    return layers.Rescaling(1.0, -bound, **exact)(positive)
+
+
 def image_side(spec: ObservationSpec) -> int:
     """The shorter side of its largest image, or 0 if it has none."""
     return max(image_layout(leaf)[0] for leaf in spec.leaves)

@@ -71,13 +71,6 @@ def completed_actor(actor: BoundModel, spaces: Spaces, seed: int) -> BoundModel:
     return bind(keras.Model(spec.nest(iter(inputs)), outputs, name="whole_actor"), spec)
 
 
-def clipped(x: Any) -> Any:
-    """To [-1, 1]."""
-    layers, exact = keras.layers, {"dtype": "float32"}
-    positive = layers.ReLU(2.0, **exact)(layers.Rescaling(1.0, 1.0, **exact)(x))
-    return layers.Rescaling(1.0, -1.0, **exact)(positive)
-
-
 def _with_log_std(mean: Any, first_std: float) -> Any:
     """They are the biases of a layer that gets zeros, and so the same for every observation."""
     layers, exact = keras.layers, {"dtype": "float32"}

@@ -23,7 +23,7 @@ from keras_rl_parallel.networks.defaults import columns, inputs_for
 from keras_rl_parallel.networks.normalizers import StandardizingLayers, normalized_by_moments
 from keras_rl_parallel.networks.recurrent import STATE_INPUT
 from keras_rl_parallel.networks.translation import program_for
-from keras_rl_parallel.networks.validation import bind
+from keras_rl_parallel.networks.validation import bind, natural_nesting
 from keras_rl_parallel.networks.weights import Snapshot, beside, read_weights, write_weights
 from keras_rl_parallel.replay.standardization import Standardization
 
@@ -90,8 +90,7 @@ class LiveModel:
         return [keras.Input((size,), name=STATE_INPUT)] if size else []
 
     def _nested(self, inputs: Sequence[Any]) -> Any:
-        observation = self._spec.nest(iter(inputs))
-        return [observation, inputs[-1]] if self.network.state_size else observation
+        return natural_nesting(self._spec, self.network.state_size)(inputs)
 
     def _bound(self, inputs: Sequence[Any], outputs: Any) -> BoundModel:
         return bind(keras.Model(self._nested(inputs), outputs), self._spec, self.network.state_size)

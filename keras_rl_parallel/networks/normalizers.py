@@ -8,6 +8,7 @@ from typing import Any
 
 from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.envs.observations import ArraySpec
+from keras_rl_parallel.networks.defaults import clipped
 from keras_rl_parallel.networks.weights import write_weights
 from keras_rl_parallel.replay.standardization import Standardization
 from keras_rl_parallel.replay.statistics import is_normalized
@@ -57,10 +58,7 @@ def normalized_by_moments(leaf: ArraySpec, x: Any) -> Any:
     layers, exact = keras.layers, {"dtype": "float32"}
     standardize = _affine("float32", scale=False, epsilon=1e-8)
     x = standardize(layers.Reshape((math.prod(leaf.shape),), **exact)(x))
-    # Clipped, for an element that had barely changed so far.
-    x = layers.Rescaling(1.0, _MOST_DEVIATIONS, **exact)(x)
-    x = layers.ReLU(2 * _MOST_DEVIATIONS, **exact)(x)
-    x = layers.Rescaling(1.0, -_MOST_DEVIATIONS, **exact)(x)
+    x = clipped(x, _MOST_DEVIATIONS)  # For an element that had barely changed so far.
     return layers.Reshape(leaf.shape, **exact)(x)
 
 

@@ -65,7 +65,9 @@ def validate_model(
         try:
             output = bound(bound.blank_inputs())
         except Exception as error:
-            expected = _natural(spec, action_size)([(None, *shape) for shape in bound.shapes])
+            expected = natural_nesting(spec, action_size)(
+                [(None, *shape) for shape in bound.shapes]
+            )
             raise SpaceMismatch(
                 f"The {role} cannot be called on one argument of shape {expected}:\n\n"
                 f"{users_traceback(error)}"
@@ -88,7 +90,7 @@ def bind(
     model: keras.Model, spec: ObservationSpec, action_size: int | None = None, role: str = "model"
 ) -> BoundModel:
     shapes = (*(leaf.shape for leaf in spec.leaves), *([(action_size,)] if action_size else []))
-    natural = _natural(spec, action_size)
+    natural = natural_nesting(spec, action_size)
     blanks = (*(leaf.blank() for leaf in spec.leaves), 0)[: len(shapes)]
     if isinstance(model, keras.Sequential) and not model.built and len(shapes) == 1:
         try:
@@ -117,7 +119,9 @@ def bind(
     )
 
 
-def _natural(spec: ObservationSpec, action_size: int | None) -> Callable[[Sequence[Any]], Any]:
+def natural_nesting(
+    spec: ObservationSpec, action_size: int | None
+) -> Callable[[Sequence[Any]], Any]:
     if action_size:
         return lambda values: [spec.nest(iter(values)), values[-1]]
     return lambda values: spec.nest(iter(values))
