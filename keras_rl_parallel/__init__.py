@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from keras_rl_parallel.algorithms.ppo import PPOConfig
     from keras_rl_parallel.algorithms.sac import SACConfig
     from keras_rl_parallel.algorithms.td3 import TD3Config
+    from keras_rl_parallel.handwritten.acceleration import accelerate
+    from keras_rl_parallel.handwritten.parallel import restore_best, run_parallel
     from keras_rl_parallel.sweeps.sweep import SweepResult, sweep
     from keras_rl_parallel.training.results import Evaluation, History
 
@@ -41,9 +43,12 @@ __all__ = [
     "TD3Config",
     "Video",
     "__version__",
+    "accelerate",
     "callbacks",
     "extend",
     "load",
+    "restore_best",
+    "run_parallel",
     "sweep",
 ]
 
@@ -58,6 +63,8 @@ _HOMES = {
     "Evaluation": "training.results",
     "History": "training.results",
     "Video": "agents.play",
+    "accelerate": "handwritten.acceleration",
+    **dict.fromkeys(("restore_best", "run_parallel"), "handwritten.parallel"),
     "load": "agents.loading",
     "SweepResult": "sweeps.sweep",
     "sweep": "sweeps.sweep",

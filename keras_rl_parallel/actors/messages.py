@@ -120,6 +120,7 @@ class Request:
     finish_evaluations: bool = False
     first_step: int = 0  # The run's count when these steps begin, as far as it is known.
     is_head_start: bool = False  # It ends early when the next request arrives.
+    update: bytes = b""  # For a loop of the user's own, what has changed in the real agent.
     request_id: int = 0  # The pool sets it.
 
 

@@ -55,7 +55,7 @@ _MAKER = (
 )
 # Of a dump of all stacks, only the user's frames say anything.
 _NOT_THE_USERS = re.compile(
-    r'keras_rl_parallel.(actors|common|compat|envs|runtime).[\w/\\]+\.py"|\Wthreading\.py"|'
+    r'keras_rl_parallel.(actors|common|compat|envs|handwritten|runtime).[\w/\\]+\.py"|\Wthreading\.py"|'
     r'File "<string>"|Thread 0x|Extension modules:|^$'
 )
 _PROCESS = ProcessSpec(
@@ -103,7 +103,7 @@ class ActorPool:
         self.supervisor = Supervisor(LocalLauncher(marker or uuid.uuid4().hex, has_reaper=True))
         self.requests = RequestTable(ordered=setup.reproducible)
         self.logs: Path | None = None
-        self.episode_shares: list[int] = []
+        self.episode_shares: list[int | None] = []
         needs_copies = setup.copies_are_asked_for or not local
         self.setup = self._portable(setup, local) if needs_copies else setup
         self._steps_users_own = self.setup is setup

@@ -25,7 +25,13 @@ from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.io.best_models import BestFiles
 from keras_rl_parallel.io.checkpoints import CheckpointFiles
-from keras_rl_parallel.io.model_file import REBUILD_ADVICE, read_metadata, read_model, read_snapshot
+from keras_rl_parallel.io.model_file import (
+    HAND_WRITTEN,
+    REBUILD_ADVICE,
+    read_metadata,
+    read_model,
+    read_snapshot,
+)
 from keras_rl_parallel.io.run_folder import RunFolder
 from keras_rl_parallel.io.weights_file import read_weights_for
 from keras_rl_parallel.learner.devices import Placement
@@ -72,6 +78,11 @@ def load(
     inspected = None if env is None else EnvSource.of(env).inspect()
     if metadata is None:
         return _from_foreign_model(file, inspected, custom_objects, settings)
+    if metadata.get("algorithm") == HAND_WRITTEN:
+        raise RunError(
+            f"{path} is of an agent of your own. Pass it to `krp.restore_best(agent, path)`, or "
+            "pass best.keras to `keras.models.load_model` for the model that acts."
+        )
     if metadata.get("algorithm") == "DDPGAgent":
         raise RunError(
             f"{file} is from the drop-in `DDPGAgent`, whose actions have no bounds. Pass it to "

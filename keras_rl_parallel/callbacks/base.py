@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.console import say
 from keras_rl_parallel.envs.rendering import Clip
 from keras_rl_parallel.io.best_models import Ranking, Save
 from keras_rl_parallel.io.run_folder import RunFolder
@@ -86,6 +87,7 @@ class RunInfo:
     histograms: Callable[[], dict[str, Array]] = dict
     clip: Clip | None = None  # Of the latest evaluation.
     stop_reason: str = "stop_training"
+    say: Callable[[str], None] = say  # Prints a line, above any progress bar.
     time_account: Callable[[], list[str]] = list  # Where the time goes, and what to change.
     # A sentence on whether the best model beats a random policy, and whether that is bad news.
     verdict: Callable[[], tuple[str, bool]] = lambda: ("", False)

@@ -30,6 +30,7 @@ class Display(BuiltInCallback):
         self._verdict_at = _FIRST_EARLY_VERDICT
         self._budget = f"/{logs['step'] + logs['steps']:,}" if logs["steps"] else ""
         self._line = ProgressLine(bar=self._verbose == 1)
+        self.run_info.say = self._line.say
         self._line.say(f"Training {self.run_info.title}")
         self._line.say(f"  learner: {logs['devices']}")
         for notice in self.run_info.notices:

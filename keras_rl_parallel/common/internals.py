@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import is_loaded, keras, load, tf
 
 # Where an optimizer keeps the variables, and the pattern of names, that get no weight decay.
@@ -62,6 +64,42 @@ def is_excluded_from_decay(optimizer: Any, variable: keras.Variable) -> bool:
 def wrapped_metric(metric: Any) -> Callable[[Any, Any], Any]:
     """The function inside a `MeanMetricWrapper`."""
     return lambda targets, predictions: metric._fn(targets, predictions, **metric._fn_kwargs)
+
+
+def variables_of(optimizer: Any) -> list[Any]:
+    """Those that a built optimizer trains."""
+    return list(optimizer._trainable_variables)
+
+
+def in_order_of_metrics(model: keras.Model, logs: dict[str, Any]) -> Any:
+    """What `train_on_batch` returns for these logs."""
+    return model._flatten_metrics_in_order(logs)
+
+
+@functools.cache
+def train_on_batch_resets_metrics() -> bool:
+    """Earlier versions of Keras return the mean of all batches so far."""
+    return "reset_metrics" in keras.Model.train_on_batch.__code__.co_names
+
+
+def shuffled_as_in_fit(count: int) -> Array:
+    """The order in which `fit` takes so many rows. Later versions of Keras have a fixed one."""
+    fixed = _fixed_order(count)
+    return tf.random.shuffle(tf.range(count)).numpy() if fixed is None else fixed
+
+
+@functools.lru_cache(maxsize=64)
+def _fixed_order(count: int) -> Array | None:
+    module = importlib.import_module("keras.src.trainers.data_adapters.array_data_adapter")
+    adapter = module.ArrayDataAdapter(rows := tf.range(count, dtype=tf.int64), shuffle=True)
+    if hasattr(adapter, "_tf_shuffle"):
+        return adapter._tf_shuffle(rows).numpy()
+    return rows.numpy() if count == 1 else None
+
+
+def is_stateless() -> bool:
+    """Whether a `keras.StatelessScope` is active."""
+    return importlib.import_module("keras.src.backend.common.stateless_scope").in_stateless_scope()
 
 
 def safe_mode() -> contextlib.AbstractContextManager[None]:

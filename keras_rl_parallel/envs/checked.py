@@ -84,7 +84,7 @@ class CheckedEnv:
             observation = self.reset(seed)
             has_drawn = any(_next_draw(generator) != draw for generator, draw in self._generators)
             for generator, draw in self._generators:
-                _seed_generator(generator, [seed % 2**32, draw])
+                seed_generator(generator, [seed % 2**32, draw])
             if not has_drawn:
                 return observation
         self._resets += 1
@@ -290,7 +290,7 @@ def _next_draw(generator: Any) -> int:
     return int(copy.deepcopy(generator).random() * 2**32)
 
 
-def _seed_generator(generator: Any, entropy: list[int]) -> None:
+def seed_generator(generator: Any, entropy: list[int]) -> None:
     if isinstance(generator, random.Random):
         generator.seed(str(entropy))
         return

@@ -9,7 +9,7 @@ import os
 import pickle
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
@@ -37,6 +37,13 @@ class _Pickled:
 
     payload: bytes
     dropped: tuple[changes.Change, ...] = ()  # What pickling leaves out.
+
+
+class BuiltEnv(NamedTuple):
+    env: Any
+    recipe: Any  # What a callback's changes apply to.
+    limit: int | None  # That of its registration, which nothing in it applies yet.
+    is_owned: bool  # False for the user's own instance, which must stay open.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,10 +105,10 @@ class EnvSource:
             raise CannotCopy(f"{type(error).__name__}: {error}") from None
         return dataclasses.replace(self, target=_Pickled(payload, dropped), overrides=overrides)
 
-    def make(self, index: int, *, limit: int | None, place: str) -> CheckedEnv:
+    def build(self, index: int, *, place: str) -> "BuiltEnv":
+        """A copy as the user's code makes it."""
         target = self.code
-        if isinstance(target, EnvSpec) and not target.additional_wrappers:
-            limit = limit or target.max_episode_steps
+        is_bare = isinstance(target, EnvSpec) and not target.additional_wrappers
         try:
             copies.override_constants(self.overrides)
             recipe = _unpickled(target)
@@ -115,8 +122,13 @@ class EnvSource:
                 f"Expected {self.name} to make an env, with `reset` and `step`. "
                 f"Received: {env!r:.200}"
             )
-        held, is_vector = _held_envs(target), isinstance(env, gymnasium.vector.VectorEnv)
-        owned = not any(layer is users for layer in layers_of(env) for users in held)
+        owned = not any(layer is users for layer in layers_of(env) for users in _held_envs(target))
+        limit = target.max_episode_steps if is_bare else None
+        return BuiltEnv(env, _with_class(recipe), limit, owned)
+
+    def make(self, index: int, *, limit: int | None, place: str) -> CheckedEnv:
+        env, recipe, own_limit, owned = self.build(index, place=place)
+        is_vector = isinstance(env, gymnasium.vector.VectorEnv)
         try:
             if is_a(env, "VecEnv") or (is_a(env, "VectorEnv") and not is_vector):
                 raise ValueError(
@@ -125,16 +137,16 @@ class EnvSource:
                     "`actors` and `envs_per_actor` say how many run."
                 )
             checked = (CheckedVectorEnv if is_vector else CheckedEnv)(
-                env, limit=limit, owned=owned, place=place
+                env, limit=limit or own_limit, owned=owned, place=place
             )
         except ValueError:
             if owned and hasattr(env, "close"):
                 env.close()
             raise
-        checked.recipe = _with_class(recipe)
+        checked.recipe = recipe
         if owned:
             # In the calling process, those of classes, modules and closures are the user's too.
-            users = [target, *map(type, layers_of(env))] if place == "this process" else None
+            users = [self.code, *map(type, layers_of(env))] if place == "this process" else None
             shared = generators_in(users)
             checked.adopt_generators(
                 g for key, g in generators_in(env).items() if key not in shared

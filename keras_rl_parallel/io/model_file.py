@@ -26,6 +26,7 @@ from keras_rl_parallel.io.legacy_model import read_h5_model
 from keras_rl_parallel.networks.weights import Snapshot, read_weights
 
 FORMAT_VERSION = 2
+HAND_WRITTEN = "your agent"  # The algorithm of `run_parallel`.
 REBUILD_ADVICE = (
     "Pass the function that builds the network to `krp.load`, as `model=` or `actor=`; the file "
     "then gives it its weights."

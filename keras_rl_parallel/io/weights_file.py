@@ -81,7 +81,7 @@ def _own_flat_weights(model: keras.Model, path: Path) -> list[tuple[keras.Variab
         metadata = model_file.read_metadata(path)
     except RunError:
         return None
-    if not metadata or "critic" in metadata:
+    if not metadata or "critic" in metadata or "parts" in metadata:
         return None
     normalizes = metadata["settings"].get("normalize_observations")
     if normalizes is True or (normalizes and not metadata.get("has_own_networks")):

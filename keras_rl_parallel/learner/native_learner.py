@@ -31,8 +31,8 @@ _SECONDS_TO_WAKE_THREADS = 150e-6  # A shorter block is over before they would h
 _SECONDS_TO_PREDICT_ALONE = 5e-3  # Of as many updates. The actors are using the other cores then.
 
 
-class _NoFeed:
-    """The native learner reads each sample where it lies."""
+class NoFeed:
+    """For a learner that reads each sample where it lies."""
 
     def put(self, sample: Sample) -> None: ...
 
@@ -84,8 +84,8 @@ class NativeLearner(KerasLearner):
 
         return call
 
-    def new_feed(self) -> _NoFeed:
-        return _NoFeed()
+    def new_feed(self) -> NoFeed:
+        return NoFeed()
 
     def compile(self) -> None:
         with self._lock:

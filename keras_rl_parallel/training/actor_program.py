@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from keras_rl_parallel.actors.messages import Fault, Result
+from keras_rl_parallel.actors.messages import Fault, Request, Result
 from keras_rl_parallel.actors.pool import ActorPool
+from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.settings import given_or
 from keras_rl_parallel.training.options import Budget, FitOptions
 from keras_rl_parallel.training.plan import first_actors
@@ -23,6 +25,7 @@ class ActorProgram:
     """
 
     failure = "The env keeps failing before it takes a step"
+    remedies: ClassVar[Mapping[str, str]] = {}  # By bottleneck, advice in place of the usual.
 
     def code(self) -> list[object]:
         """The user's objects that actors get beside the env, by which a cluster finds its files."""
@@ -37,6 +40,10 @@ class ActorProgram:
     def is_over(self, budget: Budget) -> bool:
         return bool(budget.exhausted)
 
+    def completed(self, request: Request) -> Request:
+        """A request for steps, with whatever else the actors' program needs."""
+        return request
+
     def on_result(self, result: Result, trainer: Trainer) -> None:
         """Act on an actor's result, whose steps are in the replay but not counted yet."""
 
@@ -47,8 +54,12 @@ class ActorProgram:
     def verdict(self, state: RunState) -> Verdict:
         return judge(state.history, state.baseline, next(iter(state.ranking.candidates), None))
 
-    def get_state(self) -> Any:
-        """JSON for a checkpoint."""
+    def scalars(self) -> dict[str, float]:
+        """What TensorBoard shows of it."""
+        return {}
 
-    def set_state(self, state: Any) -> None:
+    def get_state(self, arrays: dict[str, Array]) -> Any:
+        """JSON for a checkpoint, to whose arrays it may add."""
+
+    def set_state(self, state: Any, arrays: dict[str, Array]) -> None:
         """Take on what `get_state` gave."""

@@ -136,6 +136,7 @@ class Autotuner:
             may_take_preset=bool(run.algorithm.sample_efficient) and not run.config.preset,
             work_settings=run.algorithm.work_settings,
             may_gain_by_half=may_gain_by_half and "mixed_precision" not in run.given_settings,
+            remedies=run.actor_program.remedies,
             has_named_gpus=run.placement.names_gpus,
         )
 

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from keras_rl_parallel.algorithms.config import to_json
 from keras_rl_parallel.algorithms.schedules import EpisodeVariation
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import RunError
@@ -62,7 +61,7 @@ def save(run: Run, folder: RunFolder, uncounted_updates: int) -> None:
         )
         description = {
             **identity(run),
-            "settings": to_json(run.config),
+            "settings": run.settings,
             "state": {key: getattr(state, name) for key, name in _PLAIN_STATE.items()},
             "horizon": state.stored_schedule_steps,
             "scored_on": state.scored_on and dataclasses.asdict(state.scored_on),
@@ -78,7 +77,7 @@ def save(run: Run, folder: RunFolder, uncounted_updates: int) -> None:
             "sampler": sampler,
             "rows": [storage.oldest, storage.written],
             "segments": segments,
-            "script": run.actor_program.get_state(),
+            "script": run.actor_program.get_state(arrays),
         }
         files.commit(number, description | {"arrays": files.write_arrays(f"{number:06}", arrays)})
     except RunError:
@@ -262,7 +261,7 @@ def _take_on(run: Run, description: dict[str, Any], arrays: dict[str, Array]) ->
     state.ranking = _ranking(description, arrays)
 
     if description["script"]:
-        run.actor_program.set_state(description["script"])
+        run.actor_program.set_state(description["script"], arrays)
     run.schedule.set_state(description["limiter"])
 
 

@@ -12,7 +12,6 @@ from keras_rl_parallel.actors.messages import ActorSetup, EnvChanges, Request
 from keras_rl_parallel.actors.policies import random_policy
 from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.actors.programs import Program, blank_model
-from keras_rl_parallel.algorithms.config import to_json
 from keras_rl_parallel.callbacks.base import RunInfo
 from keras_rl_parallel.common.backend import is_loaded, refuse_forked_tensorflow
 from keras_rl_parallel.common.console import say
@@ -24,7 +23,6 @@ from keras_rl_parallel.io.checkpoints import CheckpointFiles
 from keras_rl_parallel.io.files import set_aside
 from keras_rl_parallel.io.run_folder import RunFolder
 from keras_rl_parallel.learner.base import LearnerThread
-from keras_rl_parallel.networks.portability import loading_advice
 from keras_rl_parallel.runtime.cluster.address import require_ray
 from keras_rl_parallel.runtime.cluster.code_bundle import files_listed_as
 from keras_rl_parallel.runtime.cluster.launcher import ClusterLauncher
@@ -116,7 +114,7 @@ class Fit:
                     self._start_actors()
                     with session.interrupts:
                         self._run.prepare_learner()
-                        program = self._run.models.live.program
+                        program = self._run.program
             finally:
                 self._state.history.stop_reason = session.stop_reason
             self._write_config()
@@ -232,24 +230,24 @@ class Fit:
 
     def _write_config(self) -> None:
         if self._folder:
-            if advice := loading_advice(self._run.models.by_role):
+            if advice := self._run.loading_advice:
                 warnings.warn(advice, stacklevel=1)
             described = {"env": self._env.source.name, "seed": self._state.seed}
-            described |= {"settings": to_json(self._run.config), "fit": self._options.as_dict()}
+            described |= {"settings": self._run.settings, "fit": self._options.as_dict()}
             self._folder.write_config(checkpoint.identity(self._run) | described)
 
     def _new_run_info(self, notices: list[str]) -> RunInfo:
         run, state, env = self._run, self._state, self._env.source.name
         assert state.latest is not None
         hparams = {"algorithm": run.algorithm.name, "env": env, "seed": state.seed}
-        hparams |= to_json(run.config)
+        hparams |= run.settings
         return RunInfo(
             title=f"{run.algorithm.name} on {env}, seed {state.seed}",
             folder=self._folder,
             evaluates=self._options.eval_every is not None,
             ranking=state.ranking,
             save=run.save_model,
-            optimizer=lambda: run.learning_rates.stand_in,
+            optimizer=lambda: run.optimizer,
             weights=state.latest,
             notices=[*filter(None, notices)],
             settings=hparams | self._options.as_dict(),
@@ -259,10 +257,7 @@ class Fit:
 
     def _train_and_end(self, program: Program, earlier_reason: str | None) -> None:
         run, state, budget, session = self._run, self._state, self._budget, self._session
-        assert run.learner is not None
-        notices = [*run.choice.notices, *run.learner.notices, program.notice]
-        notices += run.models.units.notices
-        info, history, first_step = self._new_run_info(notices), state.history, run.history.steps
+        info, history, first_step = self._new_run_info(run.notices), run.history, run.history.steps
         info.stop_reason = earlier_reason or info.stop_reason
         self._callbacks.set_run(info)
         self._scoring = Scoring(state, self._env, self._eval_env, evaluates=info.evaluates)

@@ -73,10 +73,13 @@ class Metrics:
         for name, value in self._histograms.numbers_in(info):
             self._meter.average(f"info/{name}", value)
 
+    def count_updates(self, updates: int) -> None:
+        self._meter.count("speed/updates_per_second", updates)
+
     def add_block(self, block: BlockDone, result: BlockResult) -> None:
         updates, units, outputs = len(block.sample.rows), block.sample.units, result.outputs
         self._split.add("update", block.seconds)
-        self._meter.count("speed/updates_per_second", updates)
+        self.count_updates(updates)
         for name, total in result.metric_sums.items():
             self._meter.average(f"learner/{name}", total, updates)
         if "q" in outputs and "td_error" in outputs:
@@ -125,6 +128,7 @@ class Metrics:
             **{f"policy/{name}": value for name, value in policy.items()},
             "policy/gamma": run.algorithm.discount(run.progress(history.steps)),
             **(run.buffer.scalars() if run.buffer else {}),
+            **run.actor_program.scalars(),
             "faults/restarts": history.restarts,
             "random_policy/return": history.baseline,
         }

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_rl_parallel.actors.policies import Policy
+from keras_rl_parallel.actors.programs import Program
 from keras_rl_parallel.algorithms.base import Algorithm
 from keras_rl_parallel.algorithms.config import CommonConfig, to_json
 from keras_rl_parallel.algorithms.contract import check_policy, check_update
@@ -25,6 +26,7 @@ from keras_rl_parallel.learner.keras_learner import KerasLearner, Task
 from keras_rl_parallel.learner.optimizers import LearningRates, new_optimizer, rate_of
 from keras_rl_parallel.learner.parameters import NetworkParameters
 from keras_rl_parallel.networks.freshness import trained_layers
+from keras_rl_parallel.networks.portability import loading_advice
 from keras_rl_parallel.networks.weights import Snapshot
 from keras_rl_parallel.replay.buffers import ReplayBuffer
 from keras_rl_parallel.replay.scaling import Scaling
@@ -90,6 +92,32 @@ class Run:
     @property
     def history(self) -> History:
         return self.state.history
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As JSON."""
+        return to_json(self.config)
+
+    @property
+    def program(self) -> Program:
+        """The policy's forward pass, for actors."""
+        return self.models.live.program
+
+    @property
+    def notices(self) -> list[str]:
+        """What the user should know of how it trains and acts. Some may be empty."""
+        assert self.learner is not None
+        of_learner = *self.choice.notices, *self.learner.notices
+        return [*of_learner, self.program.notice, *self.models.units.notices]
+
+    @property
+    def loading_advice(self) -> str:
+        return loading_advice(self.models.by_role)
+
+    @property
+    def optimizer(self) -> Any:
+        """One on which a Keras callback may set the learning rate."""
+        return self.learning_rates.stand_in
 
     def require_env(self, method: str) -> InspectedEnv:
         if self.env is None:
@@ -244,7 +272,7 @@ class Run:
         metadata = {
             "algorithm": self.algorithm.name,
             "spaces": dataclasses.asdict(self.algorithm.spaces),
-            "settings": to_json(self.config),
+            "settings": self.settings,
             "needs_mask": self.state.uses_masks,
             "steps": candidate.step,
             "updates": candidate.snapshot.updates,

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from keras_rl_parallel.training.plan import SLOW_STEP_SECONDS, WAITING_SHARE
 
@@ -24,6 +24,7 @@ class Situation:
     may_gain_by_half: bool = False
     has_named_gpus: bool = False  # Rather than those that timing would choose.
     work_settings: str = "`updates_per_step`, `batch_size`"  # Those that set the learner's work.
+    remedies: Mapping[str, str] = dataclasses.field(default_factory=dict)  # In place of the usual.
 
 
 class TimeSplit:
@@ -72,6 +73,8 @@ def account(shares: dict[str, float], situation: Situation) -> list[str]:
 
 
 def _remedy(part: str, situation: Situation) -> str:
+    if part in situation.remedies:
+        return situation.remedies[part]
     if part == "env":
         if not situation.actors:
             return "Raise `actors` from 0, so that several copies of it run."

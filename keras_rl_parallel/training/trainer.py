@@ -111,6 +111,11 @@ class Trainer:
         """Run `job` in the learner's thread, once the updates that are due by now have run."""
         self._jobs.append((self._schedule.updates + self._schedule.updates_due, job))
 
+    def say(self, text: str, *, is_users: bool = True) -> None:
+        """Print a line above the progress bar. Only the user's own are printed with no display."""
+        if is_users or self._options.verbose:
+            self._callbacks.run_info.say(text)
+
     # The three stages
 
     def _collect(self) -> None:
@@ -182,6 +187,7 @@ class Trainer:
             first = self._history.steps + in_flight
             policy = self._run.training_policy(first + steps // 2)
             request = Request(steps, self._actor_model(self._published), policy, first_step=first)
+            request = self._run.actor_program.completed(request)
             self._dispatcher.collect(request, Collecting(self._published, policy.is_uniform))
 
     def _actor_model(self, weights: Snapshot) -> ActorModel:

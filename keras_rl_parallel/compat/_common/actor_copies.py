@@ -1,31 +1,32 @@
-"""Copies a user's agent into actors, without its models, its replay or its live env."""
+"""What an actor's copy of a drop-in class has in place of its models, its memory and its env."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import io
 import os
-import pickle
-import warnings
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import tf
+from keras_rl_parallel.common.user_code import is_users_file
 from keras_rl_parallel.compat._common.memory import TransitionMemory
 from keras_rl_parallel.compat._common.models import Acting, DropInModels
 from keras_rl_parallel.compat._common.old_env import OldApiEnv
-from keras_rl_parallel.compat._common.script import ActorLink
 from keras_rl_parallel.envs.checked import layers_of
-from keras_rl_parallel.envs.observations import ObservationSpec
 from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.handwritten.copies import LINK, Copier, Reduction
+from keras_rl_parallel.handwritten.link import ActorLink
+from keras_rl_parallel.handwritten.parts import Opaque
+from keras_rl_parallel.handwritten.stand_ins import Absent, ActingModel, Output
 from keras_rl_parallel.learner.devices import Devices, Placement
 
-_LINK = "link"
+_ADVICE = (
+    "An actor may call the model's `predict`, `save` and `save_weights`. Remove your own `replay` "
+    "or `update_target_model` in favour of the inherited one, and load weights before the run. To "
+    "keep your own, use your class as it was, with `krp.run_parallel`."
+)
 
 
 class CopiedToActors:
@@ -49,168 +50,85 @@ class CopiedToActors:
         return tf.device(Placement(self._devices).home)
 
 
-class ActingModel:
-    """Stands in for the Keras model in an actor."""
+class DropInCopier(Copier):
+    def __init__(self, agent: Any, models: DropInModels, steps: int, *, is_local: bool) -> None:
+        """The run has taken so many `steps`."""
+        super().__init__(agent, is_local=is_local)
+        self._steps = steps
+        targets = [Absent("the target model", _ADVICE) for _ in models.models]
+        others = [*models.models[1:], *models.made_targets]
+        self.reductions |= {id(model): (Absent, ("this model", _ADVICE)) for model in others}
+        self.reductions[id(models)] = _ActingModels, (LINK, models.spaces, models.models, targets)
+        self.reductions[id(models.models[0])] = _ActingPolicy, (LINK, models.spaces)
+        for env in vars(agent).values():
+            if isinstance(env, OldApiEnv) and env.is_remade:
+                layers = enumerate(layers_of(env.original))
+                self.reductions |= {id(it): (_layer_of, (env, depth)) for depth, it in layers}
+            self.envs += layers_of(env.original) if isinstance(env, OldApiEnv) else []
 
-    def __init__(self, link: ActorLink, spec: ObservationSpec) -> None:
-        self._link = link
-        self._act = Acting(spec, link.outputs)
-
-    def predict(self, batch: Any, *ignored: Any, **options: Any) -> Array:
-        return self._act(batch).view(_Output)
-
-    predict_on_batch = __call__ = predict
-
-    def save(self, filepath: str | os.PathLike[str], *ignored: Any, **options: Any) -> None:
-        self._link.call("model.save", os.path.abspath(filepath))  # noqa: PTH100
-
-    def save_weights(self, filepath: str | os.PathLike[str], *ignored: Any, **_: Any) -> None:
-        self._link.call("model.save_weights", os.path.abspath(filepath))  # noqa: PTH100
-
-    def summary(self, *ignored: Any, **options: Any) -> None:
-        """Only the calling process has the layers to list."""
-
-    def __getattr__(self, name: str) -> Any:
-        raise _not_in_actors(f"the model's `{name}`")
-
-
-class _Output(np.ndarray[Any, Any]):
-    """Also takes the `.numpy()` that follows a call of a Keras model."""
-
-    def numpy(self) -> Any:
-        return self
+    def reduce(self, value: Any) -> Reduction | None:
+        if isinstance(value, OldApiEnv):
+            return _remade_env, (LINK, value.recipe())
+        if isinstance(value, TransitionMemory):
+            state = value.state_for_actor(self._steps) | {"link": LINK}
+            return object.__new__, (type(value),), state
+        return super().reduce(value)
 
 
-class _Absent:
-    def __init__(self, what: str) -> None:
-        self._what = what
+def construct_again(
+    start: Callable[[Any, ActorLink], None], missing: set[str], agent: Any, link: ActorLink
+) -> None:
+    """For the attributes that could not be copied. The others stay as they were."""
+    for name in missing:
+        delattr(agent, name)
+    copied, (arguments, keywords) = dict(vars(agent)), agent._arguments
+    agent.__init__(*arguments, **keywords)
+    vars(agent).update(copied)
+    start(agent, link)
 
-    def __getattr__(self, name: str) -> Any:
-        raise _not_in_actors(f"`{name}` of {vars(self).get('_what')}")
+
+def ask_to_save(link: ActorLink, method: str, arguments: Any, keywords: Any) -> None:
+    """It also tells from which line of the user's, and whether in the actor's last episode."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    line = next((f.f_lineno for f in frames if is_users_file(f.f_code.co_filename)), 0)
+    link.call("save", method, arguments, keywords, line, link.is_in_last_episode)
 
 
-class ActingModels:
-    """Stands in for a `DropInModels` in an actor."""
+class _ActingPolicy(ActingModel):
+    """Its program is that of the run's own policy."""
+
+    def __init__(self, link: ActorLink, spaces: Spaces) -> None:
+        super().__init__(link, "the model", _ADVICE)
+        self.act = Acting(spaces.observation, self._outputs)
+
+    def __call__(self, batch: Any, *ignored: Any, **options: Any) -> Array:
+        return self.act(batch).view(Output)
+
+    def _outputs(self, observations: Array) -> Array:
+        self._link.begin_step()
+        return self._link.forward(observations)
+
+    def _save(self, method: str, path: Any, arguments: Any, keywords: Any) -> None:
+        ask_to_save(self._link, f"model.{method}", (os.path.abspath(path),), {})  # noqa: PTH100
+
+
+class _ActingModels(Opaque):
+    """Stands in for a `DropInModels`."""
 
     def __init__(self, link: ActorLink, spaces: Spaces, models: Any, targets: Any) -> None:
-        self.spaces, self.models, self.targets = spaces, models, targets
-        self.act = Acting(spaces.observation, link.outputs)
+        self.spaces, self.models, self.targets, self.act = spaces, models, targets, models[0].act
         self.run = self.trainer = None
 
     def refresh_models(self) -> None:
         """An actor's weights are refreshed with its requests."""
 
 
-def _not_in_actors(what: str) -> AttributeError:
-    return AttributeError(
-        f"An actor cannot use {what}, as only the calling process has Keras models. An actor may "
-        "call the model's `predict`, `save` and `save_weights`. Remove your own `replay` or "
-        "`update_target_model` in favour of the inherited one, and load weights before the run."
-    )
-
-
-def pickle_for_actors(
-    agent: CopiedToActors,
-    models: DropInModels,
-    start: Callable[[Any, ActorLink], None],
-    steps: int,
-    left_out: Sequence[Any],
-) -> bytes:
-    """A script that calls `start` with a copy of the agent. `left_out` are Keras objects."""
-    state = dict(vars(agent))
-    arguments = state.pop("_arguments")
-
-    def dumps(value: Any, agent_state: dict[str, Any]) -> bytes:
-        pickler = _Pickler(file := io.BytesIO(), agent, agent_state, models, steps, left_out)
-        pickler.dump(value)
-        return file.getvalue()
-
-    failures = {}
-    for name, value in {"the class": type(agent), "the env": start, **state}.items():
-        try:
-            dumps(value, {})
-        except Exception as error:
-            failures[name] = f"{type(error).__name__}: {error}"
-    remade = [name for name in failures if state.pop(name, None) is not None]
-    try:
-        payload = dumps((type(agent), agent, start, remade and arguments), state)
-    except Exception as error:
-        raise ValueError(
-            f"The agent cannot be sent to actors ({type(error).__name__}: {error}). Its class, its "
-            "env or its arguments refer to something that cannot be copied, such as a connection "
-            "or an open file. Make that in the constructor, or pass a function that makes the env."
-        ) from None
-    if remade:
-        causes = "; ".join(f"`{name.lstrip('_')}`: {failures[name]}" for name in remade)
-        warnings.warn(
-            f"Some attributes cannot be copied ({causes}), so each actor calls "
-            f"{type(agent).__name__}'s constructor again to make its own.",
-            stacklevel=1,
-        )
-    return pickle.dumps(functools.partial(_start_copy, payload))
-
-
-class _Pickler(pickling.Pickler):
-    def __init__(
-        self,
-        file: io.BytesIO,
-        agent: CopiedToActors,
-        state: dict[str, Any],
-        models: DropInModels,
-        steps: int,
-        left_out: Sequence[Any],
-    ) -> None:
-        super().__init__(file)
-        self._steps = steps
-        self._link = link = object()
-        targets = [_Absent("the target model") for _ in models.models]
-        absent = [*models.models[1:], *models.made_targets, *left_out]
-        self._reductions: dict[int, Any] = {
-            **{id(value): (_Absent, (f"a {type(value).__name__}",)) for value in absent},
-            **{
-                id(layer): (_layer_of, (env, depth))
-                for env in vars(agent).values()
-                if isinstance(env, OldApiEnv) and env.is_remade
-                for depth, layer in enumerate(layers_of(env.original))
-            },
-            id(agent): (object.__new__, (type(agent),), state | {"_link": link}),
-            id(models): (ActingModels, (link, models.spaces, models.models, targets)),
-            id(models.models[0]): (ActingModel, (link, models.spaces.observation)),
-        }
-
-    def persistent_id(self, value: Any) -> str | None:
-        return _LINK if value is self._link else None
-
-    def reducer_override(self, value: Any) -> Any:
-        if id(value) in self._reductions:
-            return self._reductions[id(value)]
-        if isinstance(value, OldApiEnv):
-            return _remade_env, (self._link, value.recipe())
-        if isinstance(value, TransitionMemory):
-            state = value.state_for_actor(self._steps) | {"link": self._link}
-            return object.__new__, (type(value),), state
-        if isinstance(value, _Absent):
-            return _Absent, (value._what,)
-        return super().reducer_override(value)
-
-
 def _remade_env(link: ActorLink, recipe: Any) -> OldApiEnv:
-    return OldApiEnv.remade(recipe, link.index, link.seed)
+    env = OldApiEnv.remade(recipe, link.index, link.seed)
+    link.envs += layers_of(env.original)
+    return env
 
 
 def _layer_of(env: OldApiEnv, depth: int) -> Any:
     """For an attribute such as `self.game = self.env.unwrapped`."""
     return layers_of(env.original)[depth]
-
-
-def _start_copy(payload: bytes, link: ActorLink) -> None:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, name: Any) -> ActorLink:
-            return link
-
-    _, agent, start, arguments = Unpickler(io.BytesIO(payload)).load()
-    if arguments:
-        copied = dict(vars(agent))
-        agent.__init__(*arguments[0], **arguments[1])
-        vars(agent).update(copied)
-    start(agent, link)

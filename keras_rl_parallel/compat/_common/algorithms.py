@@ -5,12 +5,11 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from keras_rl_parallel.actors.policies import ActionNoise, EpsilonGreedy, Policy
-from keras_rl_parallel.algorithms.base import Algorithm
+from keras_rl_parallel.actors.policies import EpsilonGreedy, Policy
 from keras_rl_parallel.algorithms.d3qn import D3QNAlgorithm, td_target, value_of
 from keras_rl_parallel.algorithms.ddpg import DDPGAlgorithm
 from keras_rl_parallel.algorithms.schedules import RunProgress
@@ -21,6 +20,7 @@ from keras_rl_parallel.compat._common.memory import seed_from_globals
 from keras_rl_parallel.envs.actions import BoxActions, DiscreteActions
 from keras_rl_parallel.envs.observations import ArraySpec, NestedSpec, ObservationSpec
 from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.handwritten.program import LoopAlgorithm
 from keras_rl_parallel.learner.choice import Workload
 from keras_rl_parallel.learner.devices import Devices, Placement, uses_gpu
 from keras_rl_parallel.learner.gradient_step import Batch, GradientStep, TrainingPasses, Update
@@ -32,7 +32,6 @@ from keras_rl_parallel.networks.validation import KnownNetwork, validate_model
 from keras_rl_parallel.networks.weights import write_weights
 from keras_rl_parallel.replay.buffers import ReplayBuffer
 from keras_rl_parallel.replay.scaling import Scaling
-from keras_rl_parallel.replay.update_schedule import RequestedUpdates, UpdateSchedule
 from keras_rl_parallel.training.run import Run
 
 # From targets and predictions, both [B, n], to a value for each sample or one for the batch.
@@ -204,37 +203,19 @@ class ActorCriticUpdate(DropInUpdate):
 
 
 @dataclasses.dataclass(frozen=True)
-class DropInAlgorithm(Algorithm[Any]):
+class DropInAlgorithm(LoopAlgorithm):
     """Learns by a drop-in class's rule, from its memory, when its loop asks for an update."""
 
     spec: UpdateSpec
     replay: ReplayBuffer | None = None  # Set for a run in actors.
     epsilon: Callable[[], float] | None = None  # The loop's, which is only plotted.
 
-    sample_efficient: ClassVar = {}
-
     def training_policy(self, progress: RunProgress) -> Policy:
-        return EpsilonGreedy(self.epsilon()) if self.epsilon else _Unknown()
-
-    def random_steps(self, progress: RunProgress) -> float:
-        return 0
-
-    def discount(self, progress: RunProgress) -> None:
-        return None
+        return EpsilonGreedy(self.epsilon()) if self.epsilon else super().training_policy(progress)
 
     def new_buffer(self, scaling: Scaling) -> ReplayBuffer:
         assert self.replay is not None
         return self.replay
-
-    def new_schedule(self, steps: int | None, episodes: int | None) -> UpdateSchedule:
-        return RequestedUpdates(updates_per_step=1, warmup_steps=0)
-
-
-class _Unknown(ActionNoise):
-    """The user's loop explores in its own way, so there is nothing to plot."""
-
-    def scalars(self) -> dict[str, float]:
-        return {}
 
 
 class _QLearning(DropInAlgorithm, D3QNAlgorithm):

@@ -9,10 +9,11 @@ from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.randomness import draw_seed
 from keras_rl_parallel.common.settings import whole
 from keras_rl_parallel.compat._common.old_env import OldApiEnv
-from keras_rl_parallel.compat._common.script import ActorLink, Step, separate_steps
 from keras_rl_parallel.envs.actions import BoxActions, DiscreteActions
 from keras_rl_parallel.envs.observations import ArraySpec, NestedSpec, ObservationSpec
 from keras_rl_parallel.envs.spaces import Spaces
+from keras_rl_parallel.handwritten.link import ActorLink, Step, separate_steps
+from keras_rl_parallel.handwritten.parts import Opaque
 from keras_rl_parallel.replay.buffers import ReplayBuffer
 from keras_rl_parallel.replay.storage import Storage
 
@@ -23,7 +24,7 @@ _UNBOUNDED_SIZE = 1_000_000
 _MOST_UNSTORED = 256
 
 
-class TransitionMemory(Sequence[Transition]):
+class TransitionMemory(Opaque, Sequence[Transition]):
     """Holds `(state, action, reward, next_state, done)`, like a `deque` with a `maxlen`.
 
     In an actor it only passes steps on, and its length is that of the run's replay.

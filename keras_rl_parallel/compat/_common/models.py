@@ -27,6 +27,8 @@ from keras_rl_parallel.compat._common.algorithms import (
 from keras_rl_parallel.compat._common.direct import DirectUpdates, Mirror
 from keras_rl_parallel.compat._common.memory import TransitionMemory
 from keras_rl_parallel.envs.observations import ObservationSpec, split_leaves
+from keras_rl_parallel.handwritten.acceleration import accelerate_model
+from keras_rl_parallel.handwritten.parts import Opaque
 from keras_rl_parallel.io.weights_file import read_weights_for
 from keras_rl_parallel.learner.devices import keep_predict_working
 from keras_rl_parallel.learner.keras_learner import KerasLearner
@@ -78,7 +80,7 @@ def _batch_of(given: Any, shape: tuple[int, ...]) -> Array:
     return array.reshape(1, *shape)
 
 
-class DropInModels:
+class DropInModels(Opaque):
     """The user's Keras models and their learner. Between calls, the models hold the weights."""
 
     def __init__(
@@ -88,6 +90,7 @@ class DropInModels:
         self._bound, self.spaces = bind_policy(models[0], state_shape, is_actor=len(models) > 1)
         for model in models:
             keep_predict_working(model)
+            accelerate_model(model, "model")
         self.act = Acting(self.spaces.observation, lambda batch: self._forward(batch))
         self.run: Run | None = None
         self.trainer: Trainer | None = None  # Set while actors run.
@@ -107,7 +110,7 @@ class DropInModels:
         self.refresh_models()
         if self._targets is None:
             with beside(self.models[0].weights):
-                clones = [_clone(model) for model in self.models]
+                clones = [clone_of(model) for model in self.models]
             for clone, weights in zip(clones, self._read_targets(), strict=True):
                 clone.set_weights(weights)
                 keep_predict_working(clone)
@@ -124,6 +127,7 @@ class DropInModels:
                     f"Expected the target model to have weights of shapes {ours}, as the model "
                     f"has. Received: {theirs}. Assign the model first."
                 )
+            accelerate_model(target, "target_model")
         self._flush_updates()
         self._targets, self._direct = models, None
 
@@ -324,10 +328,10 @@ class DropInModels:
         return forward
 
 
-def _clone(layer: keras.Layer) -> keras.Layer:
+def clone_of(layer: keras.Layer) -> keras.Layer:
     """A layer without weights is shared, as a Lambda cannot be rebuilt from its config."""
     if isinstance(layer, keras.Model):
-        return keras.models.clone_model(uncompiled(layer), clone_function=_clone)
+        return keras.models.clone_model(uncompiled(layer), clone_function=clone_of)
     return type(layer).from_config(layer.get_config()) if layer.weights else layer
 
 

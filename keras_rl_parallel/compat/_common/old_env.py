@@ -8,13 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium
-import numpy as np
 
+from keras_rl_parallel.compat._common.env_api import takes_five_results
 from keras_rl_parallel.envs import lookup
 from keras_rl_parallel.envs.checked import (
     from_old_api,
+    generators_in,
     layers_of,
+    own_limit,
     parameters_of,
+    seed_generator,
     takes_seed,
     time_limits,
 )
@@ -22,15 +25,24 @@ from keras_rl_parallel.envs.indices import IndexLease
 from keras_rl_parallel.envs.object_graph import is_env
 from keras_rl_parallel.envs.py_environment import adapted
 from keras_rl_parallel.envs.source import EnvSource, build_env
+from keras_rl_parallel.handwritten.parts import Opaque
 
 # How an env was made, or the instance; what was assigned to it; and what else was changed.
 Recipe = tuple[Any, dict[str, Any], dict[tuple[int, str], Any]]
+_ADDED_BY_MAKE = {
+    getattr(gymnasium.wrappers, name)
+    for name in ("PassiveEnvChecker", "OrderEnforcing", "TimeLimit")
+}
 
 
-class OldApiEnv:
-    """`reset` gives the observation, and `step` four values. All else is the env's own."""
+class OldApiEnv(Opaque):
+    """`reset` gives the observation, and `step` four values. All else is the env's own.
+
+    A loop that was written for Gymnasium gets Gymnasium's results instead.
+    """
 
     _raw: Any
+    _given: Any  # The same, or with wrappers that are passed by.
     _maker: Any  # What the env was made from, or None for the user's own instance.
     _assigned: dict[str, Any]
     # What the user has changed through the env's own members, by the depth of its layer.
@@ -60,8 +72,16 @@ class OldApiEnv:
             if type(layer).__module__ == "gym.wrappers.env_checker":  # It fails on NumPy 2.
                 layer.checked_reset = layer.checked_step = layer.checked_render = True
         limit = getattr(found, "max_episode_steps", None) if made is not found else None
+        *wrappers, inner = layers_of(given := raw)
+        if (
+            wrappers
+            and {type(each) for each in wrappers} <= _ADDED_BY_MAKE
+            and not takes_seed(inner)
+        ):
+            raw, limit = inner, own_limit(raw)  # Those wrappers would fail on the old API.
         vars(self).update(
             _raw=raw,
+            _given=given,
             _maker=None if made is target else target,
             _assigned={},
             _changed={},
@@ -86,6 +106,8 @@ class OldApiEnv:
         self._seed, self._length, self.was_cut = None, 0, False
         result = self._raw.reset(*arguments, **options)
         has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        if takes_five_results(sys._getframe(1)):
+            return result if has_info else (result, {})
         return result[0] if has_info else result
 
     def step(self, *arguments: Any, **options: Any) -> tuple[Any, ...]:
@@ -99,6 +121,8 @@ class OldApiEnv:
         limit = self._max_episode_steps if self._has_limit else None
         truncated = truncated or (limit is not None and self._length >= limit)
         self.was_cut, self.last_info = bool(truncated and not terminated), info
+        if takes_five_results(sys._getframe(1)):
+            return observation, reward, terminated, truncated, info
         if self.was_cut and isinstance(info, dict):
             info = info | {"TimeLimit.truncated": True}
         return observation, reward, bool(terminated or truncated), info
@@ -181,7 +205,7 @@ class OldApiEnv:
 
     def recipe(self) -> Recipe:
         self._note_changes()
-        return self._maker or self._raw, self._assigned, self._changed
+        return self._maker or self._given, self._assigned, self._changed
 
     @classmethod
     def remade(cls, recipe: Recipe, index: int, seed: int) -> "OldApiEnv":
@@ -207,14 +231,12 @@ class OldApiEnv:
     def reseed(self, seed: int) -> None:
         """A copy would otherwise play the same episodes as the others."""
         self.seed(seed)
-        rng = np.random.default_rng(seed)
+        for number, generator in enumerate(generators_in(self._raw).values()):
+            seed_generator(generator, [seed, number])
         for layer in layers_of(self._raw):
-            for name, value in list(_state_of(layer).items()):
-                if isinstance(value, np.random.Generator):
-                    bits = value.bit_generator
-                    bits.state = type(bits)(rng.integers(2**31)).state
-                elif name != "env" and callable(getattr(value, "seed", None)):
-                    value.seed(int(rng.integers(2**31)))  # A space, or another kind of generator.
+            for number, value in enumerate(_state_of(layer).values()):
+                if not is_env(value) and callable(getattr(value, "seed", None)):
+                    value.seed(seed + number)  # A space, or another kind of generator.
 
 
 def as_old_api(env: Any) -> OldApiEnv:

@@ -20,6 +20,7 @@ from keras_rl_parallel.compat._common.models import Name
 from keras_rl_parallel.compat._common.old_env import OldApiEnv, as_old_api
 from keras_rl_parallel.compat._common.q_agent import QAgent
 from keras_rl_parallel.compat.pylessons import _model, _parallel
+from keras_rl_parallel.compat.pylessons._frames import FromFrames
 from keras_rl_parallel.compat.pylessons._per import Memory
 from keras_rl_parallel.compat.pylessons._plot import ScorePlot
 from keras_rl_parallel.envs.checked import parameters_of
@@ -42,12 +43,12 @@ class _DefaultCount(int):
     """The same, for a whole number."""
 
 
-class DQNAgent(QAgent):
+class DQNAgent(FromFrames, QAgent):
     """A double, dueling DQN whose settings are plain attributes.
 
     Args:
         env_name: An id, or an env in any other form that `krp.D3QN` takes.
-        variant: The tutorial, 1 to 5, whose defaults to take. By default 4, or 1 with no env.
+        variant: The tutorial, 1 to 6, whose defaults to take. By default 4, or 1 with no env.
         devices: Where updates run, as for `krp.D3QN`.
     """
 
@@ -61,11 +62,11 @@ class DQNAgent(QAgent):
             if "_env" not in vars(self):
                 self.env = OldApiEnv(env_name or "CartPole-v1", self._link.index)
             return
-        variant = one_of(1, 2, 3, 4, 5).check("variant", variant or (1 if env_name is None else 4))
+        variant = one_of(*range(1, 7)).check("variant", variant or (1 if env_name is None else 4))
         source = "CartPole-v1" if env_name is None else env_name
         self._variant, self._acts_by_step = variant, variant >= 4
         self._plot = ScorePlot()
-        self._decayed_until, self._explore_probability = 0, 1.0
+        self._plotted, self._explore_probability = 0, 1.0
         self._memory = self._prioritized = TransitionMemory(1)
         weakref.finalize(self, self._plot.draw_at_exit)
 
@@ -73,10 +74,14 @@ class DQNAgent(QAgent):
         self.env = source
         if variant > 1:
             self.env.seed(0)
-            self.env._max_episode_steps = 4000
+        if variant > 1 and isinstance(source, str) and source.startswith("CartPole-v"):
+            self.env._max_episode_steps = 4000  # The tutorials' own task is a longer CartPole.
         shape = getattr(getattr(self.env, "observation_space", None), "shape", None)
         actions = getattr(getattr(self.env, "action_space", None), "n", None)
         self.state_size = shape[0] if shape else None
+        if variant == 6:
+            self.state_size = self.REM_STEP, self.ROWS, self.COLS
+            self.image_memory = np.zeros(self.state_size, np.float32)
         self.action_size = actions and int(actions)
 
         self.EPISODES = 1000
@@ -93,12 +98,12 @@ class DQNAgent(QAgent):
         self.Soft_Update = False
         self.TAU = 0.1
         self.dueling = variant >= 3
-        self.USE_PER = variant == 5
+        self.USE_PER = variant >= 5
         self.scores: list[Any] = []
         self.episodes: list[int] = []
         self.average: list[float] = []
         self.Save_Path = "Models"
-        names = {2: "DDQN_{}.h5", 3: "Dueling DDQN_{}.h5"}
+        names = {2: "DDQN_{}.h5", 3: "Dueling DDQN_{}.h5", 6: "{}_PER_D3QN_CNN.h5"}
         file = names.get(variant, "{}_e_greedy.h5").format(self._env_label)
         self.Model_name = str(Path(self.Save_Path, file))
         if variant >= 3:
@@ -146,7 +151,7 @@ class DQNAgent(QAgent):
             chance = self.epsilon_min + span * math.exp(-self._decay_rate * step)
         else:
             if decay_step is not None:
-                self._decay_epsilon(self._steps_to_decay(ahead=1))
+                self._decay_epsilon()
             chance = self.epsilon
         self._explore_probability = chance
         action = self._epsilon_greedy(state, chance)
@@ -155,43 +160,28 @@ class DQNAgent(QAgent):
     def remember(self, state: Any, action: Any, reward: Any, next_state: Any, done: Any) -> None:
         memory = self._used_memory
         memory.append((state, action, reward, next_state, done))
-        if self._is_first_form:
-            steps, room = self._steps_to_decay(ahead=0), len(memory) - self.train_start
-            self._decay_epsilon(
-                steps if len(memory) == memory.maxlen and room > 0 else min(steps, room)
-            )
+        if self._is_first_form and len(memory) > self.train_start:
+            self._decay_epsilon()
 
     def replay(self, done: Any = None) -> None:
         """One update, if enough is remembered. `done` is ignored."""
         waits = self._is_first_form or not isinstance(self.train_start, _DefaultCount)
         if len(self._used_memory) >= max(self.batch_size, self.train_start * waits):
-            if self._link:
-                self._link.call("replay")
-            else:
-                self._learn()
+            self._learn()
 
     def update_target_model(self) -> None:
         """Copy the model to the target, or with `Soft_Update` move it by `TAU`."""
-        if self._link:
-            self._link.call("update_target_model")
-        elif self.ddqn:
-            self._drop_in_models.move_targets(
-                FRACTION.check("TAU", self.TAU) if self.Soft_Update else 1
-            )
+        self._update_target()
 
     def PlotModel(self, score: Any, episode: int) -> str:
         """Record an episode's score. Returns the average of the last 50, cut to 5 characters."""
-        self.scores.append(score)
-        self.episodes.append(episode)
-        recent = self.scores[0 if self._variant == 2 else -_AVERAGED_EPISODES :]
-        self.average.append(sum(recent) / len(recent))
-        if not self._link:
-            self._plot.update(
-                self._output(self._picture_name), self.episodes, self.scores, self.average
-            )
-            if episode + 1 >= self.EPISODES:
-                self._plot.draw()
-        return str(self.average[-1])[:5]
+        average = self._record_score(score, episode)
+        self._plot.update(
+            self._output(self._picture_name), self.episodes, self.scores, self.average
+        )
+        if episode + 1 >= self.EPISODES:
+            self._plot.draw()
+        return average
 
     def save(self, name: Name) -> None:
         """Write the whole model."""
@@ -226,12 +216,11 @@ class DQNAgent(QAgent):
         """Train for `EPISODES`. Ending early costs -100, and a full-length episode saves."""
         decay_step = 0
         for episode in range(self.EPISODES):
-            state, done, score = np.reshape(self.env.reset(), (1, -1)), False, 0
+            state, done, score = self._first_state(), False, 0
             while not done:
                 decay_step, score = decay_step + 1, score + 1
                 action, chance = self._act_in_own_form(state, decay_step)
-                next_state, reward, done, _ = self.env.step(action)
-                next_state = np.reshape(next_state, (1, -1))
+                next_state, reward, done = self._next_state(action)
                 is_full = done and self.env.was_cut
                 reward = _FAILURE_REWARD if done and not is_full else reward
                 self.remember(state, action, reward, next_state, done)
@@ -249,11 +238,11 @@ class DQNAgent(QAgent):
         """Load what `run` saved, and show `EPISODES` greedy episodes."""
         self.load(self._saved_name)
         for episode in range(self.EPISODES):
-            state, done, score = self.env.reset(), False, 0
+            state, done, score = self._first_state(), False, 0
             while not done:
                 self.env.render()
-                action = int(self._drop_in_models.act(np.reshape(state, (1, -1))).argmax())
-                state, _, done, _ = self.env.step(action)
+                action = int(self._drop_in_models.act(state).argmax())
+                state, _, done = self._next_state(action)
                 score += 1
             print(f"episode: {episode}/{self.EPISODES}, score: {score}")
 
@@ -296,10 +285,35 @@ class DQNAgent(QAgent):
         memory.env = self._env
         return memory
 
+    def _first_state(self) -> Any:
+        return self.reset() if self._variant == 6 else np.reshape(self.env.reset(), (1, -1))
+
+    def _next_state(self, action: Any) -> tuple[Any, Any, Any]:
+        state, reward, done, _ = (self if self._variant == 6 else self.env).step(action)
+        return state if self._variant == 6 else np.reshape(state, (1, -1)), reward, done
+
     def _learn(self) -> None:
-        self._drop_in_models.update_soon(
-            self._current_rule, self._current_hyperparameters, self._used_memory
-        )
+        if memory := self._used_memory:
+            self._drop_in_models.update_soon(
+                self._current_rule, self._current_hyperparameters, memory
+            )
+
+    def _update_target(self) -> None:
+        if self.ddqn:
+            tau = FRACTION.check("TAU", self.TAU) if self.Soft_Update else 1
+            self._drop_in_models.move_targets(tau)
+
+    def _record_score(self, score: Any, episode: int) -> str:
+        self.scores.append(score)
+        self.episodes.append(episode)
+        recent = self.scores[0 if self._variant == 2 else -_AVERAGED_EPISODES :]
+        self.average.append(sum(recent) / len(recent))
+        return str(self.average[-1])[:5]
+
+    def _plot_next_episode(self, score: Any, *more: Any, **keywords: Any) -> None:
+        """For an actor, whose own count of episodes is not the run's."""
+        self._plotted += 1
+        self.PlotModel(score, self._plotted - 1, *more, **keywords)
 
     @property
     def _is_first_form(self) -> bool:
@@ -319,19 +333,9 @@ class DQNAgent(QAgent):
             decay = _FIRST_TUTORIALS_DECAY
         return min(decay, 1 - decay)
 
-    def _steps_to_decay(self, ahead: int) -> int:
-        """In an actor, the steps of all the others count too."""
-        if not self._link:
-            return 1
-        before, self._decayed_until = self._decayed_until, self._link.step + ahead
-        return self._decayed_until - before
-
-    def _decay_epsilon(self, steps: int) -> None:
-        factor = 1 - self._decay_rate
-        for _ in range(steps):
-            if self.epsilon <= self.epsilon_min or factor == 1:
-                return
-            self.epsilon *= factor
+    def _decay_epsilon(self) -> None:
+        if self.epsilon > self.epsilon_min:
+            self.epsilon *= 1 - self._decay_rate
 
     def _act_in_own_form(self, state: Any, decay_step: int) -> tuple[int, float]:
         if self._variant < 4 or not self._act_takes_step:
@@ -340,7 +344,8 @@ class DQNAgent(QAgent):
 
     def _end_episode(self, episode: int, score: int, chance: float) -> None:
         line = f"episode: {episode}/{self.EPISODES}, score: {score}, e: {float(chance):.2}"
-        self.update_target_model()
+        if self._variant != 6 or episode % self.REM_STEP == 0:
+            self.update_target_model()
         average = self.PlotModel(score, episode)
         print(line if self._variant == 1 else f"{line}, average: {average}")
 
@@ -361,6 +366,7 @@ class DQNAgent(QAgent):
             "_PER": self.USE_PER,
         }
         ending = "".join(mark for mark, is_on in marks.items() if is_on)
+        ending += "_CNN" * (self._variant == 6)
         return f"{'DDQN' if self.ddqn else 'DQN'}_{self._env_label}{ending}.png"
 
 

@@ -19,12 +19,20 @@ _ADVICE = "Build the network, assign it to `agent.model`, and call `agent.load_w
 
 
 def OurModel(input_shape: Sequence[int], action_space: int, dueling: bool = False) -> keras.Model:
-    """A compiled 512-256-64 network, with a Q-value for each of `action_space` actions."""
+    """A compiled 512-256-64 network, with a Q-value for each of `action_space` actions.
+
+    For frames, whose shape is (stack, rows, columns), three convolutions come first.
+    """
 
     def dense(units: int, activation: str | None = None) -> Any:
         return keras.layers.Dense(units, activation, kernel_initializer="he_uniform")
 
     x = states = keras.Input(tuple(map(int, input_shape)))
+    if len(input_shape) == 3:
+        x = keras.layers.Permute((2, 3, 1))(x)  # A CPU convolves only with the channels last.
+        for size, stride in ((5, 3), (4, 2), (3, 1)):
+            x = keras.layers.Conv2D(64, size, stride, activation="relu")(x)
+        x = keras.layers.Flatten()(keras.layers.Permute((3, 1, 2))(x))
     for units in (512, 256, 64):
         x = dense(units, "relu")(x)
     value = dense(1)(x) if dueling else None

@@ -7,24 +7,29 @@ import functools
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from keras_rl_parallel.compat._common.actor_copies import pickle_for_actors
-from keras_rl_parallel.compat._common.script import ActorLink
-from keras_rl_parallel.compat._common.script_program import ScriptProgram, checked_fit_arguments
+from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.compat._common.actor_copies import ask_to_save
+from keras_rl_parallel.compat._common.parallel import DropInProgram, Save
 from keras_rl_parallel.compat.pylessons._model import write_whole_model
 from keras_rl_parallel.envs.checked import parameters_of
+from keras_rl_parallel.handwritten.link import ActorLink
+from keras_rl_parallel.handwritten.program import Loop, checked_fit_arguments
 from keras_rl_parallel.io.weights_file import write_weights_file
 from keras_rl_parallel.training.results import History
-from keras_rl_parallel.training.run import Run
 
 if TYPE_CHECKING:
     from keras_rl_parallel.compat.pylessons._agent import DQNAgent
 
+_LEARNER_METHODS = [("_learn",), ("_update_target",), ("_plot_next_episode",)]
+_STORED = ("epsilon", "_explore_probability", "_plotted", "scores", "episodes", "average")
+
 
 def run_parallel(agent: DQNAgent, given: dict[str, Any]) -> History:
     arguments = checked_fit_arguments({"episodes": agent.EPISODES} | given, "`run_parallel`")
-    limit = arguments.pop("max_episode_steps", None)
+    start = functools.partial(_run_in_actor, arguments.pop("max_episode_steps", None))
     run = agent._drop_in_models.prepare(agent._current_rule, agent._current_hyperparameters.gamma)
-    program, replay = _Program(agent, run, limit), agent._used_memory.replay
+    agent._plotted, replay = len(agent.scores), agent._used_memory.replay
+    program = _Program(Loop(agent, start, _LEARNER_METHODS), run, always_stored=_STORED)
     try:
         history = program.fit(
             str(agent.env_name), arguments, replay, epsilon=lambda: agent._explore_probability
@@ -40,87 +45,34 @@ def run_parallel(agent: DQNAgent, given: dict[str, Any]) -> History:
     return history
 
 
-def _stock() -> type[DQNAgent]:
-    from keras_rl_parallel.compat.pylessons._agent import DQNAgent
-
-    return DQNAgent
-
-
-class _Program(ScriptProgram):
-    def __init__(self, agent: DQNAgent, run: Run, limit: int | None) -> None:
-        super().__init__(agent._drop_in_models, run)
-        self._agent = agent
-        self._limit = limit
-        self._epsilon_step = 0
-        self._plotted = len(agent.scores)
-
-    def script(self) -> bytes:
-        agent, steps = self._agent, self._run.history.steps
-        agent._decayed_until = steps
-        start = functools.partial(_run_in_actor, self._limit)
-        return pickle_for_actors(
-            agent, self._drop_in_models, start, steps, agent._current_rule.optimizers
-        )
-
+class _Program(DropInProgram):
     def code(self) -> list[object]:
         return [type(self._agent), self._agent._arguments]
 
-    def get_state(self) -> Any:
-        agent = self._agent
-        return {
-            "epsilon": float(agent.epsilon),
-            "explore_probability": float(agent._explore_probability),
-            "plotted": self._plotted,
-            "scores": [score if type(score) is int else float(score) for score in agent.scores],
-            "episodes": [int(episode) for episode in agent.episodes],
-            "average": [float(average) for average in agent.average],
+    def set_state(self, state: dict[str, Any], arrays: dict[str, Array]) -> None:
+        if "attributes" in state:
+            super().set_state(state, arrays)
+        else:  # Format 1 has these as JSON.
+            vars(self._agent).update({name: state[name.lstrip("_")] for name in _STORED})
+
+    def _on_save(self, method: str, given: Any, keywords: Any, line: int, is_last: bool) -> None:
+        agent, models = self._agent, self._models
+        write = {
+            "save": lambda: agent.save(*given, **keywords),
+            "model.save": lambda: write_whole_model(models, agent.gamma, agent._output(*given)),
+            "model.save_weights": lambda: write_weights_file(agent.model, agent._output(*given)),
         }
-
-    def set_state(self, state: Any) -> None:
-        agent = self._agent
-        agent.epsilon, agent._explore_probability = state["epsilon"], state["explore_probability"]
-        self._plotted = state["plotted"]
-        for name in ("scores", "episodes", "average"):
-            getattr(agent, name)[:] = state[name]
-
-    def _answer(self, name: str, *arguments: Any) -> None:
-        agent = self._agent
-        match name, arguments:
-            case "replay", _ if agent._used_memory:
-                agent._learn()
-            case "update_target_model", _:
-                _stock().update_target_model(agent)
-            case "epsilon", (step, *values) if step >= self._epsilon_step:
-                self._epsilon_step, (agent.epsilon, agent._explore_probability) = step, values
-            case "PlotModel", (score, more, keywords):
-                self._plotted += 1
-                agent.PlotModel(score, self._plotted - 1, *more, **keywords)
-            case "save", (given, keywords):
-                save = functools.partial(agent.save, *given, **keywords)
-                self._save_in_turn(repr((*given, *keywords.values())), save)
-            case "model.save", (file,):
-                save = functools.partial(
-                    write_whole_model, self._drop_in_models, agent.gamma, agent._output(file)
-                )
-                self._save_in_turn(file, save)
-            case "model.save_weights", (file,):
-                save = functools.partial(
-                    write_weights_file, self._drop_in_models.models[0], agent._output(file)
-                )
-                self._save_in_turn(file, save)
+        name = repr((*given, *keywords.values()))
+        self._save_in_turn(Save(name, write[method], line, self._actor), is_closing=is_last)
 
 
 def _run_in_actor(limit: int | None, agent: Any, link: ActorLink) -> None:
     """`PlotModel` and `save` run in the calling process, also as a subclass has them."""
 
-    def end_episode() -> None:
-        link.end_episode()
-        link.call("epsilon", link.step, agent.epsilon, agent._explore_probability)
-
     def plot(score: Any, episode: int, *more: Any, **keywords: Any) -> str:
-        end_episode()
-        link.call("PlotModel", score, more, keywords)
-        return _stock().PlotModel(agent, score, episode)
+        link.end_episode()
+        agent._plot_next_episode(score, *more, **keywords)
+        return agent._record_score(score, episode)
 
     def act_by_shared_step(state: Any, decay_step: Any = None, *more: Any, **keywords: Any) -> Any:
         link.begin_step()
@@ -131,11 +83,10 @@ def _run_in_actor(limit: int | None, agent: Any, link: ActorLink) -> None:
     if "decay_step" in list(parameters_of(own_act))[1:2]:
         agent.act = act_by_shared_step
     agent.PlotModel = plot
-    agent.save = lambda *given, **keywords: link.call("save", given, keywords)
+    agent.save = lambda *given, **keywords: ask_to_save(link, "save", given, keywords)
     agent.EPISODES = agent.EPISODES if link.episodes is None else link.episodes
-    agent.env.on_reset = end_episode
+    agent.env.on_reset = link.end_episode
     if limit:
         agent.env.limit_episodes(limit)
     with contextlib.closing(agent.env):
         agent.run()
-    end_episode()

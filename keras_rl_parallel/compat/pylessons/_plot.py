@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.handwritten.parts import Opaque
 from keras_rl_parallel.io.files import replacing
 
 _LEAST_SECONDS_APART = 10.0
 
 
-class ScorePlot:
+class ScorePlot(Opaque):
     def __init__(self) -> None:
         self._next_at = 0.0
         self._undrawn: tuple[Path, list[Any], list[Any], list[Any]] | None = None

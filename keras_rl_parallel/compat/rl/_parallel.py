@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import math
@@ -11,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 from keras_rl_parallel import callbacks as native
 from keras_rl_parallel.actors.messages import Result
 from keras_rl_parallel.callbacks.base import BuiltInCallback, Logs, Progress
-from keras_rl_parallel.compat._common.actor_copies import pickle_for_actors
 from keras_rl_parallel.compat._common.old_env import OldApiEnv
-from keras_rl_parallel.compat._common.script import ActorLink
-from keras_rl_parallel.compat._common.script_program import ScriptProgram, checked_fit_arguments
+from keras_rl_parallel.compat._common.parallel import DropInProgram
 from keras_rl_parallel.compat.rl import callbacks, core
 from keras_rl_parallel.compat.rl.policy import LinearAnnealedPolicy
 from keras_rl_parallel.compat.rl.random import AnnealedGaussianProcess
 from keras_rl_parallel.envs.source import EnvSource
+from keras_rl_parallel.handwritten.link import ActorLink
+from keras_rl_parallel.handwritten.program import Loop, checked_fit_arguments
 from keras_rl_parallel.training.run import Run
 from keras_rl_parallel.training.state import RunState
 from keras_rl_parallel.training.trainer import Trainer
@@ -31,6 +32,8 @@ _STEP_HOOKS = [
     for event in ("step", "action", "batch", "train_batch")
     for moment in ("begin", "end")
 ]
+_KEPT_IN_STEP = [("step",), ("random_process", "n_steps")]  # By `_InActor`.
+_MOST_STEPS_UNTOLD = 10_000  # An episode may never end.
 
 
 def fit_in_actors(
@@ -50,7 +53,8 @@ def fit_in_actors(
     run.state, run.buffer = RunState(run.state.seed), None  # Each `fit` counts its steps from 0.
     told, history = agent._begin(hooks, _EnvInActors(), {"nb_steps": arguments["steps"]})
     relay = _CallbackAdapter(agent, told)
-    program = _Program(agent, run, functools.partial(_train_in_actor, old_env, terms, limit))
+    start = functools.partial(_train_in_actor, old_env, terms, limit, relay.wants_steps)
+    program = _Program(Loop(agent, start, (), ignored=_KEPT_IN_STEP), run, relay)
     did_abort = False
     try:
         arguments["callbacks"] = [relay, *natives]
@@ -75,15 +79,16 @@ def _refuse_what_needs_the_env(agent: ReplayAgent, hooks: list[Any]) -> None:
         elif isinstance(hook, callbacks.ModelIntervalCheckpoint):
             fields = {field for _, field, *_ in string.Formatter().parse(str(hook.filepath))}
             needs += [f"{{{field}}} in a checkpoint's path" for field in fields - {None, "step"}]
-        for name in _STEP_HOOKS:
-            home = getattr(getattr(hook, name, None), "__module__", "keras.")
-            if not home.startswith(("keras.", "keras_rl_parallel.")):
-                needs.append(f"{type(hook).__name__}'s `{name}`")
     if needs:
         raise ValueError(
             f"{', '.join(needs)} needs the env in this process, but with `actors` it runs in "
-            "others. Leave out one or the other. Hooks for episodes work with both."
+            "others. Leave out one or the other."
         )
+
+
+def _has_step_hooks(hook: Any) -> bool:
+    homes = (getattr(getattr(hook, name, None), "__module__", "keras.") for name in _STEP_HOOKS)
+    return not all(home.startswith(("keras.", "keras_rl_parallel.")) for home in homes)
 
 
 class _EnvInActors:
@@ -103,22 +108,14 @@ class _EnvInActors:
         self.__getattr__(name)
 
 
-class _Program(ScriptProgram):
-    def __init__(self, agent: ReplayAgent, run: Run, start: Any) -> None:
-        super().__init__(agent._drop_in_models, run)
-        self._agent = agent
-        self._start = start
+class _Program(DropInProgram):
+    def __init__(self, loop: Loop, run: Run, relay: _CallbackAdapter) -> None:
+        super().__init__(loop, run)
+        self._relay = relay
 
-    def script(self) -> bytes:
-        agent = self._agent
-        agent.step = self._run.history.steps
-        others = [getattr(agent, name, "") for name in ("history", "critic_action_input")]
-        parts = [*agent._optimizers, *agent._metrics, *others]
-        left_out = [part for part in parts if not isinstance(part, str)]
-        return pickle_for_actors(agent, self._drop_in_models, self._start, agent.step, left_out)
-
-    def code(self) -> list[object]:
-        return [type(self._agent), self._start]
+    def start_actors(self, *arguments: Any) -> Any:
+        self._agent.step = self._run.history.steps
+        return super().start_actors(*arguments)
 
     def on_result(self, result: Result, trainer: Trainer) -> None:
         super().on_result(result, trainer)
@@ -127,20 +124,51 @@ class _Program(ScriptProgram):
             agent._learn_at(agent.step)
             agent.step += 1
 
-    def _answer(self, name: str, *arguments: Any) -> None:
+    def _on_step(self, step: int, logs: Logs) -> None:
+        self._relay.take_step(self._actor, step, logs)
+
+    def _on_save(self, *arguments: Any) -> None:
         raise RuntimeError("An actor cannot save the model. Use a callback's `on_episode_end`.")
 
 
 class _CallbackAdapter(BuiltInCallback):
-    """Tells keras-rl's callbacks what the run tells ours."""
+    """Tells keras-rl's callbacks what the run tells ours. An episode's steps are told together."""
 
     def __init__(self, agent: ReplayAgent, told: callbacks.CallbackList) -> None:
         self._theirs, self._told = agent, told
+        by_steps = [*filter(_has_step_hooks, told.callbacks)]
+        self._by_steps, self.wants_steps = callbacks.CallbackList(by_steps), bool(by_steps)
+        self._others = callbacks.CallbackList(c for c in told.callbacks if c not in by_steps)
+        self._steps: dict[int, list[tuple[int, Logs]]] = collections.defaultdict(list)  # By actor.
+        self._episodes = 0  # That have been begun.
         self._metrics = agent._metric_values(None)
 
-    def on_episode_end(self, episode: int, logs: Logs) -> None:
+    def take_step(self, actor: int, step: int, logs: Logs) -> None:
+        if self._steps[actor] and (step == 0 or len(self._steps[actor]) == _MOST_STEPS_UNTOLD):
+            self._tell_steps(actor)  # Of an episode that a fault has broken, or that goes on.
+        self._steps[actor].append((step, logs))
+
+    def on_train_end(self, logs: Logs) -> None:
+        for actor in [actor for actor, steps in self._steps.items() if steps]:
+            self._tell_steps(actor)
+            self._episodes += 1
+
+    def _tell_steps(self, actor: int) -> None:
+        told, episode = self._by_steps, self._episodes
         self._told.on_episode_begin(episode)
-        self._told._on_actors_progress(self.agent.history.steps, self._metrics)
+        for step, logs in self._steps.pop(actor, ()):
+            told.on_step_begin(step)
+            told.on_action_begin(logs["action"])
+            told.on_action_end(logs["action"])
+            told.on_step_end(step, logs | {"episode": episode, "metrics": self._metrics})
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self._episodes = len(self.agent.history.history["step"])
+
+    def on_episode_end(self, episode: int, logs: Logs) -> None:
+        self._tell_steps(logs["actor"])
+        self._episodes += 1
+        self._others._on_actors_progress(self.agent.history.steps, self._metrics)
         result = {
             "episode_reward": logs["episode_return"],
             "nb_episode_steps": logs["episode_length"],
@@ -155,14 +183,18 @@ class _CallbackAdapter(BuiltInCallback):
             if isinstance(policy, LinearAnnealedPolicy):
                 setattr(policy.inner_policy, policy.attr, policy.get_current_value())
             self._metrics = self._theirs._metric_values(means)
-        self._told._on_actors_progress(progress.step, self._metrics)
+        self._others._on_actors_progress(progress.step, self._metrics)
 
 
-class _SharedStep(callbacks.Callback):
-    """Puts an actor's schedules on the run's count of steps."""
+class _InActor(callbacks.Callback):
+    """Puts an actor's schedules on the run's count of steps, and perhaps sends each step's logs."""
 
-    def __init__(self, agent: Any, link: ActorLink) -> None:
-        self._agent, self._link = agent, link
+    def __init__(self, agent: Any, link: ActorLink, sends_steps: bool) -> None:
+        self._agent, self._link, self._sends_steps = agent, link, sends_steps
+
+    def on_step_end(self, step: int, logs: Any = None) -> None:
+        if self._sends_steps:
+            self._link.call("step", step, logs)
 
     def on_step_begin(self, step: int, logs: Any = None) -> None:
         self._link.begin_step()
@@ -174,9 +206,10 @@ class _SharedStep(callbacks.Callback):
 
 
 def _train_in_actor(
-    env: OldApiEnv, terms: Any, limit: int | None, agent: Any, link: ActorLink
+    env: OldApiEnv, terms: Any, limit: int | None, sends_steps: bool, agent: Any, link: ActorLink
 ) -> None:
     if limit:
         env.limit_episodes(limit)
     with contextlib.closing(env):
-        agent._train(env, terms, callbacks.CallbackList([_SharedStep(agent, link)]), math.inf)
+        told = callbacks.CallbackList([_InActor(agent, link, sends_steps)])
+        agent._train(env, terms, told, math.inf)

@@ -253,7 +253,8 @@ class Agent(CopiedToActors):
             step = self._processor.process_step(copy.deepcopy(observation), *rest)
             observation, reward, done, info = step
             for key, value in (info or {}).items():
-                if isinstance(value, numbers.Real | np.bool_):
+                is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+                if isinstance(value, numbers.Real | np.bool_) or (is_array and value.size == 1):
                     sums[key] = sums.get(key, 0) + value
             told.on_action_end(action)
             total += float(np.asarray(reward).item())

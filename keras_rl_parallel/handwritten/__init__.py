@@ -1,0 +1,1 @@
+"""Speeds up and parallelises an agent that the user has written, with its own loop."""

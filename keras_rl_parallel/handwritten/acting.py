@@ -1,0 +1,148 @@
+"""Turns each way in which actors call a model into a program, which runs in NumPy if it can."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_rl_parallel.actors.programs import ActorModel, Forward, Program
+from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.backend import keras, tf
+from keras_rl_parallel.common.internals import graph_of
+from keras_rl_parallel.envs.observations import ArraySpec, NestedSpec
+from keras_rl_parallel.handwritten import nesting
+from keras_rl_parallel.handwritten.stand_ins import Output, Usage
+from keras_rl_parallel.networks.bound import BoundModel
+from keras_rl_parallel.networks.translation import program_for
+from keras_rl_parallel.networks.weights import beside
+
+
+@dataclasses.dataclass(frozen=True)
+class UsageProgram:
+    """`program` gives all outputs side by side, and this takes them apart again."""
+
+    program: Program
+    outputs: nesting.Layout
+    shapes: tuple[tuple[int, ...], ...]  # With -1 for the batch, which a weight as an output lacks.
+    dtypes: tuple[str, ...]
+
+    def bind(self, weights: Array) -> Callable[[list[Array]], Any]:
+        """A runtime is loaded only by an actor that calls it."""
+        forward: Callable[[], Forward] = functools.cache(lambda: self.program.bind(weights))
+        ends = np.cumsum([abs(math.prod(shape)) for shape in self.shapes]).tolist()
+
+        def call(arrays: list[Array]) -> Any:
+            joined = forward()(arrays)
+            parts = (
+                joined[: None if -1 in shape else 1, start:end].reshape(shape).astype(dtype)
+                for start, end, shape, dtype in zip([0, *ends], ends, self.shapes, self.dtypes)  # noqa: B905
+            )
+            return nesting.joined(self.outputs, (part.view(Output) for part in parts))
+
+        return call
+
+
+@dataclasses.dataclass(frozen=True)
+class Programs:
+    """All of them as one program, whose weights are theirs in turn."""
+
+    by_usage: dict[Usage, UsageProgram]
+    notice: str = ""
+
+    @property
+    def weight_count(self) -> int:
+        return sum(each.program.weight_count for each in self.by_usage.values())
+
+    def bind(self, weights: Array) -> Any:
+        ends = np.cumsum([each.program.weight_count for each in self.by_usage.values()], dtype=int)
+        parts = zip(self.by_usage.items(), np.split(weights, ends), strict=False)
+        return {usage: each.bind(part) for (usage, each), part in parts}
+
+
+class ActingPrograms:
+    """The calling process's side.
+
+    Attributes:
+        layers: Those that actors have called, the first first.
+    """
+
+    def __init__(self) -> None:
+        self.layers: list[keras.Layer] = []
+        self._programs = Programs({})
+        self._variables: list[keras.Variable] = []
+
+    def add(self, usage: Usage, layer: keras.Layer, examples: list[Array]) -> str:
+        """Returns what the user should know of how it runs, if anything."""
+        if usage in self._programs.by_usage:
+            return ""
+        with beside(layer.weights):
+            program, variables = _translated(layer, usage.arguments, examples)
+        self._programs = Programs(self._programs.by_usage | {usage: program})
+        self._variables += variables
+        self.layers.append(layer)
+        return program.program.notice
+
+    def actor_model(self, weights: Array, places: dict[int, slice]) -> ActorModel:
+        """`places` say where each variable is in `weights`, by its `id`."""
+        parts = [weights[places[id(variable)]] for variable in self._variables]
+        return ActorModel(self._programs, np.concatenate([weights[:0], *parts]))
+
+
+def _translated(
+    layer: keras.Layer, layout: nesting.Layout, examples: list[Array]
+) -> tuple[UsageProgram, list[keras.Variable]]:
+    def call(function: Any, inputs: Sequence[Any], arrays: list[Any]) -> nesting.Layout:
+        arguments, keywords = nesting.joined(layout, iter(inputs))
+        return nesting.split(function(*arguments, **keywords), arrays)
+
+    def flat_outputs(function: Any, inputs: Sequence[Any]) -> list[Any]:
+        arguments, keywords = nesting.joined(layout, iter(inputs))
+        return nesting.flattened(function(*arguments, **keywords))
+
+    if not examples or any(each.ndim == 0 for each in examples):
+        raise ValueError(f"Expected `{layer.name}` to be called on arrays with an axis of rows.")
+    twos, threes = list[Array](), list[Array]()
+    with keras.StatelessScope() if layer.built else contextlib.nullcontext():
+        outputs = call(layer, [x.repeat(2, axis=0) for x in examples], twos)
+        call(layer, [x.repeat(3, axis=0) for x in examples], threes)
+    if nesting.leaves(outputs, "constant"):
+        raise ValueError(f"Expected `{layer.name}` to give only tensors, for actors to run it.")
+    shapes = tuple(
+        two.shape if two.shape == three.shape else (-1, *two.shape[1:])
+        for two, three in zip(twos, threes, strict=True)
+    )
+    inputs = [keras.Input(x.shape[1:]) for x in examples]
+    model = None
+    with contextlib.suppress(Exception):  # The user's `call` may do what symbolic tensors cannot.
+        is_plain = graph_of(layer) or not isinstance(layer, keras.Model)
+        parts = flat_outputs(layer if is_plain else layer.call, inputs)
+        parts = [x if len(x.shape) == 2 else keras.layers.Flatten()(x) for x in parts]
+        model = keras.Model(inputs, keras.layers.Concatenate()(parts) if parts[1:] else parts[0])
+    if model is None or len(model.weights) != len(layer.weights):
+
+        class Joined(keras.Model):  # type: ignore[misc]
+            def call(self, given: Sequence[Any]) -> Any:
+                typed = [
+                    x if e.dtype.kind == "f" else tf.cast(x, e.dtype)
+                    for x, e in zip(given, examples, strict=True)
+                ]
+                rows = tf.shape(given[0])[0]
+                flat = (
+                    tf.reshape(tf.cast(x, tf.float32), [-1, abs(math.prod(shape))])
+                    for x, shape in zip(flat_outputs(layer, typed), shapes, strict=True)
+                )
+                return tf.concat([tf.broadcast_to(x, [rows, x.shape[1]]) for x in flat], axis=1)
+
+        Joined.__name__, model = type(layer).__name__, Joined()
+        model.inner = layer
+    bound = BoundModel(model, tuple(x.shape[1:] for x in examples), list)
+    leaves = tuple(ArraySpec(shape, "float32") for shape in bound.shapes)
+    spec = NestedSpec("Tuple", tuple(range(len(leaves))), leaves)
+    program = program_for(bound, model.weights, spec)
+    return UsageProgram(program, outputs, shapes, tuple(x.dtype.str for x in twos)), model.weights
