@@ -10,8 +10,9 @@ import numpy as np
 from benchmarks.common import rows
 from benchmarks.drop_in_learning import reference
 from keras_rl_parallel.compat import keon, pylessons
-from keras_rl_parallel.compat.rl.agents import DDPGAgent, DQNAgent
-from keras_rl_parallel.compat.rl.memory import SequentialMemory
+from keras_rl_parallel.compat.rl.agents import CEMAgent, DDPGAgent, DQNAgent, NAFAgent, SARSAAgent
+from keras_rl_parallel.compat.rl.core import Agent, Processor
+from keras_rl_parallel.compat.rl.memory import EpisodeParameterMemory, SequentialMemory
 from keras_rl_parallel.compat.rl.policy import BoltzmannQPolicy
 from keras_rl_parallel.compat.rl.random import OrnsteinUhlenbeckProcess
 
@@ -76,7 +77,7 @@ def run_keras_rl() -> list[int]:
     return history.history["nb_episode_steps"]
 
 
-def run_ddpg() -> float:
+def new_ddpg() -> Agent:
     state, action = keras.Input((1, 3)), keras.Input((1,))
     flat = keras.layers.Flatten()(state)
     agent = DDPGAgent(
@@ -90,15 +91,64 @@ def run_ddpg() -> float:
         random_process=OrnsteinUhlenbeckProcess(theta=0.15, sigma=0.3),
     )
     agent.compile(keras.optimizers.Adam(1e-3, clipnorm=1.0))
-    env = seeded_env("Pendulum-v1")
-    agent.fit(env, given["steps"], verbose=0)
+    return agent
+
+
+def new_sarsa() -> Agent:
+    state = keras.Input((1, 4))
+    model = keras.Model(state, dense(keras.layers.Flatten()(state), 16, 2))
+    agent = SARSAAgent(model, 2, BoltzmannQPolicy())
+    agent.compile(keras.optimizers.Adam(1e-3))
+    return agent
+
+
+def new_cem() -> Agent:
+    layers = [keras.Input((1, 4)), keras.layers.Flatten(), keras.layers.Dense(2, "softmax")]
+    memory = EpisodeParameterMemory(1000, window_length=1)
+    agent = CEMAgent(keras.Sequential(layers), 2, memory, nb_steps_warmup=2000)
+    agent.compile()
+    return agent
+
+
+class SmallerRewards(Processor):
+    def process_reward(self, reward: float) -> float:
+        return reward / 100
+
+
+def new_naf() -> Agent:
+    def of_state() -> keras.Model:
+        state = keras.Input((1, 3))
+        return keras.Model(state, dense(keras.layers.Flatten()(state), 16, 1))
+
+    state, action = keras.Input((1, 3)), keras.Input((1,))
+    both = keras.layers.Concatenate()([action, keras.layers.Flatten()(state)])
+    agent = NAFAgent(
+        of_state(),
+        keras.Model([action, state], dense(both, 32, 1)),
+        of_state(),
+        OrnsteinUhlenbeckProcess(theta=0.15, sigma=0.3),
+        nb_actions=1,
+        memory=SequentialMemory(100_000, window_length=1),
+        nb_steps_warmup=100,
+        target_model_update=1e-3,
+        processor=SmallerRewards(),
+    )
+    agent.compile(keras.optimizers.Adam(1e-3, clipnorm=1.0))
+    return agent
+
+
+def tested(agent: Agent, name: str) -> float:
+    """The mean of 50 test episodes after training, in the env's own rewards."""
+    agent.fit(env := seeded_env(name), given["steps"], verbose=0)
+    agent.processor = None
     return float(np.mean(agent.test(env, 50, visualize=False, verbose=0).history["episode_reward"]))
 
 
 given = rows.inputs()
 keras.utils.set_random_seed(given["seed"])
-if given["family"] == "ddpg":
-    rows.report({"score": run_ddpg()})
+makers = {"DDPG": new_ddpg, "SARSA": new_sarsa, "CEM": new_cem, "NAF": new_naf}
+if given["family"] in makers:
+    rows.report({"score": tested(makers[given["family"]](), given["env"])})
 else:
     ours = {"pylessons": run_pylessons, "keon": run_keon, "keras-rl": run_keras_rl}
     lengths = (

@@ -25,11 +25,13 @@ from keras_rl_parallel.handwritten.program import Loop, LoopProgram
 from keras_rl_parallel.handwritten.run import AgentRun
 from keras_rl_parallel.handwritten.stand_ins import Usage
 from keras_rl_parallel.handwritten.stored_agent import get_variables, set_variables
-from keras_rl_parallel.training.options import Budget
+from keras_rl_parallel.training.options import Budget, FitOptions
 from keras_rl_parallel.training.trainer import Trainer
 
 _DRAWS = {"sample", "choice", "choices", "randint", "integers", "randrange"}
 _SHORT_DEQUE = 32  # One of no more items holds the last steps, as for returns of n steps.
+# In one request. A loop decides by what it sees of the real agent, such as its memory's length.
+_MOST_STEPS_UNSEEN = 4
 
 
 class AgentProgram(LoopProgram):
@@ -54,11 +56,17 @@ class AgentProgram(LoopProgram):
         )
         self._model: ActorModel | None = None  # Until it is outdated.
 
+    def start_actors(self, pool: ActorPool, options: FitOptions, budget: Budget) -> FitOptions:
+        self._chooses_steps = options.send_every == "auto"
+        return super().start_actors(pool, options, budget)
+
     def completed(self, request: Request) -> Request:
         assert self._run.state.latest is not None
         weights, places = self._run.state.latest.weights, self._run.learner.places
         self._model = self._model or self._run.acting.actor_model(weights, places)
-        return dataclasses.replace(super().completed(request), model=self._model)
+        is_brief = self._chooses_steps and not self.holds_episodes
+        steps = min(request.steps, _MOST_STEPS_UNSEEN) if is_brief else request.steps
+        return dataclasses.replace(super().completed(request), model=self._model, steps=steps)
 
     def on_result(self, result: Result, trainer: Trainer) -> None:
         usages, updates = len(self._run.acting.layers), self._run.history.updates

@@ -141,7 +141,7 @@ class ActorLink:
         is_held = may_hold and self.update.holds_episodes
         (self._held if is_held else self._calls).append(Call(name, file.getvalue()))
         self._calls_before_a_step += may_hold
-        if self._calls_before_a_step > _MOST_CALLS_BEFORE_A_STEP:
+        if may_hold and self._calls_before_a_step > _MOST_CALLS_BEFORE_A_STEP:
             raise NotInActors(NEVER_STEPS)
 
     def wait_until(self, is_there: Callable[[], bool], *, releases_calls: bool = False) -> None:

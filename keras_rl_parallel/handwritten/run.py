@@ -36,7 +36,7 @@ _NO_SPACES = Spaces(ArraySpec((0,), "float32"), BoxActions((), (), (0,)))
 _COUNTED_ROWS = 1024
 
 
-def _not_ours(*_: Any) -> NoReturn:
+def _not_ours(*_: Any, **__: Any) -> NoReturn:
     raise AssertionError("A hand-written agent makes its own networks and updates.")
 
 
@@ -195,7 +195,7 @@ class AgentRun(Run):
         earlier, self._iterations = self._iterations, self._count_iterations()
         is_only_built = np.array_equal(weights[: len(latest.weights)], latest.weights)
         self.history.updates += max(
-            self._iterations - earlier, not (is_only_built or self.learner.optimizers)
+            self._iterations - earlier, not (is_only_built or self._iterations)
         )
         self.state.latest = Snapshot(weights, self.history.updates)
         return True

@@ -222,7 +222,7 @@ class RealAttributes:
     def take_moves(self, moves: list[Move], step: int) -> None:
         self.look()
         for place, old, new in moves:
-            value = self._seen.get(place)
+            value: Any = self._seen.get(place)
             if old is None or not _is_number(value):
                 self._schedules.pop(place, None)
                 value = new

@@ -55,7 +55,7 @@ def write_model(
     )
     with built_locally(path) as temporary, suppressed_logging():
         if model is not None:
-            model.save(temporary)
+            type(model).save(model, temporary)  # A drop-in class's would rebuild it.
         if path.suffix == ".keras":
             with zipfile.ZipFile(temporary, "a") as archive:
                 archive.writestr(_METADATA, text)

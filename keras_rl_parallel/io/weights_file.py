@@ -184,7 +184,7 @@ def _through_keras(model: keras.Model, path: Path) -> list[tuple[keras.Variable,
     own = model.get_weights()
     try:
         with safe_mode(), local_copy(path) as copy:
-            model.load_weights(copy)
+            type(model).load_weights(model, copy)  # A drop-in class's would come back here.
         return list(zip(model.weights, model.get_weights(), strict=True))
     except Exception as error:
         if "could not be loaded" in str(error):
@@ -199,6 +199,7 @@ def _matched(
 ) -> list[tuple[keras.Variable, Array]]:
     layers = _weighted_layers(model)
     wanted = [[tuple(weight.shape) for weight in _ordered(layer)] for layer in layers]
+    stored = [StoredLayer(layer.name, [*_without_cudnn(layer.arrays)]) for layer in stored]
     if has_branches(model):
         stored = [*_in_order_of(wanted, stored)]
     for layer, shapes, theirs in zip(layers, wanted, stored, strict=False):
@@ -220,6 +221,22 @@ def _matched(
         )
     arrays = [array for layer in stored for array in layer.arrays]
     return list(zip([w for layer in layers for w in _ordered(layer)], arrays, strict=True))
+
+
+def _without_cudnn(arrays: list[Array]) -> Iterator[Array]:
+    """Those of a CuDNNLSTM or CuDNNGRU, known by its two biases, as an LSTM or a GRU has them."""
+    while arrays:
+        shapes = [array.shape for array in arrays[:3]]
+        units, width = shapes[1] if [*map(len, shapes)] == [2, 2, 1] else (0, 0)
+        if not units or width not in (3 * units, 4 * units) or shapes[2] != (2 * width,):
+            yield arrays[0]
+            arrays = arrays[1:]
+            continue
+        (kernel, recurrent, bias), arrays, gates = arrays[:3], arrays[3:], width // units
+        # cuDNN reads each gate's block as [units, inputs].
+        for matrix in (kernel, recurrent):
+            yield np.hstack([block.reshape(units, -1).T for block in np.hsplit(matrix, gates)])
+        yield bias.reshape(2, -1).sum(axis=0) if gates == 4 else bias.reshape(2, -1)
 
 
 def _shapes(layer: StoredLayer) -> list[tuple[int, ...]]:

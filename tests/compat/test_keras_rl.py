@@ -1,9 +1,9 @@
-import importlib
 import json
 import math
 from pathlib import Path
 
 import gymnasium
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -224,16 +224,10 @@ def test_policies_and_noise_have_their_distributions():
     assert (before.std(), kicks.mean(), kicks.std()) == pytest.approx((3, 0, 1.5), abs=0.08)
 
 
-class PerStep(callbacks.Callback):
-    def on_action_end(self, action, logs):
-        pass
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"visualize": True}, "visualize=True` needs the env in this process"),
-        ({"callbacks": [PerStep()]}, "PerStep's `on_action_end` needs"),
         ({"callbacks": [callbacks.ModelIntervalCheckpoint("{reward}.h5", 5)]}, "{reward} in"),
         ({"action_repetition": 0}, "at least 1"),
     ],
@@ -265,16 +259,59 @@ def test_misuse_is_named():
         DQNAgent(agent.model, nb_actions=2, memory=agent.memory).fit(Counter(), 1)
 
 
-@pytest.mark.parametrize(
-    ("module", "name", "instead"),
-    [
-        ("agents", "SarsaAgent", "DQNAgent"),
-        ("agents.sarsa", "SARSAAgent", "DQNAgent"),
-        ("agents.cem", "CEMAgent", "DQNAgent"),
-        ("agents.dqn", "NAFAgent", "DDPGAgent"),
-        ("memory", "EpisodeParameterMemory", "SequentialMemory"),
-    ],
-)
-def test_agents_that_are_left_out_say_what_to_use(module, name, instead):
-    with pytest.raises(ImportError, match=f"{name}.*{instead}"):
-        getattr(importlib.import_module(f"keras_rl_parallel.compat.rl.{module}"), name)
+def test_one_element_array_in_info_reaches_step_hooks():
+    class Shop(Counter):
+        def step(self, action):
+            return *super().step(action)[:-1], {"cash": np.array([7.0]), "stock": np.ones(2)}
+
+    class Told(callbacks.Callback):
+        def on_step_end(self, step, logs):
+            infos.append(logs["info"])
+
+    infos = []
+    dqn((1, 1)).fit(Shop(), 1, action_repetition=2, callbacks=[Told()], verbose=0)
+    assert infos == [{"cash": np.array([14.0])}]
+
+
+@pytest.mark.parametrize("actors", [{}, {"actors": 0, "run_dir": None}])
+def test_subclass_of_a_logger_may_replace_its_hooks_and_read_its_lists(actors):
+    class Quiet(callbacks.TrainEpisodeLogger):
+        def on_train_begin(self, logs):
+            self.seen = []
+
+        def on_episode_end(self, episode, logs):
+            assert len(self.metrics[episode][0]) == len(self.metrics_names)
+            self.seen.append((self.rewards[episode], np.ravel(self.observations[episode]).tolist()))
+
+    class Interval(callbacks.TrainIntervalLogger):
+        def on_train_begin(self, logs):
+            pass
+
+    quiet, interval = Quiet(), Interval(100)
+    dqn((1, 1)).fit(Counter(), 7, callbacks=[quiet, interval], verbose=0, **actors)
+    assert quiet.seen == [([1, 1, 1], [2, 3, 4])] * 2 and (quiet.step, interval.step) == (7, 7)
+
+
+@pytest.mark.parametrize(("layer", "gates"), [(layers.LSTM, 4), (layers.GRU, 3)])
+def test_weights_of_a_cudnn_layer_load_into_the_plain_one(layer, gates):
+    model = keras.Sequential([keras.Input((5, 3)), layer(2), layers.Dense(2)])
+    agent = DQNAgent(model, nb_actions=2, memory=SequentialMemory(9, window_length=5))
+    agent.compile("adam")
+    width = 2 * gates
+    blocks = {"kernel": (3, 2), "recurrent_kernel": (2, 2)}
+    stored = {
+        name: np.tile(np.arange(math.prod(shape)).reshape(shape), gates)
+        for name, shape in blocks.items()
+    }
+    stored["bias"] = np.repeat([1, 10], width)
+    with h5py.File("old.h5f", "w") as file:
+        file.attrs["layer_names"] = ["cu_dnn_1", "dense_1"]
+        dense = {"kernel": np.ones((2, 2)), "bias": np.ones(2)}
+        for name, arrays in (("cu_dnn_1", stored), ("dense_1", dense)):
+            file.create_group(name).attrs["weight_names"] = list(arrays)
+            file[name].update(arrays)
+    agent.load_weights("old.h5f")
+    kernel, recurrent, bias = model.get_weights()[:3]
+    assert kernel.tolist() == np.tile([[0, 3], [1, 4], [2, 5]], gates).tolist()
+    assert recurrent.tolist() == np.tile([[0, 2], [1, 3]], gates).tolist()
+    assert bias.tolist() == ([11] * width if gates == 4 else [[1] * width, [10] * width])

@@ -355,3 +355,101 @@ def test_a_loop_that_clears_its_memory_loses_no_update():
         assert len(pickle.loads(pickle.dumps(agent.memory))) == 1
         agent.memory.clear()
     assert agent.model.get_weights()[0][0, 0] == pytest.approx(202)
+
+
+def test_only_the_tutorials_own_task_gets_their_longer_time_limit():
+    agent = DQNAgent("MountainCar-v0")
+    agent.env.reset()
+    assert [agent.env.step(1)[2] for _ in range(200)].index(True) == 199
+
+
+def test_loop_written_for_gymnasium_gets_its_api_and_the_inherited_loop_the_old_one():
+    class Ported(DQNAgent):
+        def begin(self):
+            return self.env.reset()[0][None]
+
+        def run(self):
+            state, cut = self.begin(), False
+            while not cut:
+                after, reward, fell, cut, _ = self.env.step(0)
+                self.remember(state, 0, reward, after[None], fell or cut)
+
+    agent = with_table(Ported("CartPole-v1", variant=3))
+    agent.env, agent.EPISODES = gymnasium.make("CartPole-v1", max_episode_steps=3), 1
+    agent.run()
+    assert [(step[0].shape, step[4]) for step in agent.memory] == [((1, 4), False)] * 3
+    DQNAgent.run(agent)
+    assert agent.scores == [3]
+
+
+def test_old_env_behind_gymnasiums_make_runs_with_its_time_limit():
+    class Yard(gymnasium.Env):
+        observation_space, action_space = gymnasium.spaces.Box(0, 1, (4,)), Signals.action_space
+
+        def reset(self):
+            return np.zeros(4, np.float32)
+
+        def step(self, action):
+            return np.zeros(4, np.float32), 1.0, False, {}
+
+    agent = with_table()
+    spec = gymnasium.envs.registration.EnvSpec("Yard-v0", Yard, max_episode_steps=6)
+    agent.env, agent.EPISODES = gymnasium.make(spec), 2
+    agent.run()
+    assert agent.scores == [6, 6] and not any(step[4] for step in agent.memory)
+
+
+def test_kept_act_builds_no_dataset_and_prints_no_bar(capsys, monkeypatch):
+    class Mine(DQNAgent):
+        def act(self, state):
+            return int(self.model.predict(state).argmax())
+
+    monkeypatch.setattr(keras.callbacks.CallbackList, "__init__", None)  # As Keras's loop has one.
+    assert with_table(Mine()).act(STATE) == 1 and not capsys.readouterr().out
+
+
+@pytest.mark.parametrize("has_lambdas", [False, True])
+def test_kept_load_reads_what_the_kept_save_wrote(has_lambdas):
+    class Mine(DQNAgent):
+        def save(self, name):
+            self.model.save(name)
+
+        def load(self, name):
+            self.model = keras.models.load_model(name)
+
+    agent, layers, ops = Mine("CartPole-v1"), keras.layers, keras.ops
+    hidden = layers.Dense(3)(states := keras.Input((4,)))
+    q = layers.Dense(2)(hidden)
+    if has_lambdas:
+        value = layers.Lambda(lambda s: s[:, :1], output_shape=(1,))(layers.Dense(1)(hidden))
+        centred = layers.Lambda(lambda a: a - (a[:, :1] + a[:, 1:]) / 2, output_shape=(2,))(q)
+        q = layers.Add()([value, centred])
+    agent.model = keras.Model(states, q)
+    agent.model.compile(keras.optimizers.SGD(0.25), "mse")
+    before = ops.convert_to_numpy(agent.model(STATE))
+    agent.save("own.h5")
+    agent.load("own.h5")
+    np.testing.assert_allclose(agent.model(STATE), before, atol=1e-6)
+    assert float(agent.model.optimizer.learning_rate) == 0.25
+
+
+@pytest.mark.parametrize("name", ["save/cartpole-dqn.h5", "weights", "new.weights.h5"])
+def test_kept_calls_on_weights_take_any_name(name):
+    saved, loaded = keon.DQNAgent(4, 2), keon.DQNAgent(4, 2)
+    saved.model.save_weights(name)
+    loaded.model.load_weights(name)
+    assert weights_of(loaded).tolist() == weights_of(saved).tolist()
+
+
+def test_image_tutorial_learns_from_stacks_of_rendered_frames():
+    class Small(DQNAgent):
+        ROWS, COLS = 32, 48
+
+    agent = Small("CartPole-v1", variant=6)
+    agent.EPISODES, agent.batch_size, before = 1, 4, weights_of(agent)
+    agent.run()
+    state, _, _, following, _ = agent.MEMORY[-1]
+    assert state.shape == (1, 4, 32, 48) and set(np.unique(state)) == {0, 1}
+    assert (following[0, 1:] == state[0, :3]).all() and (state[0, 0] != state[0, 3]).any()
+    assert len(agent.MEMORY) == agent.scores[0] and (weights_of(agent) != before).any()
+    assert OurModel((4, 160, 240), 2).layers[-4].kernel.shape == (64 * 23 * 36, 512)

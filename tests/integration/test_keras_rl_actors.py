@@ -47,3 +47,21 @@ def test_ddpg_with_actors_keeps_both_networks_in_its_best_model():
         assert (ours != earlier).all() and (ours == theirs).all()
     with pytest.raises(krp.RunError, match="load_weights"):
         krp.load("run/best.keras")
+
+
+def test_step_hooks_get_every_step_of_the_actors_episode_by_episode():
+    class Told(callbacks.Callback):
+        def on_episode_begin(self, episode, logs):
+            self.rewards = []
+
+        def on_step_end(self, step, logs):
+            assert step == len(self.rewards) and len(logs["metrics"]) == 3
+            self.rewards.append(logs["reward"])
+            actions.append(logs["action"])
+
+        def on_episode_end(self, episode, logs):
+            totals.append(sum(self.rewards))
+
+    actions, totals = [], []
+    history = dqn().fit(toy_envs.Match(), 63, actors=2, callbacks=[Told()], run_dir=None, verbose=0)
+    assert totals == history.history["episode_reward"] and len(actions) == 63

@@ -218,3 +218,29 @@ def test_env_registered_with_the_old_gym_package_trains_here_and_in_actors():
     """
     done = run_python(write("script.py", script))
     assert done.stdout.splitlines()[-1:] == ["12 42 0"], done.stderr
+
+
+class OwnDecay(Typical):
+    def remember(self, *transition):
+        self.memory.append(transition)
+        self.epsilon *= 0.99
+
+    def act(self, state, decay_step):
+        return np.random.randint(2), self.epsilon
+
+    def after_step(self, episode, step):
+        if episode == self.EPISODES - 1 and step % 5 == 0:
+            self.save(f"last-{np.random.random()}.h5")
+            print("my own line")
+        if step == 5:
+            self.save(f"first-{np.random.random()}.h5")
+
+
+def test_own_decay_follows_all_actors_and_the_console_and_the_last_save_are_as_in_one_loop(capsys):
+    agent = small(OwnDecay, episodes=40)
+    agent.run_parallel(actors=4, run_dir=None)
+    assert agent.epsilon == pytest.approx(0.99**200)
+    assert [len([*Path().glob(f"{name}-*.h5")]) for name in ("first", "last")] == [4, 1]
+    shown = capsys.readouterr().out
+    assert shown.count("my own line") == 4 and shown.count("episode: ") == 40
+    assert "Bottleneck" in shown and "`updates_per_step`" not in shown and "`hidden`" not in shown

@@ -20,7 +20,7 @@ INTERNAL |= {"algorithm_type", "suits_sweeps"}
 def facts():
     modules = [krp, krp.callbacks]
     for found in pkgutil.walk_packages(compat.__path__, f"{compat.__name__}."):
-        is_hidden = "._" in found.name or found.name.endswith((".cem", ".sarsa"))  # Those refuse.
+        is_hidden = "._" in found.name
         modules += [] if is_hidden else [importlib.import_module(found.name)]
     for module in modules:
         own = [n for n, x in vars(module).items() if getattr(x, "__module__", 0) == module.__name__]

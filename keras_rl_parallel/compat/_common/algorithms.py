@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -125,6 +125,11 @@ def function_of(measure: Any) -> Measure:
     if isinstance(measure, keras.Metric):
         raise ValueError(f"{measure.name} keeps a state. Pass a function of (y_true, y_pred).")
     return measure
+
+
+def named_metrics(metrics: Sequence[Any]) -> tuple[tuple[str, Measure], ...]:
+    named = {getattr(m, "__name__", getattr(m, "name", m)): m for m in metrics}
+    return tuple((name, function_of(keras.metrics.get(m))) for name, m in named.items())
 
 
 class QUpdate(DropInUpdate):

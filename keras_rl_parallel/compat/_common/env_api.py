@@ -3,6 +3,7 @@
 import dis
 import functools
 from types import CodeType, FrameType, FunctionType
+from typing import Any
 
 _CALLERS_LOOKED_AT = 3
 
@@ -18,7 +19,8 @@ def takes_five_results(caller: FrameType) -> bool:
             break
         count = _results_taken(frame.f_code)
         if not count and frame.f_code.co_varnames[:1] == ("self",):
-            count = _results_taken_in(type(frame.f_locals.get("self")))
+            kind: Any = type(frame.f_locals.get("self"))
+            count = _results_taken_in(kind)
         if count:
             return count == 5
         frame = frame.f_back

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,10 +25,10 @@ from keras_rl_parallel.compat._common.algorithms import (
 )
 from keras_rl_parallel.compat._common.direct import DirectUpdates, Mirror
 from keras_rl_parallel.compat._common.memory import TransitionMemory
+from keras_rl_parallel.compat._common.old_files import keep_old_file_calls
 from keras_rl_parallel.envs.observations import ObservationSpec, split_leaves
 from keras_rl_parallel.handwritten.acceleration import accelerate_model
 from keras_rl_parallel.handwritten.parts import Opaque
-from keras_rl_parallel.io.weights_file import read_weights_for
 from keras_rl_parallel.learner.devices import keep_predict_working
 from keras_rl_parallel.learner.keras_learner import KerasLearner
 from keras_rl_parallel.networks.live_model import uncompiled
@@ -91,6 +90,7 @@ class DropInModels(Opaque):
         for model in models:
             keep_predict_working(model)
             accelerate_model(model, "model")
+            keep_old_file_calls(model)
         self.act = Acting(self.spaces.observation, lambda batch: self._forward(batch))
         self.run: Run | None = None
         self.trainer: Trainer | None = None  # Set while actors run.
@@ -337,12 +337,3 @@ def clone_of(layer: keras.Layer) -> keras.Layer:
 
 def _power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
-
-
-def load_all_or_none(models: Sequence[keras.Model], paths: Sequence[Path]) -> None:
-    pairs = zip(models, paths, strict=True)
-    for variable, value in [
-        pair for model, path in pairs for pair in read_weights_for(model, path)
-    ]:
-        with beside([variable]):
-            variable.assign(value)

@@ -14,7 +14,8 @@ from keras_rl_parallel.common.settings import FRACTION, as_path, whole
 from keras_rl_parallel.compat._common.actor_copies import CopiedToActors
 from keras_rl_parallel.compat._common.algorithms import Hyperparameters, UpdateSpec
 from keras_rl_parallel.compat._common.memory import TransitionMemory
-from keras_rl_parallel.compat._common.models import DropInModels, Name, load_all_or_none
+from keras_rl_parallel.compat._common.models import DropInModels, Name
+from keras_rl_parallel.compat._common.old_files import load_all_or_none
 
 
 class QAgent(CopiedToActors, abc.ABC):

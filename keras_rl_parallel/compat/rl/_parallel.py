@@ -87,6 +87,10 @@ def _refuse_what_needs_the_env(agent: ReplayAgent, hooks: list[Any]) -> None:
 
 
 def _has_step_hooks(hook: Any) -> bool:
+    """Of the user's own, or those that fill the lists which a subclass of a logger may read."""
+    loggers = callbacks.TrainEpisodeLogger, callbacks.TrainIntervalLogger
+    if isinstance(hook, loggers):
+        return True
     homes = (getattr(getattr(hook, name, None), "__module__", "keras.") for name in _STEP_HOOKS)
     return not all(home.startswith(("keras.", "keras_rl_parallel.")) for home in homes)
 
@@ -150,6 +154,7 @@ class _CallbackAdapter(BuiltInCallback):
 
     def on_train_end(self, logs: Logs) -> None:
         for actor in [actor for actor, steps in self._steps.items() if steps]:
+            self._steps[actor].pop()  # A step counts only once the next has completed it.
             self._tell_steps(actor)
             self._episodes += 1
 

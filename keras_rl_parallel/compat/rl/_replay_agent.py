@@ -7,48 +7,32 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras
-from keras_rl_parallel.common.settings import FRACTION, NOT_NEGATIVE, as_path, whole
 from keras_rl_parallel.compat._common.algorithms import (
     Huber,
     Hyperparameters,
     Measure,
     UpdateSpec,
-    function_of,
+    named_metrics,
 )
 from keras_rl_parallel.compat._common.memory import spec_like
-from keras_rl_parallel.compat._common.models import DropInModels, Name, load_all_or_none
+from keras_rl_parallel.compat._common.models import DropInModels
 from keras_rl_parallel.compat.rl import _parallel, _windows
-from keras_rl_parallel.compat.rl.core import Agent, Processor
+from keras_rl_parallel.compat.rl._memory_agent import MemoryAgent
+from keras_rl_parallel.compat.rl._weight_files import WeightFiles
 from keras_rl_parallel.compat.rl.memory import SequentialMemory
 from keras_rl_parallel.envs.spaces import Spaces
-from keras_rl_parallel.io.weights_file import write_weights_file
 
 
-class ReplayAgent(Agent, abc.ABC):
+class ReplayAgent(WeightFiles, MemoryAgent):
     _drop_in_models: DropInModels
     _optimizers: tuple[keras.Optimizer, ...] = ()
     _metrics: tuple[tuple[str, Measure], ...] = ()
 
-    def __init__(
-        self,
-        *,
-        nb_actions: int,
-        memory: SequentialMemory,
-        gamma: float,
-        batch_size: int,
-        train_interval: int,
-        memory_interval: int,
-        target_model_update: float,
-        delta_range: Sequence[float] | None,
-        delta_clip: float,
-        processor: Processor | None,
-    ) -> None:
-        super().__init__(processor)
+    def __init__(self, *, memory: SequentialMemory, **settings: Any) -> None:
         if not isinstance(memory, SequentialMemory):
             raise TypeError(f"Expected `memory` to be a `SequentialMemory`. Received: {memory!r}")
         if type(memory).sample is not SequentialMemory.sample:
@@ -57,19 +41,7 @@ class ReplayAgent(Agent, abc.ABC):
                 "own `sample`. For priorities, use `krp.D3QN`.",
                 stacklevel=1,
             )
-        self.nb_actions = whole(1).check("nb_actions", nb_actions)
-        self.memory = memory
-        self.gamma = FRACTION.check("gamma", gamma)
-        self.batch_size = whole(1).check("batch_size", batch_size)
-        self.train_interval = whole(1).check("train_interval", train_interval)
-        self.memory_interval = whole(1).check("memory_interval", memory_interval)
-        cadence = NOT_NEGATIVE.check("target_model_update", target_model_update)
-        self.target_model_update = int(cadence) if cadence >= 1 else cadence
-        self.delta_clip = delta_range[1] if delta_range else delta_clip
-        if not self.delta_clip > 0:
-            raise ValueError(f"Expected `delta_clip` to be above 0. Received: {self.delta_clip}")
-        self.recent_observation: Any = None
-        self.recent_action: Any = None
+        super().__init__(memory=memory, **settings)
 
     @abc.abstractmethod
     def _rule(self, shared: UpdateSpec) -> UpdateSpec: ...
@@ -77,14 +49,6 @@ class ReplayAgent(Agent, abc.ABC):
     @abc.abstractmethod
     def _is_warm(self, step: int) -> tuple[bool, bool]:
         """Whether the Q-network or critic, and the actor, learn at this step."""
-
-    @abc.abstractmethod
-    def _files(self, path: Path) -> list[Path]:
-        """One for each model."""
-
-    @property
-    def layers(self) -> list[keras.Layer]:
-        return [layer for model in self._drop_in_models.models for layer in model.layers]
 
     @property
     def optimizer(self) -> keras.Optimizer | None:
@@ -96,13 +60,6 @@ class ReplayAgent(Agent, abc.ABC):
         others = [name for each in self._observers for name in each.metrics_names]
         return ["loss", *dict(self._metrics), "mean_q", *others]
 
-    def process_state_batch(self, batch: Any) -> Any:
-        return self._processor.process_state_batch(_windows.as_batch(batch))
-
-    def reset_states(self) -> None:
-        self.recent_observation = self.recent_action = None
-        self.memory._end_episode()
-
     def backward(self, reward: float, terminal: bool = False) -> list[float]:
         """Remember the last step, and update if that is due. Metrics are NaN if it is not."""
         is_kept = self.training and self.step % self.memory_interval == 0
@@ -111,31 +68,17 @@ class ReplayAgent(Agent, abc.ABC):
         means = self._learn_at(self.step) if self.training and not self._link else None
         return self._metric_values(means)
 
-    def save_weights(self, filepath: Name, overwrite: bool = False) -> None:
-        """Write the online networks. Without `overwrite`, it asks before replacing a file."""
+    @property
+    def _saved_models(self) -> Sequence[keras.Model]:
         self._drop_in_models.refresh_models()
-        path = as_path(filepath)
-        is_free = overwrite or not any(file.exists() for file in self._files(path))
-        if chosen := path if is_free else _asked_where(path):
-            for model, file in zip(self._drop_in_models.models, self._files(chosen), strict=True):
-                write_weights_file(model, file)
+        return self._drop_in_models.models
 
-    def load_weights(self, filepath: Name) -> None:
-        """Read what any version of keras-rl saved, into the online and the target networks."""
-        load_all_or_none(self._drop_in_models.models, self._files(as_path(filepath)))
+    def _copy_to_targets(self) -> None:
         self._drop_in_models.move_targets(1)
-
-    def get_config(self) -> dict[str, Any]:
-        names = ("nb_actions", "gamma", "batch_size", "train_interval", "memory_interval")
-        config = {
-            name: getattr(self, name) for name in (*names, "target_model_update", "delta_clip")
-        }
-        return config | {"memory": self.memory.get_config()}
 
     def _compile(self, optimizers: Sequence[Any], metrics: Sequence[Any]) -> None:
         self._optimizers = tuple(map(keras.optimizers.get, optimizers))
-        named = {getattr(m, "__name__", getattr(m, "name", m)): m for m in metrics}
-        self._metrics = tuple((n, function_of(keras.metrics.get(m))) for n, m in named.items())
+        self._metrics = named_metrics(metrics)
         self._drop_in_models.move_targets(1)
         self.compiled = True
 
@@ -151,9 +94,6 @@ class ReplayAgent(Agent, abc.ABC):
 
     def _outputs(self, states: Any) -> Array:
         return self._drop_in_models.act(self.process_state_batch(states))
-
-    def _note_step(self, *, was_cut: bool, info: Any) -> None:
-        self.memory._was_cut, self.memory._info = was_cut, info
 
     def _claim_memory(self, observation: Any) -> None:
         steps, actions = self.memory._steps, self._drop_in_models.spaces.action
@@ -210,18 +150,3 @@ class ReplayAgent(Agent, abc.ABC):
     ) -> keras.callbacks.History:
         arguments = {"steps": nb_steps, "verbose": min(2, int(verbose))} | arguments
         return _parallel.fit_in_actors(self, env, terms, hooks, arguments)
-
-
-def _asked_where(path: Path) -> Path | None:
-    try:
-        return path if input(f"{path} exists. Overwrite it? [y/n] ").lower()[:1] == "y" else None
-    except (EOFError, OSError):  # Nobody is there, and neither set of weights should be lost.
-        number = 1
-        while any(path.parent.glob(f"new{number}_*")):
-            number += 1
-        beside = path.with_name(f"new{number}_{path.name}")
-        warnings.warn(
-            f"{path} exists, so the weights are saved as {beside}. Pass `overwrite=True`.",
-            stacklevel=1,
-        )
-        return beside

@@ -1,7 +1,8 @@
 """keras-rl's callbacks. A plain Keras callback gets episodes as epochs, and steps as batches."""
 
+import functools
 import json
-import time
+import timeit
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -31,6 +32,12 @@ _KERAS_HOOKS = {
     "on_episode_end": "on_epoch_end",
     "on_step_begin": "on_train_batch_begin",
     "on_step_end": "on_train_batch_end",
+}
+_STEP_LISTS = {
+    "observations": "observation",
+    "rewards": "reward",
+    "actions": "action",
+    "metrics": "metrics",
 }
 
 
@@ -117,54 +124,86 @@ class TestLogger(Callback):
 
 
 class _MetricLogger(Callback):
-    """Gathers the metrics of steps, and times them."""
+    """Gathers the metrics of steps, and times them. A subclass may replace any of its hooks."""
 
-    def on_train_begin(self, logs: Any = None) -> None:
-        self._began_at = time.monotonic()
-        self._take_means()
+    _taken_at: float | None = None
+
+    @functools.cached_property
+    def _rows(self) -> list[Sequence[float]]:
+        return []
+
+    @functools.cached_property
+    def metrics_names(self) -> list[str]:
+        return self.model.metrics_names
+
+    def set_model(self, model: Any) -> None:
+        self.model = model
+        self.train_start = self._taken_at = timeit.default_timer()
+        self._rows.clear()
 
     def on_step_end(self, step: int, logs: Any = None) -> None:
-        self._metrics.append(logs["metrics"])
+        self._rows.append(logs["metrics"])
 
     def _on_actors_progress(self, step: int, metrics: list[float]) -> None:
-        self._metrics.append(metrics)
+        self._rows.append(metrics)
 
     def _take_means(self) -> tuple[dict[str, float], float]:
         """Each metric's mean since the last call, NaN if it had no value; and the seconds."""
-        names, now = self.model.metrics_names, time.monotonic()
-        rows = vars(self).get("_metrics") or [[np.nan] * len(names)]
-        seconds = max(now - vars(self).get("_taken_at", now), 1e-9)
-        self._metrics: list[Sequence[float]] = []
-        self._taken_at = now
+        names, now = self.model.metrics_names, timeit.default_timer()
+        rows, self._rows = self._rows or [[np.nan] * len(names)], []
+        seconds, self._taken_at = max(now - (self._taken_at or now), 1e-9), now
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)
             return dict(zip(names, np.nanmean(rows, axis=0).tolist(), strict=True)), seconds
 
 
 class _TrainLogger(_MetricLogger):
-    _steps_done = 0
+    step = 0
 
     def on_train_begin(self, logs: Any = None) -> None:
-        super().on_train_begin(logs)
+        self.step = 0
         print(f"Training for {self.params['nb_steps']} steps ...")
 
-    def on_train_end(self, logs: Any = None) -> None:
-        print(f"done, took {time.monotonic() - self._began_at:.3f} seconds")
+    def on_step_end(self, step: int, logs: Any = None) -> None:
+        super().on_step_end(step, logs)
+        self.step += 1
 
-    def _print(self, parts: list[str], steps: int) -> None:
+    def on_train_end(self, logs: Any = None) -> None:
+        print(f"done, took {timeit.default_timer() - self.train_start:.3f} seconds")
+
+    def _print(self, parts: list[str], steps: int, steps_done: int) -> None:
         means, seconds = self._take_means()
         metrics = [f"{name}: {mean:.4g}" for name, mean in means.items() if not np.isnan(mean)]
-        place = f"{self._steps_done:,}/{self.params['nb_steps']:,}"
-        print(
-            f"{place}: {', '.join([*parts, f'steps per second: {steps / seconds:.0f}', *metrics])}"
-        )
+        parts = [*parts, f"steps per second: {steps / seconds:.0f}", *metrics]
+        print(f"{steps_done:,}/{self.params['nb_steps']:,}: {', '.join(parts)}")
 
 
 class TrainEpisodeLogger(_TrainLogger):
+    """Until an episode has ended, these dicts have it by its number: `episode_start`, and the
+    lists of its `observations`, `rewards`, `actions` and `metrics`.
+    """
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        for name in ("episode_start", *_STEP_LISTS):
+            vars(self).setdefault(name, {})
+
+    def on_episode_begin(self, episode: int, logs: Any = None) -> None:
+        vars(self)["episode_start"][episode] = timeit.default_timer()
+        for name in _STEP_LISTS:
+            vars(self)[name][episode] = []
+
+    def on_step_end(self, step: int, logs: Any = None) -> None:
+        super().on_step_end(step, logs)
+        for name, log in _STEP_LISTS.items():
+            vars(self)[name].get(logs["episode"], []).append(logs[log])
+
     def on_episode_end(self, episode: int, logs: Any = None) -> None:
-        self._steps_done, steps = logs["nb_steps"], logs["nb_episode_steps"]
-        reward = f"episode reward: {logs['episode_reward']:.3f}"
-        self._print([f"episode: {episode + 1}", f"episode steps: {steps}", reward], steps)
+        steps, reward = logs["nb_episode_steps"], f"episode reward: {logs['episode_reward']:.3f}"
+        parts = [f"episode: {episode + 1}", f"episode steps: {steps}", reward]
+        self._print(parts, steps, logs["nb_steps"])
+        for name in ("episode_start", *_STEP_LISTS):
+            vars(self)[name].pop(episode, None)
 
 
 class TrainIntervalLogger(_TrainLogger):
@@ -172,32 +211,38 @@ class TrainIntervalLogger(_TrainLogger):
 
     def __init__(self, interval: int = 10_000) -> None:
         self.interval = whole(1).check("interval", interval)
+        self.episode_rewards: list[float] = []
 
-    def on_train_begin(self, logs: Any = None) -> None:
-        super().on_train_begin(logs)
-        self._steps_done, self._rewards = 0, list[float]()
+    @functools.cached_property
+    def metrics(self) -> list[Sequence[float]]:
+        """Those of each step of this interval."""
+        return []
+
+    def reset(self) -> None:
+        """Begin an interval."""
+        self.episode_rewards, self.metrics = [], []
 
     def on_episode_end(self, episode: int, logs: Any = None) -> None:
-        self._rewards.append(logs["episode_reward"])
+        self.episode_rewards.append(logs["episode_reward"])
 
     def on_step_end(self, step: int, logs: Any = None) -> None:
-        if len(self._metrics) == self.interval:  # Only now is its last episode's end known.
+        if len(self.metrics) == self.interval:  # Only now is its last episode's end known.
             self._report()
         super().on_step_end(step, logs)
+        self.metrics.append(logs["metrics"])
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self._metrics:
+        if self.metrics:
             self._report()
         super().on_train_end(logs)
 
     def _report(self) -> None:
-        rewards, self._rewards, steps = self._rewards, [], len(self._metrics)
-        self._steps_done += steps
-        parts = [f"{len(rewards)} episodes"]
+        parts = [f"{len(rewards := self.episode_rewards)} episodes"]
         if rewards:
             span = f"[{min(rewards):.3f}, {max(rewards):.3f}]"
             parts.append(f"episode_reward: {np.mean(rewards):.3f} {span}")
-        self._print(parts, steps)
+        self._print(parts, len(self.metrics), self.step)
+        self.reset()
 
 
 class FileLogger(_MetricLogger):
@@ -231,8 +276,8 @@ class ModelIntervalCheckpoint(Callback):
         self.interval = whole(1).check("interval", interval)
         self.total_steps = 0
 
-    def on_train_begin(self, logs: Any = None) -> None:
-        self._run_steps = 0
+    def set_model(self, model: Any) -> None:
+        self.model, self._run_steps = model, 0
 
     def on_step_end(self, step: int, logs: Any = None) -> None:
         self._advance(1, logs)

@@ -121,6 +121,7 @@ class Agent(CopiedToActors):
                 self._train(old_env, terms, told, nb_steps)
             except KeyboardInterrupt:
                 did_abort = True
+            self._on_train_end()
             told.on_train_end({"did_abort": did_abort})
         return history
 
@@ -167,6 +168,9 @@ class Agent(CopiedToActors):
             f"`fit` has no argument `{next(iter(arguments))}` for {type(self).__name__}. Only "
             "`DQNAgent` and `DDPGAgent` can train with actors."
         )
+
+    def _on_train_end(self) -> None:
+        """Called when `fit` has played its last step."""
 
     def _note_step(self, *, was_cut: bool, info: Any) -> None:
         """Called before `backward`, with what that is not told."""

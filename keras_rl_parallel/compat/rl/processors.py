@@ -6,12 +6,9 @@ import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.compat.rl._processor import Processor
-from keras_rl_parallel.envs.observations import ArraySpec
-from keras_rl_parallel.replay.statistics import Moments
+from keras_rl_parallel.compat.rl.util import WhiteningNormalizer
 
 __all__ = ["MultiInputProcessor", "Processor", "WhiteningNormalizerProcessor"]
-
-_LEAST_DEVIATION = 0.01
 
 
 class MultiInputProcessor(Processor):
@@ -29,11 +26,10 @@ class MultiInputProcessor(Processor):
 class WhiteningNormalizerProcessor(Processor):
     """Standardizes states by the running mean and deviation of all that it has been given."""
 
-    _moments: Moments | None = None
+    normalizer: WhiteningNormalizer | None = None
 
     def process_state_batch(self, batch: Any) -> Array:
         batch = np.asarray(batch, np.float32)
-        self._moments = self._moments or Moments(ArraySpec(batch.shape[1:], "float32"))
-        self._moments.add(batch)
-        mean, variance = self._moments.statistics().reshape(2, *batch.shape[1:])
-        return (batch - mean) / np.maximum(np.sqrt(variance), _LEAST_DEVIATION)
+        self.normalizer = self.normalizer or WhiteningNormalizer(batch.shape[1:], dtype=np.float32)
+        self.normalizer.update(batch)
+        return self.normalizer.normalize(batch)

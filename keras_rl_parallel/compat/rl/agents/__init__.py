@@ -1,11 +1,16 @@
 """keras-rl's agents."""
 
-from keras_rl_parallel.compat.rl._left_out import left_out
+from keras_rl_parallel.compat.rl.agents.cem import CEMAgent
 from keras_rl_parallel.compat.rl.agents.ddpg import DDPGAgent
-from keras_rl_parallel.compat.rl.agents.dqn import DQNAgent
+from keras_rl_parallel.compat.rl.agents.dqn import ContinuousDQNAgent, DQNAgent, NAFAgent
+from keras_rl_parallel.compat.rl.agents.sarsa import SARSAAgent, SarsaAgent
 
-__all__ = ["DDPGAgent", "DQNAgent"]
-
-__getattr__ = left_out(
-    __name__, "SARSAAgent", "SarsaAgent", "CEMAgent", "NAFAgent", "ContinuousDQNAgent"
-)
+__all__ = [
+    "CEMAgent",
+    "ContinuousDQNAgent",
+    "DDPGAgent",
+    "DQNAgent",
+    "NAFAgent",
+    "SARSAAgent",
+    "SarsaAgent",
+]

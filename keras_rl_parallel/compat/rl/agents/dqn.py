@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from keras_rl_parallel.common.arrays import Array
@@ -14,16 +13,25 @@ from keras_rl_parallel.common.internals import graph_of, producer_of
 from keras_rl_parallel.common.settings import one_of
 from keras_rl_parallel.compat._common.algorithms import UpdateSpec
 from keras_rl_parallel.compat._common.models import DropInModels
-from keras_rl_parallel.compat.rl._left_out import left_out
+from keras_rl_parallel.compat.rl._memory_agent import AbstractDQNAgent
 from keras_rl_parallel.compat.rl._replay_agent import ReplayAgent
+from keras_rl_parallel.compat.rl.agents._naf import NAFAgent
 from keras_rl_parallel.compat.rl.core import Processor
 from keras_rl_parallel.compat.rl.policy import EpsGreedyQPolicy, GreedyQPolicy, Policy
 from keras_rl_parallel.learner.devices import Devices
 from keras_rl_parallel.networks.defaults import dueling_sum
 
-__all__ = ["DQNAgent"]
+__all__ = ["AbstractDQNAgent", "ContinuousDQNAgent", "DQNAgent", "NAFAgent", "mean_q"]
+
+ContinuousDQNAgent = NAFAgent
 
 
+def mean_q(y_true: Any, y_pred: Any) -> Any:
+    """A metric: the mean of each state's highest Q-value."""
+    return keras.ops.mean(keras.ops.max(y_pred, axis=-1))
+
+
+@AbstractDQNAgent.register
 class DQNAgent(ReplayAgent):
     """Deep Q-learning. `model` takes `[batch, window_length, *observation]`.
 
@@ -150,9 +158,6 @@ class DQNAgent(ReplayAgent):
     def _is_warm(self, step: int) -> tuple[bool, bool]:
         return step > self.nb_steps_warmup, False
 
-    def _files(self, path: Path) -> list[Path]:
-        return [path]
-
 
 def _with_dueling_head(model: keras.Model, actions: int, centre: str) -> keras.Model:
     """In place of the last layer, one whose first output is V and whose others are A."""
@@ -165,6 +170,3 @@ def _with_dueling_head(model: keras.Model, actions: int, centre: str) -> keras.M
         for cropping in ((0, actions), (1, 0))
     )
     return keras.Model(graph.input, dueling_sum(value, advantages, centre))
-
-
-__getattr__ = left_out(__name__, "NAFAgent", "ContinuousDQNAgent")
