@@ -1,4 +1,4 @@
-"""Five agents in the styles of the widespread tutorials. None of them knows of this package.
+"""Agents in the styles of the widespread tutorials. None of them knows of this package.
 
 Run it to train the first of them on CartPole, accelerated and in four actors.
 """
@@ -19,12 +19,12 @@ def dense_network(inputs, outputs, activation=None, width=32):
 
 
 class FitDQN:
-    """Calls `predict` and `fit` for each transition of a batch."""
+    """Calls `predict` twice and `fit` once for each batch."""
 
     def __init__(self, state_size=4, action_size=2):
         self.action_size = action_size
         self.memory = deque(maxlen=5000)
-        self.discount_factor, self.batch_size = 0.95, 4
+        self.discount_factor, self.batch_size = 0.95, 32
         self.epsilon, self.epsilon_min, self.epsilon_decay = 1.0, 0.05, 0.998
         self.model = dense_network(state_size, action_size)
         self.model.compile(keras.optimizers.Adam(0.001), "mse")
@@ -35,16 +35,31 @@ class FitDQN:
         return int(np.argmax(self.model.predict(state[None], verbose=0)[0]))
 
     def remember(self, state, action, reward, next_state, done):
-        self.memory.append((state[None], action, reward, next_state[None], done))
+        self.memory.append((state, action, reward, next_state, done))
 
     def replay(self):
-        for state, action, reward, following, done in random.sample(self.memory, self.batch_size):
-            future = 0 if done else self.model.predict(following, verbose=0).max()
-            values = self.model.predict(state, verbose=0)
-            values[0, action] = reward + self.discount_factor * future
-            self.model.fit(state, values, epochs=1, verbose=0)
+        self.fit(random.sample(self.memory, self.batch_size))
         if self.epsilon > self.epsilon_min:
             self.epsilon *= self.epsilon_decay
+
+    def fit(self, batch):
+        states, actions, rewards, following, done = map(np.array, zip(*batch, strict=True))
+        values = self.model.predict(states, verbose=0)
+        future = self.model.predict(following, verbose=0).max(axis=1)
+        values[np.arange(len(batch)), actions] = rewards + self.discount_factor * future * ~done
+        self.model.fit(states, values, epochs=1, verbose=0)
+
+
+class SampleDQN(FitDQN):
+    """Makes those three calls for each transition of a small batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.batch_size = 4
+
+    def fit(self, batch):
+        for transition in batch:
+            super().fit([transition])
 
 
 class BatchDQN:
@@ -238,6 +253,7 @@ class Catch(gym.Env):
 # By name: what makes the agent, what makes its env, its loop, and its methods that learn.
 AGENTS = {
     "fit_dqn": (FitDQN, "CartPole-v1", train_from_replay, ["remember", "replay"]),
+    "sample_dqn": (SampleDQN, "CartPole-v1", train_from_replay, ["remember", "replay"]),
     "batch_dqn": (BatchDQN, "CartPole-v1", train_from_replay, ["remember", "replay"]),
     "image_dqn": (
         lambda: ImageDQN((16, 16, 1), 3),

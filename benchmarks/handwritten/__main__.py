@@ -12,10 +12,10 @@ import sys
 from benchmarks.common.rows import BENCHMARKS, Rows, add_row_flags, print_table
 
 ROW = BENCHMARKS / "handwritten/row.py"
-AGENTS = ("fit_dqn", "batch_dqn", "image_dqn", "tape_ddpg", "a2c")
-DQNS = AGENTS[:3]
+AGENTS = ("fit_dqn", "sample_dqn", "batch_dqn", "image_dqn", "tape_ddpg", "a2c")
+DQNS = AGENTS[:4]
 SLOW_STEPS = {"serial": 500, "parallel": 3000}
-LEARNING_STEPS = {"fit_dqn": 4000, "batch_dqn": 8000, "image_dqn": 3000, "a2c": 20_000}
+LEARNING_STEPS = {"fit_dqn": 8000, "batch_dqn": 8000, "image_dqn": 3000, "a2c": 20_000}
 
 
 def acceleration(rows: Rows) -> bool:

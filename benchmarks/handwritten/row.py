@@ -1,4 +1,4 @@
-"""One row. Its score is the mean return of the training episodes in the last quarter of the steps."""
+"""One row. Its score is the mean training return in the last quarter of the steps."""
 
 import contextlib
 import functools

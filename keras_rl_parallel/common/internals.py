@@ -72,7 +72,7 @@ def variables_of(optimizer: Any) -> list[Any]:
 
 
 def in_order_of_metrics(model: keras.Model, logs: dict[str, Any]) -> Any:
-    """What `train_on_batch` returns for these logs."""
+    """As `train_on_batch` returns them: a list, or a single one by itself."""
     return model._flatten_metrics_in_order(logs)
 
 
@@ -158,6 +158,19 @@ def outside_any_scope() -> Iterator[None]:
         yield
     finally:
         graph._distribution_strategy_stack, graph._variable_creator_stack = stacks
+
+
+def direct_call(concrete: Any, executor: str) -> Callable[[Sequence[Array]], list[Any]]:
+    """Runs a traced function on arrays. For a small one, the public way takes twice as long."""
+    context = importlib.import_module("tensorflow.python.eager.context").context()
+    execute = importlib.import_module("tensorflow.python.eager.execute").execute
+    tensor = importlib.import_module("tensorflow.python.framework.ops").EagerTensor
+    name, captures, count = concrete.name, concrete.captured_inputs, len(concrete.outputs)
+    config = context.function_call_options.config_proto_serialized
+    options = "executor_type", executor, "config_proto", config
+    return lambda arrays: execute(
+        name, count, [*[tensor(array, None, None) for array in arrays], *captures], options, context
+    )
 
 
 def take_captures(concrete: Any) -> list[Any]:

@@ -17,11 +17,11 @@ from keras_rl_parallel.envs.checked import layers_of
 from keras_rl_parallel.envs.object_graph import is_env
 from keras_rl_parallel.handwritten.code_reach import Reach
 from keras_rl_parallel.handwritten.copies import LINK, Copier, Copy
-from keras_rl_parallel.handwritten.counted_env import CountedEnv
+from keras_rl_parallel.handwritten.counted_env import env_layer, train_on_counted_env
 from keras_rl_parallel.handwritten.fast_model import FastModel
-from keras_rl_parallel.handwritten.link import ActorLink
+from keras_rl_parallel.handwritten.loop import Loop
 from keras_rl_parallel.handwritten.parts import Place, attributes
-from keras_rl_parallel.handwritten.program import Loop, LoopProgram
+from keras_rl_parallel.handwritten.program import LoopProgram
 from keras_rl_parallel.handwritten.run import AgentRun
 from keras_rl_parallel.handwritten.stand_ins import Usage
 from keras_rl_parallel.handwritten.stored_agent import get_variables, set_variables
@@ -48,7 +48,7 @@ class AgentProgram(LoopProgram):
         """`reach` is that of the learner methods."""
         assert run.env is not None
         self._run, self._envs = run, _envs_to_replace(agent, run.env.source.target)
-        loop = Loop(agent, functools.partial(_train_in_actor, train), methods, reach.names)
+        loop = Loop(agent, functools.partial(train_on_counted_env, train), methods, reach.names)
         super().__init__(loop, envs=self._envs, classes=classes)
         self._is_automatic = whole_episodes == "auto"
         self.holds_episodes = whole_episodes is True or (
@@ -111,7 +111,7 @@ class AgentProgram(LoopProgram):
     def _copy(self, pool: ActorPool) -> Copy:
         copier = Copier(self._agent, is_local=pool.is_local)
         copier.envs = self._envs
-        copier.reductions |= {id(it): (_env_layer, (LINK, n)) for n, it in enumerate(self._envs)}
+        copier.reductions |= {id(it): (env_layer, (LINK, n)) for n, it in enumerate(self._envs)}
         copy = copier.copy(self._loop, copier.share_with_learner(self._loop.watched))
         self._known = copier.known
         return copy
@@ -141,19 +141,3 @@ def _envs_to_replace(agent: Any, given: Any) -> list[Any]:
     ]
     first = given if is_env(given) else envs.get(("env",), next(iter(named), None))
     return [] if first is None else layers_of(first)
-
-
-def _env_layer(link: ActorLink, depth: int) -> Any:
-    """For the loop's `env`, and for an attribute such as `self.game = self.env.unwrapped`."""
-    if not link.envs:
-        env = CountedEnv(link)
-        link.envs = [env, *layers_of(env._raw)]
-    return link.envs[min(depth + 1, len(link.envs) - 1) if depth else 0]
-
-
-def _train_in_actor(train: Callable[[Any, Any], object], agent: Any, link: ActorLink) -> None:
-    env = _env_layer(link, 0)
-    try:
-        train(agent, env)
-    finally:
-        env.close_if_owned()

@@ -1,12 +1,13 @@
 """The env that a user's loop gets in an actor."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from keras_rl_parallel.common.randomness import seed_globals
 from keras_rl_parallel.envs import changes
-from keras_rl_parallel.envs.checked import generators_in, seed_generator, takes_seed
+from keras_rl_parallel.envs.checked import generators_in, layers_of, seed_generator, takes_seed
 from keras_rl_parallel.handwritten.link import ActorLink, Step
 from keras_rl_parallel.handwritten.parts import Opaque
 
@@ -96,3 +97,19 @@ class CountedEnv(Opaque):
             vars(self).update(_limit=value, _max_episode_steps=value)
         else:
             setattr(self._raw, name, value)
+
+
+def env_layer(link: ActorLink, depth: int) -> Any:
+    """For the loop's `env`, and for an attribute such as `self.game = self.env.unwrapped`."""
+    if not link.envs:
+        env = CountedEnv(link)
+        link.envs = [env, *layers_of(env._raw)]
+    return link.envs[min(depth + 1, len(link.envs) - 1) if depth else 0]
+
+
+def train_on_counted_env(train: Callable[[Any, Any], object], agent: Any, link: ActorLink) -> None:
+    env = env_layer(link, 0)
+    try:
+        train(agent, env)
+    finally:
+        env.close_if_owned()

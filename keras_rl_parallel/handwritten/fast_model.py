@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -39,6 +40,9 @@ class FastModel:
     def __init__(self, model: keras.Model, name: str) -> None:
         self.loss: float | None = None
         self._model, self._name = model, name
+        with internals.outside_any_scope():
+            self._no_strategy = tf.distribute.get_strategy()
+        self._copies: tuple[TracedCall, TracedCall, list[keras.Variable]] | None = None
         self._said: set[str] = set()
         # Each with the function of Keras's that `compile` resets, as it outdates ours too.
         self._traces: dict[Any, tuple[object, TracedCall | _NotExact]] = {}
@@ -117,17 +121,19 @@ class FastModel:
         layout, arrays = _split(data, as_dataset=True)
         count = math.ceil(len(arrays[0]) / (batch_size or _KERAS_BATCH_SIZE))
         calls = [self._training(layout, arrays, resets=not n) for n in range(min(count, 2))]
-        history, model.stop_training = keras.callbacks.History(), False
-        history.set_model(model)
+        history = keras.callbacks.History()
         history.set_params({"verbose": 0, "epochs": epochs, "steps": count})
         history.on_train_begin()
+        history.set_model(types.SimpleNamespace())  # Setting the real one's attributes is slow.
         for epoch in range(initial_epoch, epochs):
             order = internals.shuffled_as_in_fit(len(arrays[0])) if shuffle else slice(None)
             for number, batch in enumerate(_batches([x[order] for x in arrays], batch_size)):
                 call = calls[min(number, 1)]
                 outputs = call(batch)
-            logs, results = self._logs(call, outputs)
+            logs, results, _ = self._logs(call, outputs)
             history.on_epoch_end(epoch, results if results.keys() == logs.keys() else logs)
+        history.set_model(model)
+        vars(model).update(history=history, stop_training=False)
         if epochs > 0 and getattr(model.optimizer, "inner_optimizer", model.optimizer).use_ema:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         return history
@@ -143,28 +149,37 @@ class FastModel:
         _refuse_others((), {"class_weight": class_weight})
         layout, arrays = _split((x, y, sample_weight), as_dataset=False)
         call = self._training(layout, arrays, resets=internals.train_on_batch_resets_metrics())
-        logs = self._logs(call, call(arrays))[0]
-        return logs if return_dict else internals.in_order_of_metrics(self._model, logs)
+        logs, _, in_order = self._logs(call, call(arrays))
+        return logs if return_dict else in_order
 
     def get_weights(self) -> list[Array]:
-        read = tf.raw_ops.ReadVariableOp
-        with beside(weights := self._plain_weights()):
-            return [
-                np.asarray(read(resource=w.value.handle, dtype=w.dtype).numpy()) for w in weights
-            ]
+        return [*map(np.asarray, self._copying()[0]([]))]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        variables, assign = self._plain_weights(), tf.raw_ops.AssignVariableOp
-        if [np.shape(each) for each in weights] != [tuple(each.shape) for each in variables]:
+        _, write, variables = self._copying()
+        if [np.shape(each) for each in weights] != [each.shape for each in variables]:
             type(self._model).set_weights(self._model, weights)  # It says what does not fit.
             return
-        with beside(variables):
-            for variable, value in zip(variables, weights, strict=True):
-                assign(resource=variable.value.handle, value=np.array(value, variable.dtype))
+        write([np.array(x, v.dtype)[None] for x, v in zip(weights, variables, strict=True)])
 
-    def _plain_weights(self) -> list[keras.Variable]:
+    def _copying(self) -> tuple[TracedCall, TracedCall, list[keras.Variable]]:
+        """What reads all weights, and what writes them."""
+
+        def write(*values: Any) -> list[Any]:
+            for variable, value in zip(weights, values, strict=True):
+                variable.value.assign(value[0])
+            return []
+
         self._refuse_strategies()
-        return self._model.weights
+        weights = self._model.weights
+        if self._copies is None or [*map(id, weights)] != [*map(id, self._copies[2])]:
+            examples = [np.zeros((0, *each.shape), each.dtype) for each in weights]
+            with beside(weights):
+                read = TracedCall(
+                    lambda: [tf.identity(w.value) for w in weights], [], uses_xla=False
+                )
+                self._copies = read, TracedCall(write, examples, uses_xla=False), weights
+        return self._copies
 
     def _predicting(self, layout: nesting.Layout, arrays: list[Array]) -> TracedCall:
         def step(*tensors: Any) -> Any:
@@ -175,11 +190,11 @@ class FastModel:
         return self._traced(layout, self._model.predict_function, step, arrays)
 
     def _training(self, layout: nesting.Layout, arrays: list[Array], *, resets: bool) -> TracedCall:
-        """It gives the step's logs and the metrics' results."""
+        """It gives the step's logs, the metrics' results, and the logs as a list."""
 
         def step(*tensors: Any) -> Any:
             logs = model.train_step(nesting.joined(layout, iter(tensors)))
-            return logs, model.get_metrics_result()
+            return logs, model.get_metrics_result(), internals.in_order_of_metrics(model, logs)
 
         def reset_and_step(*tensors: Any) -> Any:
             model.reset_metrics()
@@ -213,7 +228,7 @@ class FastModel:
             raise _NotExact(*call.args)
         return call
 
-    def _logs(self, call: TracedCall, outputs: list[Array]) -> tuple[dict[str, Any], ...]:
+    def _logs(self, call: TracedCall, outputs: list[Array]) -> tuple[Any, ...]:
         logs = call.structured([x.item() if x.size == 1 else x for x in outputs])
         self.loss = logs[0].get("loss")
         return logs
@@ -226,8 +241,7 @@ class FastModel:
             raise _NotExact("the model has `steps_per_execution`")
 
     def _refuse_strategies(self) -> None:
-        is_distributed = self._model.distribute_strategy is not tf.distribute.get_strategy()
-        if is_distributed or tf.distribute.has_strategy():
+        if self._model.distribute_strategy is not self._no_strategy or tf.distribute.has_strategy():
             raise _NotExact("it runs under a strategy")
 
 

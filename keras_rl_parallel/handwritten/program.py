@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import pickle
 import types
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,14 +20,13 @@ from keras_rl_parallel.algorithms.schedules import RunProgress
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.common.settings import given_or, refuse_unknown
-from keras_rl_parallel.envs.checked import seed_generator
-from keras_rl_parallel.envs.object_graph import is_generator
 from keras_rl_parallel.handwritten.code_reach import may_return_a_value
 from keras_rl_parallel.handwritten.copies import Copy
-from keras_rl_parallel.handwritten.link import ActorLink, Update, arguments_of
-from keras_rl_parallel.handwritten.parts import Place, attributes, name_of, part_at, set_attribute
-from keras_rl_parallel.handwritten.sharing import CopyAttributes, RealAttributes
-from keras_rl_parallel.handwritten.stand_ins import Absent, Output, SharedList
+from keras_rl_parallel.handwritten.link import Update, arguments_of
+from keras_rl_parallel.handwritten.loop import Loop
+from keras_rl_parallel.handwritten.parts import Place, name_of, part_at
+from keras_rl_parallel.handwritten.sharing import RealAttributes
+from keras_rl_parallel.handwritten.stand_ins import Absent, Output
 from keras_rl_parallel.handwritten.stored_agent import StoredAttributes
 from keras_rl_parallel.handwritten.worker import LoopWorker
 from keras_rl_parallel.replay.update_schedule import RequestedUpdates, UpdateSchedule
@@ -82,40 +81,6 @@ class LoopAlgorithm(Algorithm[Any]):
 class _Unknown(ActionNoise):
     def scalars(self) -> dict[str, float]:
         return {}
-
-
-@dataclasses.dataclass(frozen=True)
-class Loop:
-    """What each actor runs, on its copy of the agent."""
-
-    agent: Any
-    function: Callable[[Any, ActorLink], None]
-    learner_methods: Sequence[Place]
-    watched: Collection[str] = ()  # The names that those methods use.
-    ignored: Collection[Place] = ()  # Attributes that are kept in step in another way.
-    returning: Collection[Place] = ()  # The methods that may return a value.
-
-    def __call__(self, link: ActorLink) -> None:
-        for place, value in attributes(self.agent, link.envs):
-            if is_generator(value):  # Or every copy would explore alike.
-                seed_generator(value, [link.seed, *name_of(place).encode()])
-        own = CopyAttributes(self.agent, link, self.watched, self.ignored)
-        for place in self.learner_methods:
-            if not isinstance(part_at(self.agent, place[:-1]), SharedList):
-                set_attribute(self.agent, place, self._forwarder(place, own, link))
-        link.observers.append(own.exchange)
-        own.exchange()
-        self.function(self.agent, link)
-
-    def _forwarder(self, place: Place, own: CopyAttributes, link: ActorLink) -> Callable[..., Any]:
-        def forward(*arguments: Any, **keywords: Any) -> Any:
-            values = own.own_values() if self.watched else {}
-            link.call("method", place, arguments, keywords, values, may_hold=True)
-            if place in self.returning and place not in link.update.results:
-                link.wait_until(lambda: place in link.update.results, releases_calls=True)
-            return link.update.results.get(place)
-
-        return forward
 
 
 class LoopProgram(ActorProgram, abc.ABC):

@@ -12,7 +12,7 @@ import numpy as np
 from keras_rl_parallel.actors.programs import BlankProgram, Program
 from keras_rl_parallel.algorithms.config import AgentConfig
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.common.backend import keras
+from keras_rl_parallel.common.backend import keras, tf
 from keras_rl_parallel.common.errors import DivergenceError
 from keras_rl_parallel.envs.actions import BoxActions
 from keras_rl_parallel.envs.observations import ArraySpec
@@ -30,10 +30,14 @@ from keras_rl_parallel.learner.native_learner import NoFeed
 from keras_rl_parallel.networks.live_model import uncompiled
 from keras_rl_parallel.networks.portability import architecture_of
 from keras_rl_parallel.networks.weights import Snapshot, beside, flatten, write_weights
+from keras_rl_parallel.replay.buffers import ReplayBuffer
+from keras_rl_parallel.replay.chunk import Chunk
+from keras_rl_parallel.replay.scaling import Scaling
+from keras_rl_parallel.replay.storage import Storage
 from keras_rl_parallel.training.run import Run
 
 _NO_SPACES = Spaces(ArraySpec((0,), "float32"), BoxActions((), (), (0,)))
-_COUNTED_ROWS = 1024
+_ROWS = 1024  # No request is longer than half of this.
 
 
 def _not_ours(*_: Any, **__: Any) -> NoReturn:
@@ -46,6 +50,17 @@ class _HandWritten(LoopAlgorithm):
     default_network = output_shapes = new_update = _not_ours
     policy = LoopAlgorithm.training_policy
 
+    def new_buffer(self, scaling: Scaling) -> ReplayBuffer:
+        return _NoReplay(Storage(self.spaces, _ROWS, n_step=1, gamma=1), np.random.default_rng(0))
+
+
+class _NoReplay(ReplayBuffer):
+    def add(self, chunk: Chunk) -> None:
+        """The agent has been told of these steps by its own methods."""
+
+    def scalars(self) -> dict[str, float]:
+        return {}
+
 
 class AgentLearner(Learner):
     """Reads the weights that the agent's own methods train.
@@ -56,6 +71,7 @@ class AgentLearner(Learner):
     Attributes:
         names: Of those parts.
         places: Where each variable is in the flat weights, by its `id`.
+        iterations: The most steps that an optimizer had taken when the weights were last read.
     """
 
     batch_size, block_capacity, noise_size, trained_size = 1, 32, 0, 0
@@ -66,6 +82,7 @@ class AgentLearner(Learner):
     def __init__(self, agent: Any) -> None:
         self.names: list[str] = []
         self.places: dict[int, slice] = {}
+        self.iterations = 0
         self._read_names: list[str] | None = None
         self.parts = trained_parts(agent)
         self.optimizers = [part for part in self.parts.values() if is_optimizer(part)]
@@ -85,9 +102,18 @@ class AgentLearner(Learner):
             ends = [0, *itertools.accumulate(math.prod(each.shape) for each in variables)]
             self.places = dict(zip(map(id, variables), map(slice, ends, ends[1:]), strict=True))
             with beside(variables):
-                self._read = TracedCall(lambda: flatten([[], *variables]), [], uses_xla=False)
+                self._read = TracedCall(
+                    lambda: [
+                        flatten([[], *variables]),
+                        *(tf.identity(each.iterations) for each in self.optimizers),
+                    ],
+                    [],
+                    uses_xla=False,
+                )
             self._read_names = [*self.names]
-        return self._read([])[0]
+        weights, *iterations = self._read([])
+        self.iterations = int(max(iterations, default=0))
+        return weights
 
     def load_weights(self, weights: Array) -> None:
         for name, shapes in self.shapes(len(weights)).items():
@@ -121,7 +147,7 @@ def weights_of(part: Any) -> list[Any]:
 
 
 class AgentRun(Run):
-    """Its replay only counts steps.
+    """Its own replay stays empty.
 
     Attributes:
         acting: The models that actors call. The first of them is that of the best files.
@@ -131,7 +157,7 @@ class AgentRun(Run):
 
     def __init__(self, agent: Any, source: EnvSource, seed: int) -> None:
         config = AgentConfig(
-            buffer_size=_COUNTED_ROWS,
+            buffer_size=_ROWS,
             n_step=1,
             updates_per_step=1,
             prioritized=False,
@@ -143,7 +169,6 @@ class AgentRun(Run):
         self.learner, self.acting = AgentLearner(agent), ActingPrograms()
         self.notes: list[str] = []
         self._settings = _plain_settings(agent)
-        self._iterations = self._count_iterations()
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -176,29 +201,26 @@ class AgentRun(Run):
         """A callback sets it on the agent's own optimizer."""
 
     def prepare_learner(self) -> Any:
-        self._iterations = self._count_iterations()
         self.state.latest = Snapshot(self.learner.weights(), self.history.updates)
         return self.learner
 
     def take_updates(self) -> bool:
         """Count what the agent's methods have just done, and say whether any weight has changed."""
-        weights, latest = self.learner.weights(), self.state.latest
+        earlier, latest = self.learner.iterations, self.state.latest
+        weights, iterations = self.learner.weights(), self.learner.iterations
         assert latest is not None
-        if np.array_equal(weights, latest.weights):
-            return False
         if not np.isfinite(weights).all():
             self.learner.load_weights(latest.weights)
             raise DivergenceError(
                 f"A weight stopped being finite near step {self.history.steps:,}. The best models "
                 "are kept. Try a lower learning rate, or smaller states and rewards."
             )
-        earlier, self._iterations = self._iterations, self._count_iterations()
-        is_only_built = np.array_equal(weights[: len(latest.weights)], latest.weights)
-        self.history.updates += max(
-            self._iterations - earlier, not (is_only_built or self._iterations)
-        )
-        self.state.latest = Snapshot(weights, self.history.updates)
-        return True
+        has_moved = not np.array_equal(weights[: len(latest.weights)], latest.weights)
+        # An agent may also set its weights without an optimizer.
+        self.history.updates += iterations - earlier if iterations else has_moved
+        if has_changed := has_moved or len(weights) != len(latest.weights):
+            self.state.latest = Snapshot(weights, self.history.updates)
+        return has_changed
 
     def save_model(
         self, candidate: RankedModel, path: Path, rank: dict[str, Any] | None = None
@@ -226,9 +248,6 @@ class AgentRun(Run):
         finally:
             for variable, value in exact:
                 variable.assign(value)
-
-    def _count_iterations(self) -> int:
-        return max((int(each.iterations.numpy()) for each in self.learner.optimizers), default=0)
 
 
 def _plain_settings(agent: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """An actor that runs a training loop of the user's own, in place of stepping envs itself."""
 
+import contextlib
 import math
 import os
 import pickle
@@ -19,7 +20,7 @@ from keras_rl_parallel.actors.messages import (
 from keras_rl_parallel.actors.worker import Worker
 from keras_rl_parallel.common.errors import EnvError, users_traceback
 from keras_rl_parallel.common.machine import CLOSE_SECONDS
-from keras_rl_parallel.common.randomness import draw_seed
+from keras_rl_parallel.common.randomness import draw_seed, seed_globals
 from keras_rl_parallel.envs.changes import merged
 from keras_rl_parallel.handwritten.link import ActorLink, Cancelled, NotInActors
 
@@ -38,7 +39,10 @@ class LoopWorker(Worker):
         self._thread = threading.Thread(
             target=self._link.serve, args=(self._run_loop,), name="krp-loop", daemon=True
         )
+        # Swapping the global generators costs more than a step, and only the caller has its own.
+        self._own_generators = self.globals if is_local else contextlib.nullcontext()
         if not is_local:
+            seed_globals(self._link.seed)
             os.environ["MPLBACKEND"] = "agg"  # Or `plt.show()` would wait for a click in each.
             sys.stdout = _SharedOutput(sys.stdout, self._link, self._thread)
         self._thread.start()
@@ -63,7 +67,7 @@ class LoopWorker(Worker):
         remaining, actor = command.steps, self.setup.actor
         seconds = math.inf if self.setup.reproducible else self.setup.send_seconds
         while remaining and not (self.halted or self._has_ended):
-            with self.globals:
+            with self._own_generators:
                 fields = link.run_turn(remaining, seconds)
             remaining -= len(fields["chunk"] or ())
             # Only the next request can bring what a waiting loop has asked for.

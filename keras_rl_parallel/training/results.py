@@ -42,7 +42,7 @@ class History:
         seconds: Time spent in `fit`.
         stop_reason: "steps", "episodes", "stop_training", a `StopOn`'s reason, "interrupted"
             (Ctrl-C), "terminated" (SIGTERM), "stopped" (`krp stop`), "returned" (a
-            drop-in class's `run`) or "error"; None while the run goes on.
+            loop of your own) or "error"; None while the run goes on.
         run_dir: The run's folder, if it has one.
         busy: The share of the last call's time for which each part was at work: `env`,
             `transport`, `sampling`, `update`, `evaluation` and `callbacks`.

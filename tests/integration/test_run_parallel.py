@@ -11,7 +11,6 @@ import threading
 import types
 from pathlib import Path
 
-import gymnasium
 import keras
 import numpy as np
 import pytest
@@ -19,6 +18,7 @@ import tensorflow as tf
 import toy_envs
 from handwritten_agents import Matcher, table, train
 from helpers import Spy, curves, run_python, weights_of, write
+from toy_envs import Counting
 
 import keras_rl_parallel as krp
 
@@ -87,18 +87,6 @@ def test_sync_run_repeats_and_actors_differ_though_the_loop_seeds_everything():
         return weights_of(agent).tolist()
 
     assert result() == result()
-
-
-class Counting(gymnasium.Env):
-    """Its observations count the steps of an episode of five, beside the process's id."""
-
-    def reset(self, *, seed=None, options=None):
-        self.steps = 0
-        return np.array([0, os.getpid()]), {}
-
-    def step(self, action):
-        self.steps += 1
-        return np.array([self.steps, os.getpid()]), 1.0, self.steps == 5, False, {}
 
 
 class Episodic:

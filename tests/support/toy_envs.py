@@ -483,3 +483,15 @@ class OneClient(OutsideSimulator):
     def reward(self, action):
         assert self.file.with_suffix(".client").read_text() == str(os.getpid())
         return super().reward(action)
+
+
+class Counting(gymnasium.Env):
+    """Its observations count the steps of an episode of five, beside the process's id."""
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return np.array([0, os.getpid()]), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.array([self.steps, os.getpid()]), 1.0, self.steps == 5, False, {}

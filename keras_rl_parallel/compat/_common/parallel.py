@@ -20,7 +20,8 @@ from keras_rl_parallel.compat._common.old_env import OldApiEnv
 from keras_rl_parallel.envs.checked import layers_of
 from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.handwritten.copies import LINK, Copy, same
-from keras_rl_parallel.handwritten.program import Loop, LoopProgram
+from keras_rl_parallel.handwritten.loop import Loop
+from keras_rl_parallel.handwritten.program import LoopProgram
 from keras_rl_parallel.replay.buffers import ReplayBuffer
 from keras_rl_parallel.training.options import Budget
 from keras_rl_parallel.training.results import History

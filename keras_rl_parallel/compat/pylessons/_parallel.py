@@ -13,7 +13,8 @@ from keras_rl_parallel.compat._common.parallel import DropInProgram, Save
 from keras_rl_parallel.compat.pylessons._model import write_whole_model
 from keras_rl_parallel.envs.checked import parameters_of
 from keras_rl_parallel.handwritten.link import ActorLink
-from keras_rl_parallel.handwritten.program import Loop, checked_fit_arguments
+from keras_rl_parallel.handwritten.loop import Loop
+from keras_rl_parallel.handwritten.program import checked_fit_arguments
 from keras_rl_parallel.io.weights_file import write_weights_file
 from keras_rl_parallel.training.results import History
 

@@ -19,7 +19,8 @@ from keras_rl_parallel.compat.rl.policy import LinearAnnealedPolicy
 from keras_rl_parallel.compat.rl.random import AnnealedGaussianProcess
 from keras_rl_parallel.envs.source import EnvSource
 from keras_rl_parallel.handwritten.link import ActorLink
-from keras_rl_parallel.handwritten.program import Loop, checked_fit_arguments
+from keras_rl_parallel.handwritten.loop import Loop
+from keras_rl_parallel.handwritten.program import checked_fit_arguments
 from keras_rl_parallel.training.run import Run
 from keras_rl_parallel.training.state import RunState
 from keras_rl_parallel.training.trainer import Trainer
