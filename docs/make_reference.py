@@ -140,6 +140,8 @@ def blocks() -> Iterator[str]:
     yield from ("## Settings", *settings())
     yield from ("## Members of an agent", *prose(Agent), *members("agent", Agent))
     yield from ("## Functions", *entry("krp.load", krp.load), *entry("krp.sweep", krp.sweep))
+    for function in (krp.accelerate, krp.run_parallel, krp.restore_best):
+        yield from entry(f"krp.{function.__name__}", function)
     yield "## Results"
     for kind in (krp.History, krp.Evaluation, krp.Video, krp.SweepResult):
         yield from entry(f"krp.{kind.__name__}", kind, is_called=False)
