@@ -26,14 +26,14 @@ test-cluster: $(VENV)/installed-dev
 OLDEST_TESTS ?= $(addprefix tests/,integration/test_tf_agents.py integration/test_released.py \
 	agents/test_export.py callbacks/test_keras_habits.py envs/test_envs.py envs/test_spaces.py \
 	networks/test_translation.py compat/test_keras_rl.py test_extend.py learner/native/test_ops.py \
-	algorithms/test_d3qn.py envs/test_vector.py)
+	algorithms/test_d3qn.py envs/test_vector.py handwritten)
 
 test-oldest: $(VENV)-oldest/installed
 	$(VENV)-oldest/bin/python -c 'import tf_agents' 2>/dev/null
 	$(VENV)-oldest/bin/pytest $(IN_PARALLEL) -m "not ($(OWN_TARGET))" $(OLDEST_TESTS)
 
 COLAB_TESTS ?= $(addprefix tests/,integration/test_readme.py agents/test_export.py \
-	envs/test_envs.py learner/test_devices.py learner/test_block_graph.py)
+	envs/test_envs.py learner/test_devices.py learner/test_block_graph.py handwritten/test_accelerate.py)
 
 test-colab: $(VENV)-colab/installed
 	$(VENV)-colab/bin/pytest $(IN_PARALLEL) -m "not (slow or $(OWN_TARGET))" $(COLAB_TESTS)

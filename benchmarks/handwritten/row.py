@@ -1,4 +1,4 @@
-"""One row. Its score is the mean training return in the last quarter of the steps."""
+"""One row. Its score is the mean return of 30 fresh episodes, played by the final weights."""
 
 import contextlib
 import functools
@@ -71,10 +71,22 @@ def compared() -> dict[str, float]:
     return found | {"difference": float(np.abs(weights[0] - weights[1]).max())}
 
 
+def tested(agent: object) -> float:
+    """Training returns would favour one loop, as eight leave eight long episodes unfinished."""
+    agent.epsilon = agent.epsilon_min = 0
+    env, total = new_env(env_maker, is_slow=False), 0.0
+    for seed in range(1000, 1030):
+        state, is_over = env.reset(seed=seed)[0], False
+        while not is_over:
+            state, reward, *ends, _ = env.step(agent.act(state))
+            total, is_over = total + reward, any(ends)
+    return total / 30
+
+
 def trained(steps: int) -> dict[str, float]:
     """The rate is that of the last three quarters, without start-up."""
     if given["way"] == "serial":
-        env = serial(steps, is_fast=True)[1]
+        agent, env = serial(steps, is_fast=True)
         times, returns = dict(enumerate(env.times)), env.returns.items()
     else:
 
@@ -83,15 +95,14 @@ def trained(steps: int) -> dict[str, float]:
                 times.setdefault(progress.step, time.perf_counter())
 
         keras.utils.set_random_seed(given["seed"])
-        times = {}
+        agent, times = make_agent(), {}
         options = {"actors": 8, "steps": steps, "callbacks": [Clock()], "verbose": 0}
-        history = krp.run_parallel(
-            train, make_agent(), make_env, learner_methods=methods, **options
-        )
+        history = krp.run_parallel(train, agent, make_env, learner_methods=methods, **options)
         returns = zip(history.history["step"], history.history["episode_return"], strict=True)
     first, last = min(step for step in times if step >= steps / 4), max(times)
     late = [value for step, value in returns if step > 0.75 * steps]
-    return {"rate": (last - first) / (times[last] - times[first]), "score": float(np.mean(late))}
+    rate = (last - first) / (times[last] - times[first])
+    return {"rate": rate, "score": tested(agent), "late_training_return": float(np.mean(late))}
 
 
 given = rows.inputs()

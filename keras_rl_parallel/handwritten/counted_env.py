@@ -34,6 +34,11 @@ class CountedEnv(Opaque):
         if self._limit and not hasattr(self, "_max_episode_steps"):
             vars(self)["_max_episode_steps"] = self._limit
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that the loop can wrap it, as a wrapper checks the class of its env."""
+        return type(self._raw)
+
     def reset(self, *arguments: Any, **options: Any) -> Any:
         link = self._link
         link.end_episode()

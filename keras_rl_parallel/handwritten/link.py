@@ -74,7 +74,7 @@ class ActorLink:
 
     def __init__(self, setup: ActorSetup, seed: int, announce: Callable[[str], None]) -> None:
         self.setup, self.seed, self.episodes = setup, seed, setup.episodes
-        self.index = self.step = self.heartbeat_count = self.episodes_ended = 0
+        self.index = self.step = self.own_steps = self.heartbeat_count = self.episodes_ended = 0
         self.forward: Any = None
         self.update = Update({}, {}, holds_episodes=True)
         self.known: dict[int, int] = {}
@@ -116,6 +116,7 @@ class ActorLink:
         self.pause_if_due()
         self._steps.append(step)
         self.step += 1
+        self.own_steps += 1
         self._return += step.reward
         self._length += 1
         self._is_over, self._info = self._is_over or is_last, info

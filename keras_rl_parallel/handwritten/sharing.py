@@ -37,6 +37,7 @@ _LISTS = (list, collections.deque)
 _RATE_NAMES = re.compile(r"(^|_)(eps|e$|std|var|temp|tau$)|explor|noise|sigma|greed", re.IGNORECASE)
 _COUNTER_NAMES = re.compile(r"step|frame|count|iter|episode|(^|_)t$", re.IGNORECASE)
 _LEAST_STEPS_OF_REST = 200
+_DEEPEST_FALL, _DEEPEST_FALL_IN_A_STEP = 0.45, 0.9  # As factors.
 _MISSING = object()
 
 
@@ -98,11 +99,13 @@ class CopyAttributes:
         self._no_schedules: set[Place] = set()
         self._is_rising: dict[Place, bool] = {}
         self._unsent: dict[Place, float] = {}  # Where each schedule was before its unsent moves.
+        self._looked_at = 0  # By this actor's steps.
 
     def exchange(self) -> None:
         # Only in a second episode does a count of all steps differ from that of an episode's.
         knows_counters = self._link.has_begun_again
         self._look(self._attributes())
+        self._looked_at = self._link.own_steps
         due = [p for p in self._unsent if knows_counters or not isinstance(self._seen[p], int)]
         if due:
             self._link.call("moves", [*map(self._take_move, due)])
@@ -146,9 +149,16 @@ class CopyAttributes:
         is_counter = isinstance(new, int)
         if not (_is_number(old) and _may_be_schedule(place, new)):
             self._unsent.pop(place, None)
+            self._no_schedules |= {place} if _is_number(old) else set()
             return
         is_steady = self._is_rising.setdefault(place, is_counter or new > old) == (new > old)
-        if not (is_steady and new > 0):
+        # A jump is no decay, but something like an epsilon that is switched off for a test.
+        least = (
+            old
+            * _DEEPEST_FALL
+            * _DEEPEST_FALL_IN_A_STEP ** (self._link.own_steps - self._looked_at)
+        )
+        if not (is_steady and new > max(0, least)):
             self._no_schedules.add(place)
         if is_counter and place in self._no_schedules:
             self._unsent.pop(place, None)
@@ -224,9 +234,12 @@ class RealAttributes:
         for place, old, new in moves:
             value: Any = self._seen.get(place)
             if old is None or not _is_number(value):
-                self._schedules.pop(place, None)
-                value = new
-            elif isinstance(new, int):
+                if not self._is_learners(place):  # For checkpoints and plots. No actor gets it.
+                    self._schedules.pop(place, None)
+                    set_attribute(self._agent, place, new)
+                    self._seen[place] = new
+                continue
+            if isinstance(new, int):
                 value += new - old
             else:
                 value = value + new - old if new > old else value * new / old
@@ -245,6 +258,13 @@ class RealAttributes:
     @contextlib.contextmanager
     def as_in_actor(self, own_values: dict[Place, Any]) -> Iterator[None]:
         """For one call of a learner method."""
+        own_values = {
+            place: value
+            for place, value in own_values.items()
+            if not (
+                _is_number(value) and _RATE_NAMES.search(place[-1]) and self._is_learners(place)
+            )
+        }
         owners = {place: vars(part_at(self._agent, place[:-1])) for place in own_values}
         earlier = {place: owners[place].get(place[-1], _MISSING) for place in own_values}
         for place, value in own_values.items():
@@ -263,6 +283,9 @@ class RealAttributes:
                 owners[place][place[-1]] = kept
         lengths, self._lengths = self._lengths, self._list_lengths(self._lengths)
         self._emptied |= {place for place, n in self._lengths.items() if n < lengths[place]}
+
+    def _is_learners(self, place: Place) -> bool:
+        return place in self.changes and not self.changes[place].is_from_actors
 
     def _set(self, place: Place, value: Any) -> None:
         set_attribute(self._agent, place, value)

@@ -149,7 +149,8 @@ def test_own_train_step_and_a_layer_that_mixes_rows_keep_their_meaning(nothing_i
         return model
 
     plain, fast = twins(build)
-    assert fast.fit(X, Y).history == plain.fit(X, Y, verbose=0).history == {"rows": [6]}
+    ours, theirs = (each.fit(X, Y, verbose=0, shuffle=HAS_FIXED_ORDER) for each in (fast, plain))
+    assert ours.history == theirs.history == {"rows": [6]}
     assert_close(fast.predict(X), plain.predict(X, verbose=0))
 
 

@@ -210,6 +210,20 @@ def test_too_many_actors_are_told_of_unless_they_only_wait_and_a_missing_depende
     assert "room for 4 of 5" in sync
 
 
+def test_hand_written_agent_acts_on_nodes_that_have_no_tensorflow(lab):
+    script = """
+        import numpy as np
+        from handwritten_agents import Matcher, train
+
+        agent, options = Matcher(), {"actors": 2, "episodes": 60, "cluster": "auto", "verbose": 0}
+        history = krp.run_parallel(
+            train, agent, toy_envs.Match, learner_methods=["remember", "replay"], **options
+        )
+        tell(restarts=history.restarts, best=agent.model.predict(np.eye(2)).argmax(1).tolist())
+    """
+    assert User(lab, script).last() == {"restarts": 0, "best": [0, 1]}
+
+
 def test_sync_run_gives_the_weights_of_a_local_one_and_a_users_loop_takes_turns_for_room(lab):
     script = """
         from keras_rl_parallel.compat.pylessons import DQNAgent

@@ -11,6 +11,7 @@ import threading
 import types
 from pathlib import Path
 
+import gymnasium
 import keras
 import numpy as np
 import pytest
@@ -149,6 +150,27 @@ def test_schedules_follow_all_actors_and_other_attributes_stay_each_actors_own()
     assert agent.noise.sigma == pytest.approx(0.99**agent.total_steps)
     assert 0.45 <= agent.temperature <= 0.5
     assert agent.episode_steps == 0 and not hasattr(agent, "last_state")
+
+
+@pytest.mark.parametrize("during_tests", [0, 0.05])
+def test_epsilon_that_a_loop_switches_off_for_its_tests_goes_on_decaying(during_tests):
+    def with_tests(agent, env):
+        env = gymnasium.wrappers.RecordEpisodeStatistics(env)
+        for episode in range(1000):
+            kept, is_test = agent.epsilon, episode % 2
+            agent.epsilon = during_tests if is_test else kept
+            state, _ = env.reset()
+            for _ in range(5):
+                env.step(0)
+                if not is_test:
+                    agent.remember(state, 0, 1.0)
+                    agent.replay() if len(agent.memory) >= 4 else None
+            agent.epsilon = kept if is_test else agent.epsilon
+
+    agent = Matcher()
+    agent.decay = 0.995
+    history = run(agent, with_tests, actors=3, episodes=60, mode="sync")
+    assert history.updates > 100 and agent.epsilon == pytest.approx(0.995**history.updates)
 
 
 def test_agent_that_holds_its_env_and_its_loop_and_has_a_buffer_of_its_own():
