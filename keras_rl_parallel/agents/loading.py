@@ -80,8 +80,7 @@ def load(
         return _from_foreign_model(file, inspected, custom_objects, settings)
     if metadata.get("algorithm") == HAND_WRITTEN:
         raise RunError(
-            f"{path} is of an agent of your own. Pass it to `krp.restore_best(agent, path)`, or "
-            "pass best.keras to `keras.models.load_model` for the model that acts."
+            f"{path} is of an agent of your own. Pass it to `krp.restore_best(agent, path)`."
         )
     if metadata.get("algorithm") == "DDPGAgent":
         raise RunError(

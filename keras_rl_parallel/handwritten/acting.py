@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_rl_parallel.actors.programs import ActorModel
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras, tf
-from keras_rl_parallel.common.internals import graph_of
+from keras_rl_parallel.common.internals import all_layers, graph_of
 from keras_rl_parallel.envs.observations import ArraySpec, NestedSpec
 from keras_rl_parallel.handwritten import nesting
 from keras_rl_parallel.handwritten.acting_programs import Programs, UsageProgram
@@ -21,34 +21,65 @@ from keras_rl_parallel.networks.bound import BoundModel
 from keras_rl_parallel.networks.translation import program_for
 from keras_rl_parallel.networks.weights import beside
 
+_STEPS_BETWEEN_TRANSLATIONS = 100
+
+
+class _Translation(NamedTuple):
+    layer: keras.Layer
+    examples: list[Array]
+    settings: list[float]
+    program: UsageProgram
+    variables: list[keras.Variable]
+
 
 class ActingPrograms:
-    """The calling process's side.
-
-    Attributes:
-        layers: Those that actors have called, the first first.
-    """
+    """The calling process's side."""
 
     def __init__(self) -> None:
-        self.layers: list[keras.Layer] = []
-        self._programs = Programs({})
-        self._variables: list[keras.Variable] = []
+        self._translations: dict[Usage, _Translation] = {}
+        self._followed_at = 0
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        """Those that actors have called, the first first."""
+        return [each.layer for each in self._translations.values()]
 
     def add(self, usage: Usage, layer: keras.Layer, examples: list[Array]) -> str:
         """Returns what the user should know of how it runs, if anything."""
-        if usage in self._programs.by_usage:
+        if usage in self._translations:
             return ""
-        with beside(layer.weights):
-            program, variables = _translated(layer, usage.arguments, examples)
-        self._programs = Programs(self._programs.by_usage | {usage: program})
-        self._variables += variables
-        self.layers.append(layer)
-        return program.program.notice
+        self._translate(usage, layer, examples)
+        return self._translations[usage].program.program.notice
+
+    def follow_settings(self, step: int) -> bool:
+        """Translate again, now and then, a model whose Python numbers have changed."""
+        if step - self._followed_at < _STEPS_BETWEEN_TRANSLATIONS:
+            return False
+        self._followed_at = step
+        outdated = {
+            u: it for u, it in self._translations.items() if it.settings != _settings_of(it.layer)
+        }
+        for usage, each in outdated.items():
+            self._translate(usage, each.layer, each.examples)
+        return bool(outdated)
 
     def actor_model(self, weights: Array, places: dict[int, slice]) -> ActorModel:
         """`places` say where each variable is in `weights`, by its `id`."""
-        parts = [weights[places[id(variable)]] for variable in self._variables]
-        return ActorModel(self._programs, np.concatenate([weights[:0], *parts]))
+        programs = Programs({usage: each.program for usage, each in self._translations.items()})
+        parts = [
+            weights[places[id(v)]] for each in self._translations.values() for v in each.variables
+        ]
+        return ActorModel(programs, np.concatenate([weights[:0], *parts]))
+
+    def _translate(self, usage: Usage, layer: keras.Layer, examples: list[Array]) -> None:
+        with beside(layer.weights):
+            translated = _translated(layer, usage.arguments, examples)
+        self._translations[usage] = _Translation(layer, examples, _settings_of(layer), *translated)
+
+
+def _settings_of(layer: keras.Layer) -> list[float]:
+    members = (pair for each in all_layers(layer) for pair in vars(each).items())
+    return [value for name, value in members if isinstance(value, float) and name[0] != "_"]
 
 
 def _translated(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 import sys
@@ -14,13 +13,19 @@ from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.actors.programs import ActorModel
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.envs.checked import layers_of
-from keras_rl_parallel.envs.object_graph import is_env
+from keras_rl_parallel.envs.object_graph import (
+    attributes_set_by,
+    is_env,
+    methods_reached,
+    names_reached,
+)
 from keras_rl_parallel.handwritten.code_reach import Reach
 from keras_rl_parallel.handwritten.copies import LINK, Copier, Copy
 from keras_rl_parallel.handwritten.counted_env import env_layer, train_on_counted_env
+from keras_rl_parallel.handwritten.delivery import may_ignore_order
 from keras_rl_parallel.handwritten.fast_model import FastModel
 from keras_rl_parallel.handwritten.loop import Loop
-from keras_rl_parallel.handwritten.parts import Place, attributes
+from keras_rl_parallel.handwritten.parts import Place, attributes, name_of, part_at
 from keras_rl_parallel.handwritten.program import LoopProgram
 from keras_rl_parallel.handwritten.run import AgentRun
 from keras_rl_parallel.handwritten.stand_ins import Usage
@@ -28,8 +33,10 @@ from keras_rl_parallel.handwritten.stored_agent import get_variables, set_variab
 from keras_rl_parallel.training.options import Budget, FitOptions
 from keras_rl_parallel.training.trainer import Trainer
 
-_DRAWS = {"sample", "choice", "choices", "randint", "integers", "randrange"}
-_SHORT_DEQUE = 32  # One of no more items holds the last steps, as for returns of n steps.
+_DELIVERY = {
+    True: "each episode's calls reach the learner together, once it has ended",
+    False: "the actors' calls reach the learner as they are made, with their steps interleaved",
+}
 # In one request. A loop decides by what it sees of the real agent, such as its memory's length.
 _MOST_STEPS_UNSEEN = 4
 
@@ -48,12 +55,18 @@ class AgentProgram(LoopProgram):
         """`reach` is that of the learner methods."""
         assert run.env is not None
         self._run, self._envs = run, _envs_to_replace(agent, run.env.source.target)
-        loop = Loop(agent, functools.partial(train_on_counted_env, train), methods, reach.names)
-        super().__init__(loop, envs=self._envs, classes=classes)
-        self._is_automatic = whole_episodes == "auto"
-        self.holds_episodes = whole_episodes is True or (
-            self._is_automatic and not _has_replay(agent, reach)
+        _refuse_reading_the_env(agent, self._envs, reach)
+        # The items of a dict that they use are theirs too, whatever their keys.
+        inner = {
+            place[-1] for place, _ in attributes(agent) if _is_in_used_dict(agent, place, reach)
+        }
+        function = functools.partial(train_on_counted_env, train)
+        super().__init__(
+            Loop(agent, function, methods, reach.names | inner), envs=self._envs, classes=classes
         )
+        is_open = whole_episodes == "auto" and may_ignore_order(agent, reach)
+        self.holds_episodes = None if is_open else bool(whole_episodes)
+        run.notes += [] if is_open else [_DELIVERY[bool(whole_episodes)]]
         self._model: ActorModel | None = None  # Until it is outdated.
 
     def start_actors(self, pool: ActorPool, options: FitOptions, budget: Budget) -> FitOptions:
@@ -72,16 +85,11 @@ class AgentProgram(LoopProgram):
         usages, updates = len(self._run.acting.layers), self._run.history.updates
         with trainer.metrics.timing("update"):
             super().on_result(result, trainer)
-        has_learned = any(call.name in ("method", "translate") for call in result.calls)
+        is_retranslated = self._run.acting.follow_settings(self._run.history.steps)
         with trainer.metrics.timing("transport"):
-            if (has_learned and self._run.take_updates()) or usages < len(self._run.acting.layers):
+            if self._run.take_updates() or is_retranslated or usages < len(self._run.acting.layers):
                 self._model = None
         trainer.metrics.count_updates(self._run.history.updates - updates)
-        if self._is_automatic and self._real.has_emptied and not self.holds_episodes:
-            self.holds_episodes = True
-            trainer.say(
-                "  note: your methods empty a list, so each episode's calls now come together"
-            )
 
     def scalars(self) -> dict[str, float]:
         models = {name: FastModel.of(it) for name, it in self._run.learner.parts.items()}
@@ -116,6 +124,11 @@ class AgentProgram(LoopProgram):
         self._known = copier.known
         return copy
 
+    def _on_delivery(self, holds_episodes: bool) -> None:
+        if self.holds_episodes is None:
+            self.holds_episodes = holds_episodes
+            self._trainer.say(f"  note: {_DELIVERY[holds_episodes]}", is_users=False)
+
     def _on_translate(self, usage: Usage, examples: list[Array]) -> None:
         if notice := self._run.acting.add(usage, self._known[usage.model], examples):
             self._trainer.say(f"  note: {notice}", is_users=False)
@@ -124,11 +137,26 @@ class AgentProgram(LoopProgram):
         getattr(model, method)(*arguments, **keywords)
 
 
-def _has_replay(agent: Any, reach: Reach) -> bool:
-    """Whether the learner methods draw at random, and keep no window of the latest steps."""
-    used = (value for place, value in attributes(agent) if place[-1] in reach.names)
-    lengths = [each.maxlen for each in used if isinstance(each, collections.deque) and each.maxlen]
-    return bool(reach.names & _DRAWS) and min(lengths, default=_SHORT_DEQUE + 1) > _SHORT_DEQUE
+def _is_in_used_dict(agent: Any, place: Place, reach: Reach) -> bool:
+    return isinstance(part_at(agent, place[:-1]), dict) and not reach.names.isdisjoint(place[:-1])
+
+
+def _refuse_reading_the_env(agent: Any, envs: list[Any], reach: Reach) -> None:
+    kinds = [type(env) for env in envs]
+    changing = {"step", "reset"}.union(
+        *(attributes_set_by(methods_reached(k, ["step", "reset"])) for k in kinds)
+    )
+    for place, value in attributes(agent, envs):
+        members = reach.members_read_from(place[-1]) if any(value is env for env in envs) else ()
+        for member in members:
+            if changing & {member}.union(
+                *(names_reached(kind, [member]) for kind in kinds)
+            ) and not member.endswith("_space"):
+                raise ValueError(
+                    f"A learner method uses `{name_of(place)}.{member}`, but only the actors' "
+                    "copies of the env are stepped. Read that in the loop, and pass it to the "
+                    "method as an argument."
+                )
 
 
 def _envs_to_replace(agent: Any, given: Any) -> list[Any]:

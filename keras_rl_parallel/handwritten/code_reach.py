@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from keras_rl_parallel.common.user_code import is_users_module
 from keras_rl_parallel.envs.object_graph import module_of, names_in
 
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+
 
 class Reach(NamedTuple):
     """All that some functions may come to, and perhaps more."""
@@ -17,6 +19,33 @@ class Reach(NamedTuple):
     functions: list[FunctionType]
     names: frozenset[str]  # Of attributes and globals.
     globals: dict[str, Any]  # Those of closures too.
+
+    @property
+    def instructions(self) -> list[dis.Instruction]:
+        """Apart from those of constructors, which set the attributes of new objects."""
+        functions = (each for each in self.functions if each.__name__ != "__init__")
+        return [each for function in functions for each in dis.get_instructions(function)]
+
+    @property
+    def ignores_an_argument(self) -> bool:
+        codes = (each.__code__ for each in self.functions if each.__name__[:2] != "__")
+        return any(
+            set(code.co_varnames[1 : code.co_argcount]) - _variables_in(code) for code in codes
+        )
+
+    def attributes_set(self, *, to_zero: bool = False) -> set[str]:
+        each = self.instructions
+        return {
+            store.argval
+            for value, store in zip([*each[:1] * 2, *each], each, strict=False)
+            if store.opname == "STORE_ATTR" and (not to_zero or _is_zero(value))
+        }
+
+    def members_read_from(self, name: str) -> set[str]:
+        """Each `x` in `self.name.x`, or in `self.name.unwrapped.x`."""
+        loads = [each for each in self.instructions if each.argval != "unwrapped"]
+        pairs = itertools.pairwise(loads)
+        return {b.argval for a, b in pairs if a.argval == name and b.opname in _ATTRIBUTE_LOADS}
 
 
 def reach_of(first: Iterable[Any], classes: Iterable[type]) -> Reach:
@@ -65,6 +94,19 @@ def variables_set_by(code: CodeType) -> set[str]:
     stores = (each for each in dis.get_instructions(code) if each.opname.startswith("STORE_"))
     names = (each.argval for each in stores if each.opname != "STORE_ATTR")
     return {name for name in names if isinstance(name, str)}
+
+
+def _variables_in(code: CodeType) -> set[Any]:
+    """Later versions of Python have instructions that name two."""
+    named = (each.argval for each in dis.get_instructions(code) if "_FAST" in each.opname)
+    return {name for each in named for name in (each if isinstance(each, tuple) else [each])} | {
+        *code.co_cellvars
+    }
+
+
+def _is_zero(instruction: dis.Instruction) -> bool:
+    is_constant = instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+    return is_constant and instruction.argval in (0, (0, 0))
 
 
 def _outer_values(function: FunctionType, names: set[str]) -> Iterator[tuple[str, Any]]:

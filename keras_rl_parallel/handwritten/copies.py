@@ -29,9 +29,16 @@ from keras_rl_parallel.handwritten.parts import (
     is_of_tensorflow,
     keras_parts,
     name_of,
+    part_at,
 )
 from keras_rl_parallel.handwritten.sharing import LARGEST_ARRAY_BYTES, is_plain
-from keras_rl_parallel.handwritten.stand_ins import Absent, ActingModel, Deferred, SharedList
+from keras_rl_parallel.handwritten.stand_ins import (
+    Absent,
+    ActingModel,
+    Deferred,
+    Remote,
+    SharedList,
+)
 
 Reduction = tuple[Any, ...]
 LINK = object()  # In a reduction's arguments, it stands for the actor's link.
@@ -75,13 +82,14 @@ class Copier:
         self.is_local = is_local
         self.envs: list[Any] = []
         self._agent = agent
-        self._names = {id(part): name_of(place) for place, part in keras_parts(agent).items()}
+        parts = [*attributes(agent), *keras_parts(agent).items()]
+        self._names = {id(it): name_of(p) for p, it in parts if is_of_tensorflow(type(it))}
 
     def share_with_learner(self, names: Collection[str]) -> dict[Place, Reduction]:
         """Stand-ins for the lists and large arrays that the learner methods use by these names."""
         found: dict[Place, Reduction] = {}
         for place, value in attributes(self._agent, self.envs):
-            is_list = type(value) in (list, collections.deque)
+            is_list = isinstance(value, list | collections.deque)
             if place[-1] not in names:
                 continue
             if isinstance(value, np.ndarray) and not is_plain(value):
@@ -122,7 +130,7 @@ class Copier:
             return ActingModel, (LINK, what), (members, methods)
         if is_kind(value, "Layer"):
             return Absent, (what, "Keep the model in an attribute of the agent.")
-        return Absent, (what,)
+        return Remote, (LINK, what)
 
     def _deferred(self, value: Any) -> Reduction:
         try:
@@ -153,11 +161,17 @@ class Copier:
                 "inside the loop, or use it only in `learner_methods`."
             ) from None
 
+    def _replace(self, place: Place, value: Any, states: dict[int, dict[str, Any]]) -> None:
+        """`states` are the changed members of each owner. A dict is replaced by a changed copy."""
+        owner = part_at(self._agent, place[:-1])
+        states[id(owner)][place[-1]] = value
+        if isinstance(owner, dict):
+            self._replace(place[:-1], owner | states[id(owner)], states)
+
     def _dumps(self, value: Any, stand_ins: dict[Place, Reduction], is_trial: bool = False) -> Copy:
-        owners = {(): self._agent, **dict(attributes(self._agent))}
         states: dict[int, dict[str, Any]] = collections.defaultdict(dict)
         for place, reduction in stand_ins.items():
-            states[id(owners[place[:-1]])][place[-1]] = _Reduced(reduction)
+            self._replace(place, _Reduced(reduction), states)
         pickler = _Pickler(
             file := io.BytesIO(), self, states, skipped=self._agent if is_trial else None
         )

@@ -14,6 +14,7 @@ import numpy as np
 
 from keras_rl_parallel.actors.messages import ActorSetup, Call, Episode, pack_info
 from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.handwritten.delivery import has_both_states
 from keras_rl_parallel.replay.chunk import CUT, FINAL, Chunk
 
 _MOST_CALLS_BEFORE_A_STEP = 1000
@@ -55,7 +56,7 @@ class Update(NamedTuple):
 
     attributes: dict[Any, Any]  # By place, those that have changed there.
     results: dict[Any, Any]  # By place, what each learner method last returned.
-    holds_episodes: bool
+    holds_episodes: bool | None  # None: unless the calls turn out to have whole transitions.
 
 
 class ActorLink:
@@ -88,6 +89,7 @@ class ActorLink:
         self._episodes: list[Episode] = []
         self._calls: list[Call] = []
         self._held: list[Call] = []
+        self._has_both_states = self._has_sent_a_part = False
         self._return, self._length, self._is_over = 0.0, 0, False
         self._calls_before_a_step: float = 0
         self._info: Any = None
@@ -128,6 +130,8 @@ class ActorLink:
 
     def end_episode(self) -> None:
         self.heartbeat_count += 1
+        if self._held and self._length and self.update.holds_episodes is None:
+            self.call("delivery", True)
         self._release_calls()
         if self._length:
             info = pack_info(self._info)
@@ -139,16 +143,25 @@ class ActorLink:
         """Have the calling process do something, in order with the steps."""
         self.heartbeat_count += 1
         _Pickler(file := io.BytesIO(), self.known).dump(arguments)
-        is_held = may_hold and self.update.holds_episodes
+        is_held = may_hold and self._holds_episodes
         (self._held if is_held else self._calls).append(Call(name, file.getvalue()))
         self._calls_before_a_step += may_hold
         if may_hold and self._calls_before_a_step > _MOST_CALLS_BEFORE_A_STEP:
             raise NotInActors(NEVER_STEPS)
 
+    def call_method(self, place: Any, arguments: Any, keywords: Any, own_values: Any) -> None:
+        is_undecided = self.update.holds_episodes is None and not self._has_both_states
+        if is_undecided and has_both_states((arguments, keywords)):
+            self._has_both_states = True
+            self._release_calls()
+            self.call("delivery", False)
+        self.call("method", place, arguments, keywords, own_values, may_hold=True)
+
     def wait_until(self, is_there: Callable[[], bool], *, releases_calls: bool = False) -> None:
         """For the calling process to answer a call."""
-        if releases_calls:
-            self._release_calls()
+        if releases_calls and self._held:
+            self._calls += [Call("begin", b""), *self._held]
+            self._held, self._has_sent_a_part = [], True
         self.is_waiting = True
         while not is_there():
             self._pause()
@@ -200,6 +213,11 @@ class ActorLink:
         self.is_cancelled = True
         self._go.put(None)
 
+    @property
+    def _holds_episodes(self) -> bool:
+        holds = self.update.holds_episodes
+        return not self._has_both_states if holds is None else holds
+
     def _pause(self) -> None:
         if not self.is_cancelled:
             self._tell_observers()
@@ -214,8 +232,8 @@ class ActorLink:
             observer()
 
     def _release_calls(self) -> None:
-        self._calls += self._held
-        self._held = []
+        self._calls += [*self._held, *[Call("end", b"")] * self._has_sent_a_part]
+        self._held, self._has_sent_a_part = [], False
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

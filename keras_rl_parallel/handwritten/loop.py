@@ -31,7 +31,8 @@ class Loop:
                 seed_generator(value, [link.seed, *name_of(place).encode()])
         own = CopyAttributes(self.agent, link, self.watched, self.ignored)
         for place in self.learner_methods:
-            if not isinstance(part_at(self.agent, place[:-1]), SharedList):
+            is_list = isinstance(part_at(self.agent, place[:-1]), SharedList)
+            if not (is_list and hasattr(SharedList, place[-1])):
                 set_attribute(self.agent, place, self._forwarder(place, own, link))
         link.observers.append(own.exchange)
         own.exchange()
@@ -40,7 +41,7 @@ class Loop:
     def _forwarder(self, place: Place, own: CopyAttributes, link: ActorLink) -> Callable[..., Any]:
         def forward(*arguments: Any, **keywords: Any) -> Any:
             values = own.own_values() if self.watched else {}
-            link.call("method", place, arguments, keywords, values, may_hold=True)
+            link.call_method(place, arguments, keywords, values)
             if place in self.returning and place not in link.update.results:
                 link.wait_until(lambda: place in link.update.results, releases_calls=True)
             return link.update.results.get(place)

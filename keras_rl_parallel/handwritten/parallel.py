@@ -25,6 +25,7 @@ from keras_rl_parallel.handwritten.link import NEVER_STEPS
 from keras_rl_parallel.handwritten.parts import Place, attributes, is_kind, is_open, part_at
 from keras_rl_parallel.handwritten.program import checked_fit_arguments, options_in
 from keras_rl_parallel.handwritten.run import AgentLearner, AgentRun
+from keras_rl_parallel.handwritten.stored_agent import trained_parts
 from keras_rl_parallel.io import model_file
 from keras_rl_parallel.io.best_models import BestFiles
 from keras_rl_parallel.io.run_folder import RunFolder
@@ -54,7 +55,7 @@ def run_parallel(
         learner_methods: The names of the methods that store or learn, such as "remember" or
             "memory.add". An actor's calls of them run on the real agent, in order.
         whole_episodes: Whether an episode's calls arrive together, once it has ended. Auto is
-            True unless those methods sample from a replay.
+            True unless those methods only add whole transitions to a replay, and sample from it.
         seed: Seeds the envs and the actors' random generators.
         **fit_arguments: Those of `fit`, apart from `envs_per_actor` and the ones for evaluation.
             Give a budget of `steps` or `episodes`, which is over all actors.
@@ -66,20 +67,24 @@ def run_parallel(
     _check_loop(train, agent)
     methods = _places_of(learner_methods, agent)
     run = AgentRun(accelerate(agent), source, seed)
-    classes = {type(agent), *(type(value) for _, value in attributes(agent) if is_open(value))}
+    classes = {
+        type(agent),
+        *(
+            type(value)
+            for _, value in attributes(agent)
+            if is_open(value) or is_users_module(module_of(type(value)))
+        ),
+    }
     reach = reach_of([part_at(agent, place) for place in methods], classes)
+    reach = reach._replace(names=reach.names.union(*(place[:-1] for place in methods)))
     whole_reach = reach_of([train, *reach.functions], classes)
     _warn_of_variables(
-        reach, whole_reach, is_stored=bool(options.run_dir and options.checkpoint_every)
+        agent, reach, whole_reach, is_stored=bool(options.run_dir and options.checkpoint_every)
     )
     known = [*whole_reach.globals.values(), *(value for _, value in attributes(agent))]
     known += [value for kind in classes for value in vars(kind).values()]
     users = [it for it in known if isinstance(it, type) and is_users_module(module_of(it))]
-    run.actor_program = program = AgentProgram(
-        run, train, agent, methods, reach, users, whole_episodes
-    )
-    if program.holds_episodes:
-        run.notes.append("each episode's calls reach the learner together, once it has ended")
+    run.actor_program = AgentProgram(run, train, agent, methods, reach, users, whole_episodes)
     with outside_any_scope():
         Fit(run, options, None, arguments.get("callbacks"), _AgentInTraining(agent, run)).run()
     history = run.history
@@ -98,20 +103,23 @@ def restore_best(agent: Holder, path: str | os.PathLike[str]) -> Holder:
     """Give all models of a hand-written agent their weights from a best model. Returns the agent.
 
     Args:
-        agent: Made as the one that `run_parallel` trained, with its models built.
+        agent: Made as the one that `run_parallel` trained.
         path: The run's folder, or one of its model files.
     """
     file = as_path(path)
     file = BestFiles(RunFolder.at(file)).find_best() if file.is_dir() else file
-    stored = (model_file.read_metadata(file) or {}).get("parts")
+    stored = (metadata := model_file.read_metadata(file) or {}).get("parts")
     if stored is None or (weights := model_file.read_flat_weights(file)) is None:
         raise RunError(f"{file} is not from `run_parallel`. Open it with `krp.load`.")
     learner = AgentLearner(agent)
     learner.names = [name for name in stored if name in learner.parts]
+    for name in learner.names:
+        if metadata["builds"][name] and not learner.parts[name].built:
+            learner.parts[name].build_from_config(metadata["builds"][name])
     if (ours := learner.shapes(math.inf)) != stored:
         raise RunError(
             f"{file} has weights of the shapes {stored}, but this agent has {ours}. Make the agent "
-            "as before, and call a subclassed model once so that it is built."
+            "as before."
         )
     learner.load_weights(weights)
     return agent
@@ -185,7 +193,7 @@ def _places_of(names: Iterable[str], agent: Any) -> list[Place]:
     return places
 
 
-def _warn_of_variables(learners: Reach, whole_loop: Reach, *, is_stored: bool) -> None:
+def _warn_of_variables(agent: Any, learners: Reach, whole_loop: Reach, *, is_stored: bool) -> None:
     """Of state outside the agent, which a run cannot reach."""
     acting = [each for each in whole_loop.functions if each not in learners.functions]
     assigned = {name for each in acting for name in variables_set_by(each.__code__)}
@@ -195,7 +203,9 @@ def _warn_of_variables(learners: Reach, whole_loop: Reach, *, is_stored: bool) -
             f"explore for longer than one loop would. Keep it in the agent, as `agent.{name}`.",
             stacklevel=3,
         )
-    outside = [n for n, it in learners.globals.items() if is_kind(it, "Layer", "BaseOptimizer")]
+    held = {*map(id, trained_parts(agent).values())}
+    used = {name: it for name, it in learners.globals.items() if id(it) not in held}
+    outside = [name for name, it in used.items() if is_kind(it, "Layer", "BaseOptimizer")]
     if outside and is_stored:
         warnings.warn(
             f"Checkpoints leave out `{'`, `'.join(sorted(outside))}`, which the learner methods "

@@ -19,6 +19,7 @@ _LIBRARIES = {
     *("numpy", "scipy", "pandas", "matplotlib", "tqdm", "gym", "gymnasium", "keras_rl_parallel"),
 }
 _CONTAINERS = (list, tuple, collections.deque, Mapping)
+_LISTS = (list, collections.deque)
 _DEEPEST = 6
 _ITEMS_LOOKED_AT = 32  # A container whose first items hold no model is taken for data.
 
@@ -39,16 +40,49 @@ class Opaque:
 
 
 def attributes(agent: Any, envs: Iterable[Any] = ()) -> Iterator[tuple[Place, Any]]:
-    """The attributes of the agent and of the objects that it holds, apart from `envs`."""
+    """The attributes of the agent and of the objects that it holds, apart from `envs`.
+
+    The items of a small dict count as attributes, in place of the dict itself.
+    """
     seen = {id(agent), *map(id, envs)}
     waiting = collections.deque[tuple[Place, Any]]([((), agent)])
     while waiting:
         place, owner = waiting.popleft()
-        for name, value in [*vars(owner).items()]:
-            yield (*place, name), value
-            if len(place) < _DEEPEST and id(value) not in seen and is_open(value):
+        for name, value in _members(owner).items():
+            if not is_record(value):
+                yield (*place, name), value
+            has_members = is_open(value) or is_record(value) or _is_users_layer(value)
+            if len(place) < _DEEPEST and id(value) not in seen and has_members:
                 seen.add(id(value))
                 waiting.append(((*place, name), value))
+
+
+def is_record(value: Any) -> bool:
+    """Whether it is a small dict of names, such as one of settings or of an episode's lists."""
+    is_small = type(value) is dict and 0 < len(value) <= _ITEMS_LOOKED_AT
+    return is_small and all(isinstance(key, str) and key.isidentifier() for key in value)
+
+
+def namespace_of(owner: Any) -> dict[str, Any]:
+    return owner if isinstance(owner, dict) else vars(owner)
+
+
+def _members(owner: Any) -> dict[str, Any]:
+    if isinstance(owner, dict):
+        return dict(owner)
+    if _is_users_layer(owner):  # Such as a temperature that its `call` reads.
+        numbers = {name: it for name, it in vars(owner).items() if isinstance(it, float)}
+        return {name: it for name, it in numbers.items() if name[0] != "_"}
+    return _lists_of_class(type(owner)) | vars(owner)
+
+
+def _lists_of_class(kind: type) -> dict[str, Any]:
+    members = (pair for base in kind.__mro__[-2::-1] for pair in vars(base).items())
+    return {name: it for name, it in members if type(it) in _LISTS and name[:2] != "__"}
+
+
+def _is_users_layer(value: Any) -> bool:
+    return package_of(value) not in _LIBRARIES and is_kind(value, "Layer")
 
 
 def keras_parts(agent: Any) -> dict[Place, Any]:
@@ -98,7 +132,7 @@ def part_at(agent: Any, place: Place) -> Any:
 
 
 def set_attribute(agent: Any, place: Place, value: Any) -> None:
-    vars(part_at(agent, place[:-1]))[place[-1]] = value
+    namespace_of(part_at(agent, place[:-1]))[place[-1]] = value
 
 
 def name_of(place: Place) -> str:

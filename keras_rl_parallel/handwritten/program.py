@@ -22,6 +22,7 @@ from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.common.settings import given_or, refuse_unknown
 from keras_rl_parallel.handwritten.code_reach import may_return_a_value
 from keras_rl_parallel.handwritten.copies import Copy
+from keras_rl_parallel.handwritten.delivery import Turns
 from keras_rl_parallel.handwritten.link import Update, arguments_of
 from keras_rl_parallel.handwritten.loop import Loop
 from keras_rl_parallel.handwritten.parts import Place, name_of, part_at
@@ -102,7 +103,8 @@ class LoopProgram(ActorProgram, abc.ABC):
     ) -> None:
         """`classes` are the user's that the attributes to be stored may hold."""
         returning = [p for p in loop.learner_methods if may_return_a_value(part_at(loop.agent, p))]
-        self.holds_episodes = False
+        self.holds_episodes: bool | None = False
+        self._turns = Turns()
         self._loop, self._agent = dataclasses.replace(loop, returning=returning), loop.agent
         self._real = RealAttributes(loop.agent, [*envs], loop.watched, loop.ignored)
         self._stored = StoredAttributes(loop.agent, self._real, loop.watched, classes)
@@ -133,12 +135,13 @@ class LoopProgram(ActorProgram, abc.ABC):
 
     def on_result(self, result: Result, trainer: Trainer) -> None:
         self._trainer, self._actor = trainer, result.actor
-        for call in result.calls:
+        for call in self._turns.due(result.actor, result.calls):
             getattr(self, f"_on_{call.name}")(*arguments_of(call, self._known))
         self._real.settle(trainer.budget.history.steps)
 
     def episodes_lost(self, fault: Fault) -> int:
         """A loop plays a broken episode again."""
+        self._turns.give_up(fault.actor)
         return 0
 
     def verdict(self, state: RunState) -> Verdict:
@@ -176,6 +179,11 @@ class LoopProgram(ActorProgram, abc.ABC):
 
     def _on_moves(self, moves: list[Any]) -> None:
         self._real.take_moves(moves, self._trainer.budget.history.steps)
+
+    _on_counts = _on_moves
+
+    def _on_set(self, owner: Any, name: str, value: Any) -> None:
+        setattr(owner, name, value)
 
     def _on_print(self, text: str) -> None:
         self._trainer.say(text)

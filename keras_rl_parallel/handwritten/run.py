@@ -20,7 +20,7 @@ from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.handwritten.acting import ActingPrograms
 from keras_rl_parallel.handwritten.program import LoopAlgorithm
-from keras_rl_parallel.handwritten.stored_agent import is_optimizer, trained_parts
+from keras_rl_parallel.handwritten.stored_agent import build_config, is_optimizer, trained_parts
 from keras_rl_parallel.handwritten.traced import TracedCall
 from keras_rl_parallel.io import model_file
 from keras_rl_parallel.io.best_models import RankedModel
@@ -28,7 +28,7 @@ from keras_rl_parallel.learner.base import Learner
 from keras_rl_parallel.learner.devices import Placement
 from keras_rl_parallel.learner.native_learner import NoFeed
 from keras_rl_parallel.networks.live_model import uncompiled
-from keras_rl_parallel.networks.portability import architecture_of
+from keras_rl_parallel.networks.portability import architecture_of, custom_parts
 from keras_rl_parallel.networks.weights import Snapshot, beside, flatten, write_weights
 from keras_rl_parallel.replay.buffers import ReplayBuffer
 from keras_rl_parallel.replay.chunk import Chunk
@@ -184,7 +184,12 @@ class AgentRun(Run):
 
     @property
     def loading_advice(self) -> str:
-        return ""
+        if not (parts := custom_parts(self.model)):
+            return ""
+        return (
+            f"The model has code of its own ({', '.join(parts)}), so Keras may not load "
+            "best.keras. `krp.restore_best(agent, run_dir)` restores its weights in any case."
+        )
 
     @property
     def optimizer(self) -> Any:
@@ -232,6 +237,7 @@ class AgentRun(Run):
             "steps": candidate.step,
             "updates": candidate.snapshot.updates,
             "parts": self.learner.shapes(len(weights)),
+            "builds": {name: build_config(self.learner.parts[name]) for name in self.learner.names},
         }
         model = uncompiled(self.model)
         exact = [

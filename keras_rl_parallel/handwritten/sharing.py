@@ -24,6 +24,7 @@ from keras_rl_parallel.handwritten.parts import (
     attributes,
     is_kind,
     name_of,
+    namespace_of,
     part_at,
     set_attribute,
 )
@@ -76,11 +77,11 @@ class Change(NamedTuple):
 
 
 class Move(NamedTuple):
-    """An actor's change of a schedule. With no `old` value, it has turned out not to be one."""
+    """An actor's change of a schedule. With no `old` value, it is the actor's own value."""
 
     place: Place
     old: float | None
-    new: float
+    new: Any
 
 
 class CopyAttributes:
@@ -92,23 +93,31 @@ class CopyAttributes:
         """`watched` are the names that the learner methods use."""
         self._agent, self._link, self._watched = agent, link, watched
         self._ignored = {*ignored}
-        self._seen = {place: copy.copy(it) for place, it in self._attributes() if is_plain(it)}
+        self._seen = {place: copy.deepcopy(it) for place, it in self._attributes() if is_plain(it)}
         self._first = {place: id(it) for place, it in self._attributes()}
         self._versions: dict[Place, int] = {}
         self._changed: set[Place] = set()
         self._no_schedules: set[Place] = set()
         self._is_rising: dict[Place, bool] = {}
         self._unsent: dict[Place, float] = {}  # Where each schedule was before its unsent moves.
+        self._episodes = 0  # That had ended when it last sent its own values.
         self._looked_at = 0  # By this actor's steps.
 
     def exchange(self) -> None:
-        # Only in a second episode does a count of all steps differ from that of an episode's.
-        knows_counters = self._link.has_begun_again
         self._look(self._attributes())
         self._looked_at = self._link.own_steps
-        due = [p for p in self._unsent if knows_counters or not isinstance(self._seen[p], int)]
-        if due:
-            self._link.call("moves", [*map(self._take_move, due)])
+        self._send_counts([place for place in self._unsent if place[-1] not in self._watched])
+        if rates := [place for place in self._unsent if not isinstance(self._seen[place], int)]:
+            self._link.call("moves", [*map(self._take_move, rates)])
+        if self._watched and self._episodes < self._link.episodes_ended:
+            self._episodes = self._link.episodes_ended
+            own = {place: self._seen.get(place) for place in self._changed - self._schedules}
+            moves = [
+                Move(p, None, it)
+                for p, it in own.items()
+                if isinstance(it, (*_SCALARS[1:], np.ndarray))
+            ]
+            self._link.call("moves", moves)
         for place, change in self._link.update.attributes.items():
             is_own = change.is_from_actors and (
                 place in self._no_schedules or place in self._unsent
@@ -122,9 +131,26 @@ class CopyAttributes:
         """What this actor has set that the learner methods may read."""
         watched = [(p, it) for p, it in self._attributes() if p[-1] in self._watched]
         self._look(watched)
-        rates = {p for p in self._is_rising if not isinstance(self._seen[p], int)}
-        own = self._changed - (rates - self._no_schedules)
+        self._send_counts([*self._unsent])
+        own = self._own_places()
         return {place: value for place, value in watched if place in own}
+
+    @property
+    def _schedules(self) -> set[Place]:
+        return self._is_rising.keys() - self._no_schedules
+
+    def _own_places(self) -> set[Place]:
+        """Only in a second episode does a count of all steps differ from that of an episode's."""
+        is_settled = self._link.has_begun_again
+        return self._changed - {
+            p for p in self._schedules if is_settled or not isinstance(self._seen[p], int)
+        }
+
+    def _send_counts(self, places: list[Place]) -> None:
+        """One that the learner methods use goes with their calls, so they see each value once."""
+        counts = [place for place in places if isinstance(self._seen[place], int)]
+        if counts and self._link.has_begun_again:
+            self._link.call("counts", [*map(self._take_move, counts)], may_hold=True)
 
     def _take_move(self, place: Place) -> Move:
         old = self._unsent.pop(place)
@@ -142,7 +168,7 @@ class CopyAttributes:
                     self._changed.add(place)
             elif not _is_same(old, value):
                 self._changed.add(place)
-                self._seen[place] = copy.copy(value)
+                self._seen[place] = copy.deepcopy(value)
                 self._note_move(place, old, value)
 
     def _note_move(self, place: Place, old: Any, new: Any) -> None:
@@ -166,7 +192,7 @@ class CopyAttributes:
             self._unsent.setdefault(place, old)
 
     def _take(self, place: Place, value: Any) -> None:
-        present = vars(part_at(self._agent, place[:-1])).get(place[-1])
+        present: Any = namespace_of(part_at(self._agent, place[:-1])).get(place[-1])
         if isinstance(value, ListSummary):
             if not isinstance(present, SharedList):
                 present = SharedList(self._link, place, 0, [], None)
@@ -177,7 +203,7 @@ class CopyAttributes:
             return
         set_attribute(self._agent, place, value)
         self._seen[place], self._first[place] = (
-            copy.copy(value) if is_plain(value) else None,
+            copy.deepcopy(value) if is_plain(value) else None,
             id(value),
         )
 
@@ -197,23 +223,20 @@ class RealAttributes:
 
     Attributes:
         changes: Of all attributes that have changed during the run, or before it was resumed.
-        has_emptied: Whether a learner method has shortened a list.
+        adopted: The places at which the agent has an actor's own value.
     """
 
     def __init__(
         self, agent: Any, envs: list[Any], watched: Collection[str], ignored: Collection[Place]
     ) -> None:
         self.changes: dict[Place, Change] = {}
+        self.adopted: set[Place] = set()
         self._agent, self._envs, self._watched, self._ignored = agent, envs, watched, ignored
         self._emptied: set[Place] = set()
         self._schedules: dict[Place, _Schedule] = {}
         self._versions = itertools.count()
         self._seen = dict(self._values())
         self._lengths = self._list_lengths()
-
-    @property
-    def has_emptied(self) -> bool:
-        return bool(self._emptied)
 
     def attributes(self) -> list[tuple[Place, Any]]:
         found = attributes(self._agent, self._envs)
@@ -234,10 +257,8 @@ class RealAttributes:
         for place, old, new in moves:
             value: Any = self._seen.get(place)
             if old is None or not _is_number(value):
-                if not self._is_learners(place):  # For checkpoints and plots. No actor gets it.
-                    self._schedules.pop(place, None)
-                    set_attribute(self._agent, place, new)
-                    self._seen[place] = new
+                if not self._is_learners(place):
+                    self._adopt(place, new)
                 continue
             if isinstance(new, int):
                 value += new - old
@@ -265,7 +286,7 @@ class RealAttributes:
                 _is_number(value) and _RATE_NAMES.search(place[-1]) and self._is_learners(place)
             )
         }
-        owners = {place: vars(part_at(self._agent, place[:-1])) for place in own_values}
+        owners = {place: namespace_of(part_at(self._agent, place[:-1])) for place in own_values}
         earlier = {place: owners[place].get(place[-1], _MISSING) for place in own_values}
         for place, value in own_values.items():
             owners[place][place[-1]] = value
@@ -283,6 +304,14 @@ class RealAttributes:
                 owners[place][place[-1]] = kept
         lengths, self._lengths = self._lengths, self._list_lengths(self._lengths)
         self._emptied |= {place for place, n in self._lengths.items() if n < lengths[place]}
+
+    def _adopt(self, place: Place, value: Any) -> None:
+        """The agent keeps an actor's own value, such as a running mean. No other actor gets it."""
+        with contextlib.suppress(LookupError, AttributeError, TypeError):
+            set_attribute(self._agent, place, value)
+            self._schedules.pop(place, None)
+            self._seen[place] = copy.deepcopy(value)
+            self.adopted.add(place)
 
     def _is_learners(self, place: Place) -> bool:
         return place in self.changes and not self.changes[place].is_from_actors

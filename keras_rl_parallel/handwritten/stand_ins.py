@@ -14,6 +14,7 @@ import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.handwritten import nesting
+from keras_rl_parallel.handwritten.delivery import LONGEST_WINDOW
 from keras_rl_parallel.handwritten.link import ActorLink, NotInActors
 from keras_rl_parallel.handwritten.parts import Opaque, Place, name_of
 
@@ -50,6 +51,22 @@ class Absent(Opaque):
     __getitem__ = __setitem__ = __call__
 
 
+class Remote(Absent):
+    """Stands for an object of TensorFlow's or Keras's. Assignments reach the real one."""
+
+    def __init__(self, link: ActorLink, what: str, advice: str = "") -> None:
+        own = f'"{what.strip("`")}.method"' if what.startswith("`") else ""
+        super().__init__(
+            what, advice or NAME_THE_METHOD + f" You may name its own too, as {own}." * bool(own)
+        )
+        self._link = link
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self)[name] = value
+        if not name.startswith("_"):
+            self._link.call("set", self, name, value, may_hold=True)
+
+
 class Deferred(Opaque):
     """A module, class or function of TensorFlow's, which an actor imports only if it is used."""
 
@@ -84,12 +101,8 @@ class Usage(NamedTuple):
     arguments: nesting.Layout  # The positional ones, and a dict of the others.
 
 
-class ActingModel(Absent):
+class ActingModel(Remote):
     """Stands for a Keras model or layer. Its first call of each form asks for a program."""
-
-    def __init__(self, link: ActorLink, what: str, advice: str = NAME_THE_METHOD) -> None:
-        super().__init__(what, advice)
-        self._link = link
 
     def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
         """The attributes and the methods of a subclass of the user's."""
@@ -145,16 +158,19 @@ class SharedList(Opaque, Sequence[Any]):
         self.maxlen = maxlen
         self._link, self._place, self._length = link, place, length
         self._last = collections.deque(items, min(maxlen or math.inf, max(len(items), 100)))  # type: ignore[arg-type]
-        self._is_emptied = False
+        self._is_emptied = self._has_added = False
 
     def take(self, summary: ListSummary) -> None:
-        self._length, self._is_emptied = summary.length, summary.is_emptied
-        if summary.last_items is not None:
+        self._is_emptied = summary.is_emptied
+        is_own_window = self._has_added and (self.maxlen or math.inf) <= LONGEST_WINDOW
+        self._length = len(self._last) if is_own_window else summary.length
+        if summary.last_items is not None and not is_own_window:
             self._last = collections.deque(summary.last_items, max(len(summary.last_items), 100))
 
     def append(self, item: Any) -> None:
-        self._link.call("method", (*self._place, "append"), (item,), {}, {}, may_hold=True)
+        self._link.call_method((*self._place, "append"), (item,), {}, {})
         self._last.append(item)
+        self._has_added = True
         self._length = min(self._length + 1, self.maxlen or sys.maxsize)
 
     def extend(self, items: Iterable[Any]) -> None:

@@ -23,7 +23,6 @@ from keras_rl_parallel.handwritten.parts import (
     is_open,
     keras_parts,
     name_of,
-    part_at,
     set_attribute,
 )
 from keras_rl_parallel.handwritten.sharing import RealAttributes
@@ -47,6 +46,13 @@ def variables_of(part: Any) -> list[Any]:
     return [part] if is_kind(part, "Variable") else list(part.variables)
 
 
+def build_config(part: Any) -> Any:
+    """JSON by which a subclassed model is built again, if it has any."""
+    with contextlib.suppress(TypeError, AttributeError):
+        return json.loads(json.dumps(part.get_build_config()))
+    return None
+
+
 def get_variables(agent: Any, arrays: dict[str, Array]) -> dict[str, Any]:
     """Add them to `arrays`, and return what it takes to build each part again."""
     parts, described = trained_parts(agent), dict[str, Any]()
@@ -61,8 +67,7 @@ def get_variables(agent: Any, arrays: dict[str, Array]) -> dict[str, Any]:
         if is_optimizer(part):
             described[name]["trains"] = [names.get(id(v)) for v in internals.variables_of(part)]
         elif is_kind(part, "Layer"):
-            with contextlib.suppress(TypeError):
-                described[name]["build"] = json.loads(json.dumps(part.get_build_config()))
+            described[name]["build"] = build_config(part)
     return described
 
 
@@ -112,11 +117,11 @@ class StoredAttributes:
             is_wanted = place in self._real.changes or (
                 place[-1] in self._names and _is_data(value)
             )
-            is_wanted |= place in self.always
+            is_wanted |= place in self.always or place in self._real.adopted
             if not is_wanted or place in self._unstorable or keras_parts([value]):
                 continue
             try:
-                stored.append([place, codec.pack([value])])
+                stored.append([place, codec.pack([_without_subclass(value)])])
             except (Unstorable, RecursionError) as error:
                 self._unstorable.add(place)
                 cause = error if isinstance(error, Unstorable) else "objects that hold each other"
@@ -146,12 +151,19 @@ class StoredAttributes:
 
     def _put(self, place: Place, value: Any) -> None:
         """A list is filled in place, so that it keeps its `maxlen` and its other names."""
-        present = vars(part_at(self._agent, place[:-1])).get(place[-1])
-        if type(present) is type(value) and isinstance(value, list | collections.deque):
+        present = dict(self._real.attributes()).get(place)
+        if type(value) in (list, collections.deque) and isinstance(present, type(value)):
             present.clear()
             present.extend(value)
         else:
             set_attribute(self._agent, place, value)
+
+
+def _without_subclass(value: Any) -> Any:
+    """A list is filled in place on resuming, so its own class need not be stored."""
+    if isinstance(value, collections.deque):
+        return collections.deque(value, value.maxlen)
+    return list(value) if isinstance(value, list) else value
 
 
 def _is_data(value: Any) -> bool:

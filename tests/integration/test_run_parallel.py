@@ -33,6 +33,7 @@ def seeded():
 
 def run(agent, loop=train, env=toy_envs.Match, **options):
     usual = {"learner_methods": LEARNS, "actors": 2, "run_dir": None, "verbose": 0}
+    usual |= {"whole_episodes": False} if isinstance(agent, Matcher) else {}
     return krp.run_parallel(loop, agent, env, **usual | options)
 
 
@@ -124,6 +125,155 @@ def test_calls_of_an_agent_without_a_replay_arrive_as_whole_episodes(capsys):
     assert "each episode's calls reach the learner together" in capsys.readouterr().out
 
 
+class Replaying:
+    """Stores whole transitions and samples them."""
+
+    def __init__(self):
+        self.model, self.memory = table(), []
+
+    def observe(self, state, following):
+        self.memory.append((state, following))
+        random.choice(self.memory)
+
+
+class NStep(Replaying):
+    window = []  # noqa: RUF012
+
+    def observe(self, state, following):
+        self.window.append(state)
+        self.window.pop(0)
+        super().observe(state, following)
+
+
+class Remembering(Replaying):
+    def observe(self, state, following):
+        self.last_state = following
+        super().observe(state, following)
+
+
+class Restarting(Replaying):
+    def observe(self, state, following):
+        self.row += 1
+        if self.row == 64:
+            self.row = 0
+        super().observe(state, following)
+
+
+class Dropping(Replaying):
+    def observe(self, state, following):
+        super().observe(state, None)
+
+
+class Answering(Remembering):
+    def observe(self, state, following):
+        super().observe(state, following)
+        return len(self.memory)
+
+
+@pytest.mark.filterwarnings("ignore:Nothing was learned")
+@pytest.mark.parametrize(
+    ("kind", "has_next_state", "is_interleaved"),
+    [
+        (Replaying, True, True),
+        (Replaying, False, False),
+        *((kind, True, False) for kind in (NStep, Remembering, Restarting, Dropping, Answering)),
+    ],
+)
+def test_steps_are_interleaved_only_where_order_cannot_matter(kind, has_next_state, is_interleaved):
+    def loop(agent, env):
+        while True:
+            state, _ = env.reset()
+            for _ in range(5):
+                following = env.step(0)[0]
+                agent.observe(state, following if has_next_state else None)
+                state = following
+
+    agent, options = kind(), {"learner_methods": ["observe"], "mode": "sync", "send_every": 1}
+    agent.row = 0
+    run(agent, loop, Counting, episodes=12, **options)
+    counts = [state[0] for state, _ in agent.memory]
+    assert len(counts) >= 60 and (counts != [0, 1, 2, 3, 4] * 12) == is_interleaved
+
+
+class Scaled(keras.Model):
+    def __init__(self, anything):
+        super().__init__()
+        self.dense, self.scale = keras.layers.Dense(1, kernel_initializer="ones"), 1.0
+
+    def call(self, x):
+        return self.scale * self.dense(x)
+
+
+class Ring(collections.deque):
+    def add(self, item):
+        self.append(item)
+
+
+class Scattered:
+    """Has its state in dicts, in its class, in its model and in a Keras callback."""
+
+    outputs = []  # noqa: RUF012
+
+    def __init__(self):
+        self.model, self.board, self.ring = Scaled(object()), keras.callbacks.Callback(), Ring()
+        self.episode, self.settings = {"states": [], "rewards": []}, {"epsilon": 1.0}
+        self.mean, self.window, self.boards = np.zeros(1), collections.deque(maxlen=2), []
+
+    def act(self, state):
+        self.episode["states"].append(state)
+        self.settings["epsilon"] *= 0.99
+        self.mean += 1
+        self.window.append(float(state[1]))
+        assert set(self.window) == {os.getpid()}
+        return float(self.model(np.ones((1, 1)))[0, 0])
+
+    def store(self, output, reward):
+        self.outputs.append(output)
+        self.episode["rewards"].append(reward)
+
+    def learn(self):
+        assert [*map(len, self.episode.values())] == [5, 5] and len(set(self.window)) == 1
+        for each in self.episode.values():
+            each.clear()
+        self.boards.append(self.board.step)
+        self.model.scale *= 0.9
+
+
+@pytest.mark.filterwarnings("ignore:Nothing was learned")
+def test_state_in_unusual_places_is_shared_and_resumed():
+    def loop(agent, env):
+        for episode in range(1000):
+            agent.board.step, (state, _) = episode, env.reset()
+            for _ in range(5):
+                output = agent.act(state)
+                state, reward, *_ = env.step(0)
+                agent.store(output, reward)
+            agent.ring.add(episode)
+            agent.learn()
+
+    options = {"learner_methods": ["store", "learn", "ring.add"], "run_dir": "run", "resume": True}
+    first, second = Scattered(), Scattered()
+    with pytest.warns(UserWarning, match=r"\(Scaled\), so Keras may not load best.keras"):
+        assert not run(first, loop, Counting, episodes=60, **options).restarts
+    outputs, Scattered.outputs = Scattered.outputs, []
+    assert outputs[0] == 1 and outputs[-1] < 0.05 and first.boards == [*first.ring]
+    assert first.settings["epsilon"] < 0.99**290 and first.mean > 50 and max(first.boards) > 10
+    run(second, loop, Counting, episodes=60, **options)
+    assert (second.outputs, second.settings, second.ring) == (outputs, first.settings, first.ring)
+    assert (second.model.scale, second.mean) == (first.model.scale, first.mean)
+    assert krp.restore_best(Scattered(), "run").model.get_weights()[0] == 1
+
+
+def test_learner_method_that_reads_the_envs_state_is_refused():
+    class Peeking(Matcher):
+        def replay(self):
+            return self.env.steps
+
+    (agent := Peeking()).env = Counting()
+    with pytest.raises(ValueError, match=r"uses `env.steps`.*pass it to the method"):
+        run(agent, env=agent.env, steps=5)
+
+
 def test_schedules_follow_all_actors_and_other_attributes_stay_each_actors_own():
     class Own(Matcher):
         def act(self, state):
@@ -137,19 +287,21 @@ def test_schedules_follow_all_actors_and_other_attributes_stay_each_actors_own()
 
         def remember(self, state, action, reward):
             assert (self.last_state == state).all() and self.episode_steps == state[0] + 1
+            self.seen.append(self.total_steps)
             super().remember(state / 1e6, action, reward)
 
         def after_episode(self, env):
             self.episode_steps = 0
 
     agent = Own()
-    agent.total_steps = agent.episode_steps = 0
+    agent.total_steps, agent.episode_steps, agent.seen = 0, 0, []
     agent.noise, agent.temperature = types.SimpleNamespace(sigma=1.0), 1.0
     run(agent, env=Counting, actors=3, steps=900, send_every=4, mode="sync")
-    assert 900 <= agent.total_steps <= 903  # Each may have chosen one more action.
-    assert agent.noise.sigma == pytest.approx(0.99**agent.total_steps)
+    assert agent.total_steps == 900
+    assert 0.99**903.5 < agent.noise.sigma < 0.99**899.5  # Each may have chosen one more action.
     assert 0.45 <= agent.temperature <= 0.5
-    assert agent.episode_steps == 0 and not hasattr(agent, "last_state")
+    assert agent.episode_steps == 0 and agent.last_state[0] == 4  # As a single loop leaves them.
+    assert agent.seen[-700:] == [*range(201, 901)]
 
 
 @pytest.mark.parametrize("during_tests", [0, 0.05])

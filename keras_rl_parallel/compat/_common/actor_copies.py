@@ -99,10 +99,10 @@ class _ActingPolicy(ActingModel):
 
     def __init__(self, link: ActorLink, spaces: Spaces) -> None:
         super().__init__(link, "the model", _ADVICE)
-        self.act = Acting(spaces.observation, self._outputs)
+        self._act = Acting(spaces.observation, self._outputs)
 
     def __call__(self, batch: Any, *ignored: Any, **options: Any) -> Array:
-        return self.act(batch).view(Output)
+        return self._act(batch).view(Output)
 
     def _outputs(self, observations: Array) -> Array:
         self._link.begin_step()
@@ -116,7 +116,7 @@ class _ActingModels(Opaque):
     """Stands in for a `DropInModels`."""
 
     def __init__(self, link: ActorLink, spaces: Spaces, models: Any, targets: Any) -> None:
-        self.spaces, self.models, self.targets, self.act = spaces, models, targets, models[0].act
+        self.spaces, self.models, self.targets, self.act = spaces, models, targets, models[0]._act
         self.run = self.trainer = None
 
     def refresh_models(self) -> None:
