@@ -142,16 +142,13 @@ def _is_in_used_dict(agent: Any, place: Place, reach: Reach) -> bool:
 
 
 def _refuse_reading_the_env(agent: Any, envs: list[Any], reach: Reach) -> None:
-    kinds = [type(env) for env in envs]
-    changing = {"step", "reset"}.union(
-        *(attributes_set_by(methods_reached(k, ["step", "reset"])) for k in kinds)
-    )
-    for place, value in attributes(agent, envs):
-        members = reach.members_read_from(place[-1]) if any(value is env for env in envs) else ()
-        for member in members:
-            if changing & {member}.union(
-                *(names_reached(kind, [member]) for kind in kinds)
-            ) and not member.endswith("_space"):
+    kinds, moves = [type(env) for env in envs], {"step", "reset"}
+    changing = moves.union(*(attributes_set_by(methods_reached(kind, moves)) for kind in kinds))
+    places = [place for place, it in attributes(agent, envs) if any(it is env for env in envs)]
+    for place in places:
+        for member in reach.members_read_from(place[-1]) - {"action_space", "observation_space"}:
+            read = {member}.union(*(names_reached(kind, [member]) for kind in kinds))
+            if read & changing:
                 raise ValueError(
                     f"A learner method uses `{name_of(place)}.{member}`, but only the actors' "
                     "copies of the env are stepped. Read that in the loop, and pass it to the "

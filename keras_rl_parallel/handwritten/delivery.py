@@ -47,9 +47,10 @@ def has_both_states(arguments: Any) -> bool:
 
 
 class Turns:
-    """An actor that needs a result sends a part of its episode early, after a call "begin".
+    """Puts the actors' calls in an order in which no episode is interrupted.
 
-    The others' calls then wait for its "end".
+    An actor that needs a result sends a part of its episode early, after a call "begin". The
+    others' calls then wait for its "end".
     """
 
     def __init__(self) -> None:

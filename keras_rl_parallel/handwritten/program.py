@@ -149,10 +149,11 @@ class LoopProgram(ActorProgram, abc.ABC):
         return Verdict("")
 
     def scalars(self) -> dict[str, float]:
-        values = {place: change.value for place, change in self._real.changes.items()}
+        values = self._real.latest_values()
         found = {f"agent/{name_of(p)}": it for p, it in values.items() if p[-1][0] != "_"}
         found |= {f"learner/{name_of(place)}": it for place, it in self._results.items()}
-        found["policy/epsilon"] = values.get(("epsilon",))
+        rates = (it for place, it in values.items() if place[-1].startswith(("eps", "explor")))
+        found["policy/epsilon"] = next((it for it in rates if isinstance(it, float)), None)
         return {name: float(it) for name, it in found.items() if _is_plottable(it)}
 
     def get_state(self, arrays: dict[str, Array]) -> dict[str, Any]:

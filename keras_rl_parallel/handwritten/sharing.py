@@ -242,6 +242,10 @@ class RealAttributes:
         found = attributes(self._agent, self._envs)
         return [(place, value) for place, value in found if place not in self._ignored]
 
+    def latest_values(self) -> dict[Place, Any]:
+        """Of the attributes that have changed, as of the last look."""
+        return {place: self._seen[place] for place in [*self.changes, *self.adopted]}
+
     def look(self) -> bool:
         """Whether anything has changed since the last look."""
         found = [
