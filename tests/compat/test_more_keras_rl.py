@@ -89,6 +89,14 @@ def test_cem_refits_to_the_best_episodes_and_ends_on_the_best_weights():
     assert agent.test(toy_envs.Match(), 4, verbose=0).history["episode_reward"] == [5] * 4
 
 
+def test_cem_samples_from_probabilities_as_they_are():
+    model = linear(activation="softmax")
+    model.set_weights([np.log([[0.95, 0.05], [1, 1]])])
+    agent = CEMAgent(model, 2, memory.EpisodeParameterMemory(9, window_length=1))
+    actions = [agent.select_action([np.array([1.0, 0])], stochastic=True) for _ in range(1000)]
+    assert np.mean(actions) == pytest.approx(0.05, abs=0.03)
+
+
 def test_advantage_is_the_quadratic_form_of_its_metric():
     entries, best, action = (np.random.randn(4, n).astype("float32") for n in (6, 3, 3))
     expected = []

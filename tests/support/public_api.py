@@ -13,7 +13,7 @@ from keras_rl_parallel.cli.main import new_parser
 
 FILE = Path(__file__).parents[1] / "released/api.txt"
 # Inherited from internal classes, and in no page of the manual.
-INTERNAL = {"names", "as_dict", "at_row", "expect", "state_for_actor"}
+INTERNAL = {"names", "as_dict", "at_places", "at_rows", "expect", "state_for_actor"}
 INTERNAL |= {"algorithm_type", "suits_sweeps"}
 
 

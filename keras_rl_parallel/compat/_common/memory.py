@@ -1,6 +1,6 @@
 """The replay as the older classes show it: a sequence of the latest transitions."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -123,17 +123,21 @@ class TransitionMemory(Opaque, Sequence[Transition]):
                 "learning to the inherited `replay`."
             )
         places = range(len(self))[index]
-        if isinstance(places, range):
-            return [self[place] for place in places]
-        storage = self.replay.storage
-        return self.at_row((storage.oldest + _ROWS_PER_STEP * places) % storage.capacity)
+        return self.at_places(places) if isinstance(places, range) else self.at_places([places])[0]
 
-    def at_row(self, row: int) -> Transition:
+    def at_places(self, places: Iterable[int]) -> list[Transition]:
+        storage, order = self.replay.storage, range(len(self))
+        serials = storage.oldest + _ROWS_PER_STEP * np.array([order[n] for n in places], int)
+        return self.at_rows(serials % storage.capacity)
+
+    def at_rows(self, rows: Array) -> list[Transition]:
+        def shown(state: Any) -> Any:
+            lacks_axis = isinstance(state, np.ndarray) and state.shape[:1] != (1,)
+            return state[None] if self.shows_batches and lacks_axis else state
+
         assert self.spaces is not None and self._replay is not None
-        state, action, reward, following, done = _transition(self._replay.storage, self.spaces, row)
-        if self.shows_batches and isinstance(state, np.ndarray) and state.shape[:1] != (1,):
-            state, following = state[None], following[None]
-        return state, action, reward, following, done
+        steps = _transitions(self._replay.storage, self.spaces, rows)
+        return [(shown(state), a, r, shown(after), done) for state, a, r, after, done in steps]
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} with {len(self):,} of {self.maxlen:,} transitions>"
@@ -150,9 +154,8 @@ class TransitionMemory(Opaque, Sequence[Transition]):
         if self._replay is None or spaces is None:
             return list(self._unstored)
         storage = self._replay.storage
-        serials = range(storage.oldest, storage.written, _ROWS_PER_STEP)
-        stored = [_transition(storage, spaces, serial % storage.capacity) for serial in serials]
-        return [*stored, *self._unstored]
+        serials = np.arange(storage.oldest, storage.written, _ROWS_PER_STEP)
+        return [*_transitions(storage, spaces, serials % storage.capacity), *self._unstored]
 
     def _store(self) -> None:
         if self._replay is None:
@@ -206,16 +209,17 @@ def seed_from_globals() -> int:
     return draw_seed(np.random.default_rng(np.random.randint(2**31 - 1)))
 
 
-def _transition(storage: Storage, spaces: Spaces, row: int) -> Transition:
-    step = storage.gather(np.array([row]))
-
-    def state(leaves: Array | list[Array]) -> Any:
+def _transitions(storage: Storage, spaces: Spaces, rows: Array) -> Iterator[Transition]:
+    def state(leaves: Array | list[Array], number: int) -> Any:
         leaves = leaves if isinstance(leaves, list) else [leaves]
-        nested = spaces.observation.nest(iter(leaf[0] for leaf in leaves))
+        nested = spaces.observation.nest(iter(leaf[number] for leaf in leaves))
         return tuple(nested) if isinstance(nested, list) else nested
 
-    action = step.action[0].reshape(spaces.action.shape)
-    if not action.shape:
-        action = int(action) if action == int(action) else float(action)
-    reward, done = float(step.reward[0]), not step.discount[0]
-    return state(step.observation), action, reward, state(step.next_observation), done
+    if not len(rows):
+        return
+    steps = storage.gather(rows)
+    for n, action in enumerate(steps.action.reshape(len(rows), *spaces.action.shape)):
+        if not action.shape:
+            action = int(action) if action == int(action) else float(action)
+        reward, done = float(steps.reward[n]), not steps.discount[n]
+        yield state(steps.observation, n), action, reward, state(steps.next_observation, n), done

@@ -33,7 +33,7 @@ class Memory(TransitionMemory):
         if not self:
             raise ValueError("There is nothing to sample yet. Call `store` first.")
         rows = self.replay.sample(1, n).rows[0]
-        return rows, [list(self.at_row(row)) for row in rows]
+        return rows, [*map(list, self.at_rows(rows))]
 
     def batch_update(self, tree_idx: Array, abs_errors: Array) -> None:
         self.tree.update(tree_idx, self._priorities(np.ravel(abs_errors)))
@@ -64,7 +64,7 @@ class SumTree:
     def get_leaf(self, v: float) -> tuple[int, float, Transition]:
         """The place, priority and transition at which the priorities' running sum passes `v`."""
         row = int(self._tree.find(np.array([v / self.total_priority]))[0])
-        return row, float(self._tree.priorities[row]), self._memory.at_row(row)
+        return row, float(self._tree.priorities[row]), self._memory.at_rows(np.array([row]))[0]
 
     @property
     def _tree(self) -> Any:

@@ -150,7 +150,7 @@ class SequentialMemory(Memory):
             raise ValueError("There is nothing to sample yet. A transition takes two entries.")
         if batch_idxs is None:
             batch_idxs = sample_batch_indexes(0, len(self._steps), batch_size)
-        steps = [self._steps[int(index)] for index in batch_idxs]
+        steps = self._steps.at_places(batch_idxs)
         return [
             Experience(_windows.unstacked(state), action, reward, _windows.unstacked(after), done)
             for state, action, reward, after, done in steps

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_rl_parallel.actors.policies import LEAST_PROBABILITY
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.common.settings import FRACTION, whole
@@ -20,6 +21,8 @@ from keras_rl_parallel.handwritten.acceleration import accelerate
 from keras_rl_parallel.networks.weights import read_weights, write_weights
 
 __all__ = ["CEMAgent"]
+
+_ROUNDING = 1e-5
 
 
 class CEMAgent(WeightFiles, Agent):
@@ -93,11 +96,14 @@ class CEMAgent(WeightFiles, Agent):
         write_weights(self.model.weights, means + deviations * np.random.randn(len(means)))
 
     def select_action(self, state: Sequence[Any], stochastic: bool = False) -> int:
-        """While training, it samples from the softmax of the model's outputs."""
+        """While training, it samples by the model's outputs: probabilities, or else logits."""
         batch = self._processor.process_state_batch(_windows.as_batch([state]))
         scores = self.model.predict_on_batch(batch)[0]
-        noise = np.random.gumbel(size=len(scores)) if stochastic or self.training else 0
-        return int((scores + noise).argmax())
+        if not (stochastic or self.training):
+            return int(scores.argmax())
+        if scores.min() >= 0 and abs(scores.sum() - 1) < _ROUNDING:
+            scores = np.log(scores + LEAST_PROBABILITY)
+        return int((scores + np.random.gumbel(size=len(scores))).argmax())
 
     def forward(self, observation: Any) -> int:
         action = self.select_action(self.memory.get_recent_state(observation))
