@@ -33,7 +33,8 @@ test-oldest: $(VENV)-oldest/installed
 	$(VENV)-oldest/bin/pytest $(IN_PARALLEL) -m "not ($(OWN_TARGET))" $(OLDEST_TESTS)
 
 COLAB_TESTS ?= $(addprefix tests/,integration/test_readme.py agents/test_export.py \
-	envs/test_envs.py learner/test_devices.py learner/test_block_graph.py handwritten/test_accelerate.py)
+	envs/test_envs.py learner/test_devices.py learner/test_block_graph.py handwritten \
+	compat/test_pylessons.py::test_loop_written_for_gymnasium_gets_its_api_and_the_inherited_loop_the_old_one)
 
 test-colab: $(VENV)-colab/installed
 	$(VENV)-colab/bin/pytest $(IN_PARALLEL) -m "not (slow or $(OWN_TARGET))" $(COLAB_TESTS)

@@ -54,6 +54,7 @@ class OutOfSteps(Exception):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AGENTS)
 def test_tutorial_agent_gets_the_weights_that_it_would_without(name, nothing_is_left_to_keras):
     """benchmarks/handwritten compares them after a hundred steps, which take Keras minutes."""
