@@ -290,6 +290,12 @@ def _next_draw(generator: Any) -> int:
     return int(copy.deepcopy(generator).random() * 2**32)
 
 
+def seed_generators_in(env: Any, seed: int) -> None:
+    """Each gets a stream of its own."""
+    for number, generator in enumerate(generators_in(env).values()):
+        seed_generator(generator, [seed, number])
+
+
 def seed_generator(generator: Any, entropy: list[int]) -> None:
     if isinstance(generator, random.Random):
         generator.seed(str(entropy))

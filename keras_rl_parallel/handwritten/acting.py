@@ -16,6 +16,7 @@ from keras_rl_parallel.common.internals import all_layers, graph_of
 from keras_rl_parallel.envs.observations import ArraySpec, NestedSpec
 from keras_rl_parallel.handwritten import nesting
 from keras_rl_parallel.handwritten.acting_programs import Programs, UsageProgram
+from keras_rl_parallel.handwritten.parts import public_floats
 from keras_rl_parallel.handwritten.stand_ins import Usage
 from keras_rl_parallel.networks.bound import BoundModel
 from keras_rl_parallel.networks.translation import program_for
@@ -78,8 +79,7 @@ class ActingPrograms:
 
 
 def _settings_of(layer: keras.Layer) -> list[float]:
-    members = (pair for each in all_layers(layer) for pair in vars(each).items())
-    return [value for name, value in members if isinstance(value, float) and name[0] != "_"]
+    return [value for each in all_layers(layer) for value in public_floats(each).values()]
 
 
 def _translated(

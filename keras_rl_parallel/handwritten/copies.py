@@ -8,7 +8,6 @@ import dataclasses
 import importlib
 import io
 import itertools
-import pickle
 import sys
 from collections.abc import Callable, Collection, Iterator
 from types import FunctionType, ModuleType
@@ -20,8 +19,9 @@ import numpy as np
 from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.user_code import is_users_module
 from keras_rl_parallel.envs.object_graph import module_of, package_of
-from keras_rl_parallel.handwritten.link import ActorLink
+from keras_rl_parallel.handwritten.link import ActorLink, Unpickler
 from keras_rl_parallel.handwritten.parts import (
+    LISTS,
     TENSORFLOW_PACKAGES,
     Place,
     attributes,
@@ -53,13 +53,7 @@ class Copy:
     shared: list[Any]  # What an actor in this process takes as it is.
 
     def __call__(self, link: ActorLink) -> None:
-        shared = [link, *self.shared]
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, place: Any) -> Any:
-                return shared[place]
-
-        unpickler = Unpickler(io.BytesIO(self.payload))
+        unpickler = Unpickler(self.payload, [link, *self.shared])
         start, known = unpickler.load(), unpickler.load()
         link.known = {id(each): place for place, each in enumerate(known)}
         start(link)
@@ -89,7 +83,7 @@ class Copier:
         """Stand-ins for the lists and large arrays that the learner methods use by these names."""
         found: dict[Place, Reduction] = {}
         for place, value in attributes(self._agent, self.envs):
-            is_list = isinstance(value, list | collections.deque)
+            is_list = isinstance(value, LISTS)
             if place[-1] not in names:
                 continue
             if isinstance(value, np.ndarray) and not is_plain(value):
@@ -234,16 +228,19 @@ def is_tensorflow_definition(value: Any) -> bool:
         return is_of_tensorflow(value)
     if not isinstance(value, ModuleType | FunctionType):
         return False
-    home = value.__name__ if isinstance(value, ModuleType) else module_of(value)
-    return home.partition(".")[0] in TENSORFLOW_PACKAGES
+    return _home_of(value).partition(".")[0] in TENSORFLOW_PACKAGES
+
+
+def _home_of(definition: Any) -> str:
+    """The name of a module, or of that which defines a class or a function."""
+    return definition.__name__ if isinstance(definition, ModuleType) else module_of(definition)
 
 
 @contextlib.contextmanager
 def _heavy_modules_by_value() -> Iterator[None]:
     def is_heavy(value: Any) -> bool:
-        home = value.__name__ if isinstance(value, ModuleType) else module_of(value)
         is_definition = isinstance(value, type | FunctionType | ModuleType)
-        return is_tensorflow_definition(value) or (is_definition and home in heavy)
+        return is_tensorflow_definition(value) or (is_definition and _home_of(value) in heavy)
 
     modules = {n: m for n, m in [*sys.modules.items()] if n != "__main__" and is_users_module(n)}
     heavy: set[str] = set()

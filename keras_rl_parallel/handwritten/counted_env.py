@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_rl_parallel.common.randomness import seed_globals
 from keras_rl_parallel.envs import changes
-from keras_rl_parallel.envs.checked import generators_in, layers_of, seed_generator, takes_seed
+from keras_rl_parallel.envs.checked import layers_of, seed_generators_in, takes_seed
 from keras_rl_parallel.handwritten.link import ActorLink, Step
 from keras_rl_parallel.handwritten.parts import Opaque
 
@@ -56,8 +56,7 @@ class CountedEnv(Opaque):
         if takes_seed(self._raw) and options.get("seed") is None:
             options["seed"] = link.seed
         result = self._raw.reset(*arguments, **options)
-        for number, generator in enumerate(generators_in(self._raw).values()):
-            seed_generator(generator, [link.seed, number])
+        seed_generators_in(self._raw, link.seed)
         return result
 
     def seed(self, seed: int | None = None) -> Any:

@@ -247,11 +247,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._known.get(id(value))
 
 
-def arguments_of(call: Call, known: Sequence[Any]) -> tuple[Any, ...]:
-    """In the calling process."""
+class Unpickler(pickle.Unpickler):
+    """Reads a pickle that names some objects by their places in `known`."""
 
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, place: Any) -> Any:
-            return known[place]
+    def __init__(self, pickled: bytes, known: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._known = known
 
-    return Unpickler(io.BytesIO(call.pickled_arguments)).load()
+    def persistent_load(self, place: Any) -> Any:
+        return self._known[place]

@@ -12,6 +12,7 @@ from keras_rl_parallel.envs.object_graph import package_of
 
 Place = tuple[Any, ...]
 
+LISTS = (list, collections.deque)
 TENSORFLOW_PACKAGES = frozenset(("tensorflow", "keras", "tf_keras", "tensorflow_probability"))
 _LIBRARIES = {
     *sys.stdlib_module_names,
@@ -19,7 +20,6 @@ _LIBRARIES = {
     *("numpy", "scipy", "pandas", "matplotlib", "tqdm", "gym", "gymnasium", "keras_rl_parallel"),
 }
 _CONTAINERS = (list, tuple, collections.deque, Mapping)
-_LISTS = (list, collections.deque)
 _DEEPEST = 6
 _ITEMS_LOOKED_AT = 32  # A container whose first items hold no model is taken for data.
 
@@ -67,18 +67,23 @@ def namespace_of(owner: Any) -> dict[str, Any]:
     return owner if isinstance(owner, dict) else vars(owner)
 
 
+def public_floats(layer: Any) -> dict[str, float]:
+    """Such as a temperature that its `call` reads."""
+    members = vars(layer).items()
+    return {name: it for name, it in members if isinstance(it, float) and name[0] != "_"}
+
+
 def _members(owner: Any) -> dict[str, Any]:
     if isinstance(owner, dict):
         return dict(owner)
-    if _is_users_layer(owner):  # Such as a temperature that its `call` reads.
-        numbers = {name: it for name, it in vars(owner).items() if isinstance(it, float)}
-        return {name: it for name, it in numbers.items() if name[0] != "_"}
+    if _is_users_layer(owner):
+        return public_floats(owner)
     return _lists_of_class(type(owner)) | vars(owner)
 
 
 def _lists_of_class(kind: type) -> dict[str, Any]:
     members = (pair for base in kind.__mro__[-2::-1] for pair in vars(base).items())
-    return {name: it for name, it in members if type(it) in _LISTS and name[:2] != "__"}
+    return {name: it for name, it in members if type(it) in LISTS and name[:2] != "__"}
 
 
 def _is_users_layer(value: Any) -> bool:

@@ -20,10 +20,11 @@ from keras_rl_parallel.algorithms.schedules import RunProgress
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.common.settings import given_or, refuse_unknown
+from keras_rl_parallel.envs.checked import FLOAT32_MAX
 from keras_rl_parallel.handwritten.code_reach import may_return_a_value
 from keras_rl_parallel.handwritten.copies import Copy
 from keras_rl_parallel.handwritten.delivery import Turns
-from keras_rl_parallel.handwritten.link import Update, arguments_of
+from keras_rl_parallel.handwritten.link import Unpickler, Update
 from keras_rl_parallel.handwritten.loop import Loop
 from keras_rl_parallel.handwritten.parts import Place, name_of, part_at
 from keras_rl_parallel.handwritten.sharing import RealAttributes
@@ -136,7 +137,8 @@ class LoopProgram(ActorProgram, abc.ABC):
     def on_result(self, result: Result, trainer: Trainer) -> None:
         self._trainer, self._actor = trainer, result.actor
         for call in self._turns.due(result.actor, result.calls):
-            getattr(self, f"_on_{call.name}")(*arguments_of(call, self._known))
+            arguments = Unpickler(call.pickled_arguments, self._known).load()
+            getattr(self, f"_on_{call.name}")(*arguments)
         self._real.settle(trainer.budget.history.steps)
 
     def episodes_lost(self, fault: Fault) -> int:
@@ -210,4 +212,4 @@ def _portable(result: Any) -> Any:
 
 def _is_plottable(value: Any) -> bool:
     is_number = isinstance(value, int | float | np.number | Output) and np.ndim(value) == 0
-    return is_number and not isinstance(value, bool) and abs(value) < np.finfo(np.float32).max
+    return is_number and not isinstance(value, bool) and abs(value) < FLOAT32_MAX

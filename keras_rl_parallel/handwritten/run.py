@@ -87,6 +87,11 @@ class AgentLearner(Learner):
         self.parts = trained_parts(agent)
         self.optimizers = [part for part in self.parts.values() if is_optimizer(part)]
 
+    @property
+    def variables(self) -> list[Any]:
+        """In the order of the flat weights."""
+        return [each for name in self.names for each in weights_of(self.parts[name])]
+
     def new_feed(self) -> NoFeed:
         return NoFeed()
 
@@ -98,7 +103,7 @@ class AgentLearner(Learner):
         built = [name for name in trained if getattr(self.parts[name], "built", True)]
         self.names += [name for name in built if name not in self.names]
         if self._read_names != self.names:
-            variables = [each for name in self.names for each in weights_of(self.parts[name])]
+            variables = self.variables
             ends = [0, *itertools.accumulate(math.prod(each.shape) for each in variables)]
             self.places = dict(zip(map(id, variables), map(slice, ends, ends[1:]), strict=True))
             with beside(variables):
@@ -240,11 +245,7 @@ class AgentRun(Run):
             "builds": {name: build_config(self.learner.parts[name]) for name in self.learner.names},
         }
         model = uncompiled(self.model)
-        exact = [
-            (each, each.numpy())
-            for n in self.learner.names
-            for each in weights_of(self.learner.parts[n])
-        ]
+        exact = [(each, each.numpy()) for each in self.learner.variables]
         self.learner.load_weights(weights)
         try:
             stored = model if model.built and architecture_of(model) else None

@@ -5,7 +5,6 @@ learner methods see it as the actor that calls them has it. The exception is a s
 epsilon that decays in `act`: all actors' moves of one add up, as they would in a single loop.
 """
 
-import collections
 import contextlib
 import copy
 import dataclasses
@@ -20,6 +19,7 @@ import numpy as np
 from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.handwritten.link import ActorLink
 from keras_rl_parallel.handwritten.parts import (
+    LISTS,
     Place,
     attributes,
     is_kind,
@@ -33,7 +33,6 @@ from keras_rl_parallel.handwritten.stand_ins import ListSummary, SharedList
 LARGEST_ARRAY_BYTES = 256 << 10
 _MOST_ITEMS = 1000
 _SCALARS = (type(None), bool, int, float, str, np.generic)
-_LISTS = (list, collections.deque)
 # A schedule has such a name, and only ever moves one way.
 _RATE_NAMES = re.compile(r"(^|_)(eps|e$|std|var|temp|tau$)|explor|noise|sigma|greed", re.IGNORECASE)
 _COUNTER_NAMES = re.compile(r"step|frame|count|iter|episode|(^|_)t$", re.IGNORECASE)
@@ -246,15 +245,14 @@ class RealAttributes:
         """Of the attributes that have changed, as of the last look."""
         return {place: self._seen[place] for place in [*self.changes, *self.adopted]}
 
-    def look(self) -> bool:
-        """Whether anything has changed since the last look."""
+    def look(self) -> None:
+        """Record what has changed since the last look."""
         found = [
             (p, it) for p, it in self._values() if not _is_same(self._seen.get(p, _MISSING), it)
         ]
         for place, value in found:
             self._schedules.pop(place, None)
             self._record(place, value, is_from_actors=False)
-        return bool(found)
 
     def take_moves(self, moves: list[Move], step: int) -> None:
         self.look()
@@ -332,7 +330,7 @@ class RealAttributes:
         found = (
             self.attributes() if places is None else [(p, part_at(self._agent, p)) for p in places]
         )
-        return {p: len(it) for p, it in found if isinstance(it, _LISTS) and p[-1] in self._watched}
+        return {p: len(it) for p, it in found if isinstance(it, LISTS) and p[-1] in self._watched}
 
     def _values(self) -> Iterator[tuple[Place, Any]]:
         """As actors would get them."""
@@ -341,7 +339,7 @@ class RealAttributes:
                 yield place, value
             elif place[-1] not in self._watched:
                 continue
-            elif isinstance(value, _LISTS):
+            elif isinstance(value, LISTS):
                 has_scalars = bool(value) and isinstance(value[-1], _SCALARS)
                 last = [*itertools.islice(reversed(value), _MOST_ITEMS * has_scalars)][::-1]
                 is_whole = (has_scalars or not value) and is_plain(last, 1)

@@ -14,7 +14,7 @@ from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import tf
 from keras_rl_parallel.handwritten.parts import is_kind, is_open
 
-_SCALARS = {each.__name__: each for each in (bool, int, float, complex, str)}
+_SCALARS = (bool, int, float, complex, str)
 _CONTAINERS = {each.__name__: each for each in (list, tuple, set, frozenset, dict)}
 
 
@@ -52,7 +52,7 @@ class ValueCodec:
         first, kind = values[0], type(values[0])
         if first is None:
             return {"kind": "none"}
-        if kind in _SCALARS.values() or isinstance(first, np.generic):
+        if kind in _SCALARS or isinstance(first, np.generic):
             return {
                 "kind": "numpy" if isinstance(first, np.generic) else "scalar",
                 "values": self._keep(values),

@@ -13,11 +13,10 @@ from keras_rl_parallel.compat._common.env_api import takes_five_results
 from keras_rl_parallel.envs import lookup
 from keras_rl_parallel.envs.checked import (
     from_old_api,
-    generators_in,
     layers_of,
     own_limit,
     parameters_of,
-    seed_generator,
+    seed_generators_in,
     takes_seed,
     time_limits,
 )
@@ -231,8 +230,7 @@ class OldApiEnv(Opaque):
     def reseed(self, seed: int) -> None:
         """A copy would otherwise play the same episodes as the others."""
         self.seed(seed)
-        for number, generator in enumerate(generators_in(self._raw).values()):
-            seed_generator(generator, [seed, number])
+        seed_generators_in(self._raw, seed)
         for layer in layers_of(self._raw):
             for number, value in enumerate(_state_of(layer).values()):
                 if not is_env(value) and callable(getattr(value, "seed", None)):

@@ -13,6 +13,7 @@ from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras, tf
 from keras_rl_parallel.common.settings import one_of
 from keras_rl_parallel.compat.rl import util
+from keras_rl_parallel.compat.rl._continuous_agent import ContinuousAgent
 from keras_rl_parallel.compat.rl._memory_agent import AbstractDQNAgent
 from keras_rl_parallel.compat.rl._regression import Regression, check_outputs
 from keras_rl_parallel.compat.rl._weight_files import WeightFiles
@@ -36,7 +37,7 @@ def advantage(entries: Any, best: Any, action: Any, mode: str) -> Any:
     return -0.5 * ops.sum(ops.square(projected), axis=1, keepdims=True)
 
 
-class NAFAgent(WeightFiles, AbstractDQNAgent):
+class NAFAgent(WeightFiles, ContinuousAgent, AbstractDQNAgent):
     """Q-learning for continuous actions. Its other arguments are `AbstractDQNAgent`'s.
 
     Args:
@@ -99,23 +100,6 @@ class NAFAgent(WeightFiles, AbstractDQNAgent):
         )
         self.optimizer, self.compiled = self._regression.optimizer, True
 
-    def reset_states(self) -> None:
-        super().reset_states()
-        if self.random_process is not None:
-            self.random_process.reset_states()
-
-    def select_action(self, state: Sequence[Any]) -> Array:
-        """`state` is a window of observations. Noise is added while training."""
-        action = self.mu_model.predict_on_batch(self.process_state_batch([state]))[0]
-        if self.training and self.random_process is not None:
-            action = action + np.asarray(self.random_process.sample(), action.dtype)
-        return action
-
-    def forward(self, observation: Any) -> Array:
-        self.recent_action = self.select_action(self.memory.get_recent_state(observation))
-        self.recent_observation = observation
-        return self.recent_action.copy()  # An env may clip it in place.
-
     def backward(self, reward: float, terminal: bool) -> list[float]:
         is_kept = self.training and self.step % self.memory_interval == 0
         self.memory.append(self.recent_observation, self.recent_action, reward, terminal, is_kept)
@@ -137,6 +121,9 @@ class NAFAgent(WeightFiles, AbstractDQNAgent):
 
     def update_target_model_hard(self) -> None:
         self.target_V_model.set_weights(self.V_model.get_weights())
+
+    def _outputs(self, states: Any) -> Array:
+        return self.mu_model.predict_on_batch(self.process_state_batch(states))
 
     @property
     def _saved_models(self) -> list[keras.Model]:

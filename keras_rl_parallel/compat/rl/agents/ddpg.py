@@ -8,14 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from keras_rl_parallel.algorithms.actor_critic import refuse_shared_weights
-from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.common.settings import as_path
 from keras_rl_parallel.compat._common.algorithms import UpdateSpec
 from keras_rl_parallel.compat._common.models import DropInModels, Name
+from keras_rl_parallel.compat.rl._continuous_agent import ContinuousAgent
 from keras_rl_parallel.compat.rl._replay_agent import ReplayAgent
 from keras_rl_parallel.compat.rl.core import Processor
 from keras_rl_parallel.compat.rl.memory import SequentialMemory
@@ -28,7 +26,7 @@ from keras_rl_parallel.networks.weights import write_weights
 __all__ = ["DDPGAgent"]
 
 
-class DDPGAgent(ReplayAgent):
+class DDPGAgent(ReplayAgent, ContinuousAgent):
     """Deep deterministic policy gradient. Actions are the actor's output, never clipped or scaled.
 
     `critic_action_input` is the critic's input that takes the action, at any place among them.
@@ -109,23 +107,6 @@ class DDPGAgent(ReplayAgent):
             raise ValueError("Expected one optimizer, or the actor's and then the critic's.")
         is_pair = len(metrics) == 2 and all(isinstance(m, list | tuple) for m in metrics)
         self._compile(optimizers, metrics[1] if is_pair else metrics)
-
-    def forward(self, observation: Any) -> Array:
-        self.recent_action = self.select_action(self.memory.get_recent_state(observation))
-        self.recent_observation = observation
-        return self.recent_action.copy()  # An env may clip it in place.
-
-    def select_action(self, state: Sequence[Any]) -> Array:
-        """`state` is a window of observations. Noise is added while training."""
-        action = self._outputs([state])[0]
-        if self.training and self.random_process is not None:
-            action = action + np.asarray(self.random_process.sample(), action.dtype)
-        return action
-
-    def reset_states(self) -> None:
-        super().reset_states()
-        if self.random_process is not None:
-            self.random_process.reset_states()
 
     def update_target_models_hard(self) -> None:
         self._drop_in_models.move_targets(1)
