@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,15 +20,21 @@ from keras_rl_parallel.envs.object_graph import (
 )
 from keras_rl_parallel.handwritten.code_reach import Reach
 from keras_rl_parallel.handwritten.copies import LINK, Copier, Copy
-from keras_rl_parallel.handwritten.counted_env import env_layer, train_on_counted_env
+from keras_rl_parallel.handwritten.counted_env import env_layer
 from keras_rl_parallel.handwritten.delivery import may_ignore_order
 from keras_rl_parallel.handwritten.fast_model import FastModel
+from keras_rl_parallel.handwritten.link import ActorLink
 from keras_rl_parallel.handwritten.loop import Loop
-from keras_rl_parallel.handwritten.parts import Place, attributes, name_of, part_at
+from keras_rl_parallel.handwritten.parts import Place, attributes, is_kind, name_of, part_at
 from keras_rl_parallel.handwritten.program import LoopProgram
 from keras_rl_parallel.handwritten.run import AgentRun
 from keras_rl_parallel.handwritten.stand_ins import Usage
-from keras_rl_parallel.handwritten.stored_agent import get_variables, set_variables
+from keras_rl_parallel.handwritten.stored_agent import (
+    get_variables,
+    is_optimizer,
+    set_variables,
+    trained_parts,
+)
 from keras_rl_parallel.training.options import Budget, FitOptions
 from keras_rl_parallel.training.trainer import Trainer
 
@@ -39,13 +44,14 @@ _DELIVERY = {
 }
 # In one request. A loop decides by what it sees of the real agent, such as its memory's length.
 _MOST_STEPS_UNSEEN = 4
+_KERAS_KINDS = ("Layer", "BaseOptimizer", "Variable")
 
 
 class AgentProgram(LoopProgram):
     def __init__(
         self,
         run: AgentRun,
-        train: Callable[[Any, Any], object],
+        function: Callable[[Any, ActorLink], None],
         agent: Any,
         methods: Sequence[Place],
         reach: Reach,
@@ -60,7 +66,6 @@ class AgentProgram(LoopProgram):
         inner = {
             place[-1] for place, _ in attributes(agent) if _is_in_used_dict(agent, place, reach)
         }
-        function = functools.partial(train_on_counted_env, train)
         super().__init__(
             Loop(agent, function, methods, reach.names | inner), envs=self._envs, classes=classes
         )
@@ -68,6 +73,7 @@ class AgentProgram(LoopProgram):
         self.holds_episodes = None if is_open else bool(whole_episodes)
         run.notes += [] if is_open else [_DELIVERY[bool(whole_episodes)]]
         self._model: ActorModel | None = None  # Until it is outdated.
+        self._globals = reach.globals
 
     def start_actors(self, pool: ActorPool, options: FitOptions, budget: Budget) -> FitOptions:
         self._chooses_steps = options.send_every == "auto"
@@ -101,16 +107,25 @@ class AgentProgram(LoopProgram):
         return super().scalars() | named
 
     def get_state(self, arrays: dict[str, Array]) -> dict[str, Any]:
-        variables = get_variables(self._agent, arrays)
+        variables = get_variables(self._stored_parts(), arrays)
         return super().get_state(arrays) | {
             "variables": variables,
             "order": self._run.learner.names,
         }
 
     def set_state(self, state: dict[str, Any], arrays: dict[str, Array]) -> None:
-        set_variables(self._agent, state["variables"], arrays)
+        set_variables(self._stored_parts(), state["variables"], arrays)
         super().set_state(state, arrays)
         self._run.learner.names = state["order"]
+
+    def _stored_parts(self) -> dict[str, Any]:
+        """The agent's, and the models and optimizers that learner methods use from outside it."""
+        own = trained_parts(self._agent)
+        outside = {name: it for name, it in self._globals.items() if is_kind(it, *_KERAS_KINDS)}
+        held = {*map(id, own.values())}
+        others = trained_parts({"global": dict(sorted(outside.items()))}).items()
+        parts = own | {name: part for name, part in others if id(part) not in held}
+        return dict(sorted(parts.items(), key=lambda pair: is_optimizer(pair[1])))
 
     def _episode_shares(self, actors: int, budget: Budget) -> list[int | None]:
         """Each plays until the run's budget is spent."""

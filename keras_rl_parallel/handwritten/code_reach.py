@@ -3,6 +3,7 @@
 import dis
 import inspect
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -94,6 +95,22 @@ def variables_set_by(code: CodeType) -> set[str]:
     stores = (each for each in dis.get_instructions(code) if each.opname.startswith("STORE_"))
     names = (each.argval for each in stores if each.opname != "STORE_ATTR")
     return {name for name in names if isinstance(name, str)}
+
+
+def variables_updated_by(code: CodeType) -> set[str]:
+    """The variables that it assigns after reading them, with no other assignment in between."""
+    updated, read = set[str](), set[str]()
+    for each in dis.get_instructions(code):
+        # Later versions of Python have instructions that do two of these.
+        actions = re.findall(r"(LOAD|STORE)_(?:FAST|GLOBAL|DEREF)", each.opname)
+        names = each.argval if isinstance(each.argval, tuple) else [each.argval]
+        for action, name in zip(actions, names, strict=False):
+            if action == "LOAD":
+                read.add(name)
+            else:
+                updated |= read & {name}
+                read = set()
+    return updated
 
 
 def _variables_in(code: CodeType) -> set[Any]:

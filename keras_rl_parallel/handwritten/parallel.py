@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import inspect
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from types import FunctionType
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -20,12 +22,13 @@ from keras_rl_parallel.envs.object_graph import module_of
 from keras_rl_parallel.envs.source import EnvSource
 from keras_rl_parallel.handwritten.acceleration import accelerate
 from keras_rl_parallel.handwritten.agent_program import AgentProgram
-from keras_rl_parallel.handwritten.code_reach import Reach, function_in, reach_of, variables_set_by
+from keras_rl_parallel.handwritten.code_reach import function_in, reach_of, variables_set_by
+from keras_rl_parallel.handwritten.counted_env import train_on_counted_env
 from keras_rl_parallel.handwritten.link import NEVER_STEPS
+from keras_rl_parallel.handwritten.loop_variables import decayed_variables, held_by, run_sharing
 from keras_rl_parallel.handwritten.parts import Place, attributes, is_kind, is_open, part_at
 from keras_rl_parallel.handwritten.program import checked_fit_arguments, options_in
 from keras_rl_parallel.handwritten.run import AgentLearner, AgentRun
-from keras_rl_parallel.handwritten.stored_agent import trained_parts
 from keras_rl_parallel.io import model_file
 from keras_rl_parallel.io.best_models import BestFiles
 from keras_rl_parallel.io.run_folder import RunFolder
@@ -78,14 +81,15 @@ def run_parallel(
     reach = reach_of([part_at(agent, place) for place in methods], classes)
     reach = reach._replace(names=reach.names.union(*(place[:-1] for place in methods)))
     whole_reach = reach_of([train, *reach.functions], classes)
-    _warn_of_variables(
-        agent, reach, whole_reach, is_stored=bool(options.run_dir and options.checkpoint_every)
-    )
+    acting = [each for each in whole_reach.functions if each not in reach.functions]
+    rates = decayed_variables(acting)
+    _warn_of_own_epsilon(acting, rates)
     known = [*whole_reach.globals.values(), *(value for _, value in attributes(agent))]
     known += [value for kind in classes for value in vars(kind).values()]
     users = [it for it in known if isinstance(it, type) and is_users_module(module_of(it))]
-    run.actor_program = AgentProgram(run, train, agent, methods, reach, users, whole_episodes)
-    with outside_any_scope():
+    loop = functools.partial(run_sharing, rates, functools.partial(train_on_counted_env, train))
+    with outside_any_scope(), held_by(agent, rates):
+        run.actor_program = AgentProgram(run, loop, agent, methods, reach, users, whole_episodes)
         Fit(run, options, None, arguments.get("callbacks"), _AgentInTraining(agent, run)).run()
     history = run.history
     if not history.steps and history.stop_reason == "returned":
@@ -193,22 +197,12 @@ def _places_of(names: Iterable[str], agent: Any) -> list[Place]:
     return places
 
 
-def _warn_of_variables(agent: Any, learners: Reach, whole_loop: Reach, *, is_stored: bool) -> None:
-    """Of state outside the agent, which a run cannot reach."""
-    acting = [each for each in whole_loop.functions if each not in learners.functions]
+def _warn_of_own_epsilon(acting: Iterable[FunctionType], shared: Collection[str]) -> None:
+    """Of one that the loop computes anew each time, as from the number of its episode."""
     assigned = {name for each in acting for name in variables_set_by(each.__code__)}
-    for name in sorted(name for name in assigned if name.lower() in ("epsilon", "eps")):
+    for name in sorted(name for name in assigned - {*shared} if name.lower() in ("epsilon", "eps")):
         warnings.warn(
-            f"`{name}` is a variable of your loop, so each actor decays its own, and all together "
-            f"explore for longer than one loop would. Keep it in the agent, as `agent.{name}`.",
-            stacklevel=3,
-        )
-    held = {*map(id, trained_parts(agent).values())}
-    used = {name: it for name, it in learners.globals.items() if id(it) not in held}
-    outside = [name for name, it in used.items() if is_kind(it, "Layer", "BaseOptimizer")]
-    if outside and is_stored:
-        warnings.warn(
-            f"Checkpoints leave out `{'`, `'.join(sorted(outside))}`, which the learner methods "
-            "use from outside the agent. Keep each in an attribute of the agent.",
+            f"Your loop sets `{name}` itself. If that is from its count of episodes or steps, each "
+            "actor counts its own. Count in an attribute such as `agent.episode`, which all share.",
             stacklevel=3,
         )

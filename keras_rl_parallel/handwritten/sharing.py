@@ -34,7 +34,7 @@ LARGEST_ARRAY_BYTES = 256 << 10
 _MOST_ITEMS = 1000
 _SCALARS = (type(None), bool, int, float, str, np.generic)
 # A schedule has such a name, and only ever moves one way.
-_RATE_NAMES = re.compile(r"(^|_)(eps|e$|std|var|temp|tau$)|explor|noise|sigma|greed", re.IGNORECASE)
+RATE_NAMES = re.compile(r"(^|_)(eps|e$|std|var|temp|tau$)|explor|noise|sigma|greed", re.IGNORECASE)
 _COUNTER_NAMES = re.compile(r"step|frame|count|iter|episode|(^|_)t$", re.IGNORECASE)
 _LEAST_STEPS_OF_REST = 200
 _DEEPEST_FALL, _DEEPEST_FALL_IN_A_STEP = 0.45, 0.9  # As factors.
@@ -63,7 +63,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _may_be_schedule(place: Place, value: Any) -> bool:
-    names = _COUNTER_NAMES if isinstance(value, int) else _RATE_NAMES
+    names = _COUNTER_NAMES if isinstance(value, int) else RATE_NAMES
     return _is_number(value) and bool(names.search(place[-1]))
 
 
@@ -284,9 +284,7 @@ class RealAttributes:
         own_values = {
             place: value
             for place, value in own_values.items()
-            if not (
-                _is_number(value) and _RATE_NAMES.search(place[-1]) and self._is_learners(place)
-            )
+            if not (_is_number(value) and RATE_NAMES.search(place[-1]) and self._is_learners(place))
         }
         owners = {place: namespace_of(part_at(self._agent, place[:-1])) for place in own_values}
         earlier = {place: owners[place].get(place[-1], _MISSING) for place in own_values}

@@ -53,9 +53,9 @@ def build_config(part: Any) -> Any:
     return None
 
 
-def get_variables(agent: Any, arrays: dict[str, Array]) -> dict[str, Any]:
+def get_variables(parts: dict[str, Any], arrays: dict[str, Array]) -> dict[str, Any]:
     """Add them to `arrays`, and return what it takes to build each part again."""
-    parts, described = trained_parts(agent), dict[str, Any]()
+    described: dict[str, Any] = {}
     owned = {name: variables_of(it) for name, it in parts.items() if not is_optimizer(it)}
     names = {id(v): (name, n) for name, own in owned.items() for n, v in enumerate(own)}
     for name, part in parts.items():
@@ -71,9 +71,11 @@ def get_variables(agent: Any, arrays: dict[str, Array]) -> dict[str, Any]:
     return described
 
 
-def set_variables(agent: Any, described: dict[str, Any], arrays: dict[str, Array]) -> None:
+def set_variables(
+    parts: dict[str, Any], described: dict[str, Any], arrays: dict[str, Array]
+) -> None:
     """Raises RunError, before any is assigned, if the agent is not built as it was."""
-    parts, pairs = trained_parts(agent), list[tuple[Any, Array]]()
+    pairs: list[tuple[Any, Array]] = []
     for number, (name, stored) in enumerate(described.items()):
         if (part := parts.get(name)) is None or None in stored.get("trains", ()):
             warnings.warn(f"The run goes on without the stored state of `{name}`.", stacklevel=1)

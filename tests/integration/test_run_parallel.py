@@ -549,14 +549,61 @@ def test_mistakes_are_named(agent, loop, options, error, message):
         run(agent(), loop, **{"steps": 500, "actors": 1} | options)
 
 
-def test_loop_is_told_of_an_epsilon_that_only_it_has():
-    def decaying(agent, env):
-        epsilon = 1.0
-        epsilon *= 0.9
-        train(agent, env)
+def test_loop_is_told_of_an_epsilon_that_it_computes_from_its_own_count():
+    def counting(agent, env):
+        for episode in range(9):
+            agent.epsilon = epsilon = 0.9**episode
+            train(agent, env), print(epsilon)
 
-    with pytest.warns(UserWarning, match="Keep it in the agent, as `agent.epsilon`"):
-        run(Matcher(), decaying, actors=0, steps=10)
+    with pytest.warns(UserWarning, match="Count in an attribute such as `agent.episode`"):
+        run(Matcher(), counting, actors=0, steps=10)
+
+
+LOOP_WITH_VARIABLES = """
+    import json, sys
+    import keras, numpy as np, tensorflow as tf, toy_envs
+    import keras_rl_parallel as krp
+
+    optimizer, noise = keras.optimizers.Adam(), 1
+
+    class Agent:
+        def __init__(self):
+            self.model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+            self.seen = []
+
+        def learn(self, rates):
+            self.seen.append(rates)
+            optimizer.apply([tf.ones(w.shape) for w in self.model.weights], self.model.weights)
+
+    def train(agent, env):
+        global noise
+        epsilon = 1.0
+        while True:
+            env.reset()
+            while not any(env.step(0)[2:4]):
+                pass
+            agent.learn((epsilon, noise))
+            epsilon = max(1e-9, 0.99 * epsilon)
+            noise *= 0.98
+
+    agent = Agent()
+    krp.run_parallel(
+        train, agent, toy_envs.Match, learner_methods=["learn"], actors=3, mode="sync",
+        episodes=int(sys.argv[1]), run_dir="run", resume=True, verbose=0,
+    )
+    print(json.dumps([agent.seen, int(optimizer.iterations), sorted(vars(agent))]))
+"""
+
+
+def test_rates_in_variables_follow_all_actors_and_resume_with_a_global_optimizer():
+    for episodes in (60, 90):
+        result = run_python(write("loop.py", LOOP_WITH_VARIABLES), episodes)
+        assert result.returncode == 0, result.stderr
+        seen, iterations, names = json.loads(result.stdout.splitlines()[-1])
+        assert iterations == len(seen) >= episodes and names == ["model", "seen"]
+        # An actor alone would have decayed each a third as often.
+        decays = np.log(seen[-1]) / np.log([0.99, 0.98])
+        assert (episodes - 15 <= decays).all() and (decays <= episodes + 6).all()
 
 
 def test_script_keeps_its_own_classes_and_its_actors_load_no_tensorflow():

@@ -10,6 +10,7 @@ from typing import Any
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.settings import FRACTION, NOT_NEGATIVE, whole
 from keras_rl_parallel.compat.rl import _windows
+from keras_rl_parallel.compat.rl._regression import checked_delta_clip
 from keras_rl_parallel.compat.rl.core import Agent, Processor
 
 
@@ -37,9 +38,7 @@ class MemoryAgent(Agent):
         self.memory_interval = whole(1).check("memory_interval", memory_interval)
         cadence = NOT_NEGATIVE.check("target_model_update", target_model_update)
         self.target_model_update = int(cadence) if cadence >= 1 else cadence
-        self.delta_clip = delta_range[1] if delta_range else delta_clip
-        if not self.delta_clip > 0:
-            raise ValueError(f"Expected `delta_clip` to be above 0. Received: {self.delta_clip}")
+        self.delta_clip = checked_delta_clip(delta_range[1] if delta_range else delta_clip)
         self.recent_observation: Any = None
         self.recent_action: Any = None
 

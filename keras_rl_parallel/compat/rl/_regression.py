@@ -71,3 +71,9 @@ def check_outputs(model: keras.Model, name: str, width: int, what: str) -> None:
         raise ValueError(
             f"Expected {name}'s output shape to be {(None, width)}, {what}. Received: {shapes}"
         )
+
+
+def checked_delta_clip(value: float) -> float:
+    if not value > 0:
+        raise ValueError(f"Expected `delta_clip` to be above 0. Received: {value}")
+    return value

@@ -13,7 +13,7 @@ from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras, tf
 from keras_rl_parallel.common.settings import FRACTION, whole
 from keras_rl_parallel.compat.rl import _windows
-from keras_rl_parallel.compat.rl._regression import Regression, check_outputs
+from keras_rl_parallel.compat.rl._regression import Regression, check_outputs, checked_delta_clip
 from keras_rl_parallel.compat.rl._weight_files import WeightFiles
 from keras_rl_parallel.compat.rl.core import Agent, Processor
 from keras_rl_parallel.compat.rl.policy import EpsGreedyQPolicy, GreedyQPolicy, Policy
@@ -46,7 +46,7 @@ class SARSAAgent(WeightFiles, Agent):
         self.model = accelerate(model)
         self.policy, self.test_policy = policy or EpsGreedyQPolicy(), test_policy or GreedyQPolicy()
         self.gamma = FRACTION.check("gamma", gamma)
-        self.nb_steps_warmup, self.delta_clip = nb_steps_warmup, delta_clip
+        self.nb_steps_warmup, self.delta_clip = nb_steps_warmup, checked_delta_clip(delta_clip)
         self.train_interval = whole(1).check("train_interval", train_interval)
         self._was_cut = False
         self.reset_states()
