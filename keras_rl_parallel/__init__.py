@@ -12,6 +12,7 @@ from keras_rl_parallel.common.version import VERSION as __version__
 if TYPE_CHECKING:
     from keras_rl_parallel import callbacks, extend
     from keras_rl_parallel.agents.builtin import D3QN, DDPG, PPO, SAC, TD3
+    from keras_rl_parallel.agents.evaluation import evaluate
     from keras_rl_parallel.agents.loading import load
     from keras_rl_parallel.agents.play import Video
     from keras_rl_parallel.algorithms.d3qn import D3QNConfig
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from keras_rl_parallel.algorithms.ppo import PPOConfig
     from keras_rl_parallel.algorithms.sac import SACConfig
     from keras_rl_parallel.algorithms.td3 import TD3Config
+    from keras_rl_parallel.comparison.comparison import Comparison, compare
     from keras_rl_parallel.handwritten.acceleration import accelerate
     from keras_rl_parallel.handwritten.parallel import restore_best, run_parallel
     from keras_rl_parallel.sweeps.sweep import SweepResult, sweep
@@ -30,6 +32,7 @@ __all__ = [
     "PPO",
     "SAC",
     "TD3",
+    "Comparison",
     "D3QNConfig",
     "DDPGConfig",
     "DivergenceError",
@@ -45,6 +48,8 @@ __all__ = [
     "__version__",
     "accelerate",
     "callbacks",
+    "compare",
+    "evaluate",
     "extend",
     "load",
     "restore_best",
@@ -65,6 +70,8 @@ _HOMES = {
     "Video": "agents.play",
     "accelerate": "handwritten.acceleration",
     **dict.fromkeys(("restore_best", "run_parallel"), "handwritten.parallel"),
+    **dict.fromkeys(("Comparison", "compare"), "comparison.comparison"),
+    "evaluate": "agents.evaluation",
     "load": "agents.loading",
     "SweepResult": "sweeps.sweep",
     "sweep": "sweeps.sweep",

@@ -11,6 +11,7 @@ import cloudpickle
 from keras_rl_parallel.actors.policies import EpsilonGreedy, Policy
 from keras_rl_parallel.actors.programs import ActorModel
 from keras_rl_parallel.envs.changes import Change, merged
+from keras_rl_parallel.envs.edits import Edit
 from keras_rl_parallel.envs.rendering import Clip
 from keras_rl_parallel.envs.source import EnvSource
 from keras_rl_parallel.envs.spaces import Spaces
@@ -131,6 +132,20 @@ class Probe(NamedTuple):
     seed: int | None = None  # None goes on with the last probe.
 
 
+class EnvCall(NamedTuple):
+    """Asks for a method of each training copy to be called now."""
+
+    edit: Edit
+
+
+class Called(NamedTuple):
+    """The reply to an `EnvCall`."""
+
+    pickled_results: list[bytes]
+    alters_task: bool
+    error: str = ""
+
+
 @dataclasses.dataclass(frozen=True)
 class Halt:
     """Take no more training steps, even those already requested."""
@@ -180,6 +195,7 @@ class Result:
     precedes_failure: bool = False
     independence: Independence | None = None  # What a check of the env's copies has found.
     trace: list[Any] | None = None  # What a `Probe` has seen.
+    called: Called | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,7 +226,7 @@ class Fault:
     done: bool = True
 
 
-Command = EnvAssignment | Request | Probe | EnvChanges | Halt
+Command = EnvAssignment | Request | Probe | EnvChanges | Edit | EnvCall | Halt
 
 
 def pack_info(info: Any) -> dict[str, bytes]:

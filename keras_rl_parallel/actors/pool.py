@@ -14,7 +14,9 @@ from typing import Any
 from keras_rl_parallel.actors.independence import SimulatorCheck
 from keras_rl_parallel.actors.messages import (
     ActorSetup,
+    Called,
     EnvAssignment,
+    EnvCall,
     EnvChanges,
     Failure,
     Halt,
@@ -30,6 +32,7 @@ from keras_rl_parallel.actors.worker import LocalActor, alone, may_share
 from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.common.machine import CLOSE_SECONDS, tree_is_running
 from keras_rl_parallel.envs.copies import CannotCopy
+from keras_rl_parallel.envs.edits import Edit
 from keras_rl_parallel.envs.indices import IndexLease
 from keras_rl_parallel.envs.registry import export_registrations
 from keras_rl_parallel.runtime import process_tree
@@ -124,6 +127,7 @@ class ActorPool:
         self._stays_single = self.is_local
         self._wanted = 0, 0, 0  # The arguments of the last `resize`.
         self._created_at = self._polled_at = self._progress_at = time.monotonic()
+        self._calls: dict[int, Called] = {}  # The replies to the latest, by actor.
         self._is_closed = False
 
     def __len__(self) -> int:
@@ -185,6 +189,27 @@ class ActorPool:
             for slot in self._slots:
                 slot.send(changes)
 
+    def edit_envs(self, edit: Edit) -> None:
+        """Pass on a new entry of the env's log of edits. An actor that starts gets them all."""
+        for slot in self._slots if not self.is_local else ():
+            slot.send(edit)
+
+    def call_envs(self, edit: Edit) -> list[Called]:
+        """Call a method of the training copies, and wait. Other replies stay for `receive`."""
+        while self._check or not any(slot.actor for slot in self._slots):
+            if self.retries_exhausted:
+                raise EnvError(f"`{edit.name}` cannot be called, as the env keeps failing.")
+            self._take_event(_POLL_SECONDS)
+        asked = {slot: slot.actor for slot in self._slots if slot.actor}
+        self._calls = {}
+        for slot in asked:
+            slot.send(EnvCall(edit))
+        while any(s.actor is actor and s.number not in self._calls for s, actor in asked.items()):
+            self._take_event(_POLL_SECONDS)
+        if not self._calls:
+            raise EnvError(f"Every copy of the env failed or hung in the call of `{edit.name}`.")
+        return [reply for _, reply in sorted(self._calls.items())]
+
     def halt(self) -> None:
         """Have the actors take no more training steps, even those already requested."""
         for slot in self._slots:
@@ -196,6 +221,10 @@ class ActorPool:
         """The next replies, or none after a short wait. A posted exception is raised."""
         if due := self.requests.take():
             return due
+        self._take_event(wait)
+        return self.requests.take()
+
+    def _take_event(self, wait: float) -> None:
         self._supervise()
         first = self._slots[0]
         local = first.actor if isinstance(first.actor, LocalActor) else None
@@ -207,7 +236,6 @@ class ActorPool:
             raise event
         elif event is not None:
             self.requests.add(event)
-        return self.requests.take()
 
     def bytes_per_actor(self) -> int:
         return max((each.memory() for each in [*self.supervisor.processes.values()][:4]), default=0)
@@ -266,6 +294,8 @@ class ActorPool:
             self._watchdog.knows_pace |= bool(message.trace)
             if self._check:
                 self._end_check(self._check.take(slot.number, message.trace))
+        elif isinstance(message, Result) and message.called:
+            self._calls[slot.number] = message.called
         elif isinstance(message, Result) and message.independence:
             self._conclude(message.independence)
         elif isinstance(message, Result):

@@ -13,12 +13,15 @@ from typing import Any
 
 import numpy as np
 
+from keras_rl_parallel.actors.controller import ControllerPolicy
 from keras_rl_parallel.actors.evaluator import Evaluator
 from keras_rl_parallel.actors.independence import check_independence, random_play
 from keras_rl_parallel.actors.messages import (
     ActorSetup,
+    Called,
     Command,
     EnvAssignment,
+    EnvCall,
     EnvChanges,
     Failure,
     Halt,
@@ -29,11 +32,13 @@ from keras_rl_parallel.actors.messages import (
 )
 from keras_rl_parallel.actors.rollout import Collector
 from keras_rl_parallel.actors.vector_rollout import VectorCollector
+from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.common.randomness import GlobalRandomStream, draw_seed
 from keras_rl_parallel.envs.changes import merged
 from keras_rl_parallel.envs.checked import CheckedEnv
+from keras_rl_parallel.envs.edits import Edit
 from keras_rl_parallel.envs.source import EnvSource
 from keras_rl_parallel.envs.vector import CheckedVectorEnv
 
@@ -68,7 +73,7 @@ class Worker:
         self.place = place
         self.announce = announce
         self._turns = 0
-        self._has_runtime = False
+        self._has_runtime = self._is_demonstrating = False
         self.rng = rng = np.random.default_rng([*setup.entropy, setup.actor, setup.restarts])
         self.globals = GlobalRandomStream(draw_seed(rng))
         self._collector = Collector(setup.spaces, rng, seed_every_episode=setup.reproducible)
@@ -114,6 +119,10 @@ class Worker:
     def handle(self, command: Command) -> Iterator[Result]:
         if isinstance(command, EnvChanges):
             self._take_changes(command)
+        elif isinstance(command, Edit):
+            self.setup.env.edits.add(command)
+        elif isinstance(command, EnvCall):
+            yield self._result(None, called=self._call(command.edit))
         elif isinstance(command, Probe):
             yield self._result(None, trace=self._play_probe(command))
         elif isinstance(command, EnvAssignment):
@@ -180,6 +189,18 @@ class Worker:
         self._evaluation_envs.clear()
         self._spare_envs.clear()
 
+    def _call(self, edit: Edit) -> Called:
+        """A mistake in the call is the caller's to hear of, and no reason for a restart."""
+        try:
+            with self.globals:
+                replies = [env.call(edit) for env in self._collector.envs]
+            results = [pickling.dumps(each) for found, _ in replies for each in found]
+        except EnvError as error:
+            return Called([], False, str(error))
+        except Exception as error:
+            return Called([], False, f"What `{edit.name}` returned cannot be copied ({error}).")
+        return Called(results, any(alters_task for _, alters_task in replies))
+
     def _take_changes(self, changes: EnvChanges) -> None:
         self._changes = self._changes.then(changes)
         for_evaluation = changes.eval_env if self.setup.eval_env else changes.env
@@ -220,6 +241,11 @@ class Worker:
         return env
 
     def _fill(self, request: Request) -> Iterator[Result]:
+        is_demonstrating = isinstance(request.policy, ControllerPolicy)
+        if self._is_demonstrating and request.steps and not is_demonstrating:
+            self._collector.drop_episodes()  # Or the controller would have a share in a return.
+            self._has_runtime = False
+        self._is_demonstrating = is_demonstrating if request.steps else self._is_demonstrating
         self._load_runtime(request)
         if request.model is not None:
             self._forward = request.model.compile()
@@ -238,7 +264,7 @@ class Worker:
                 )
             remaining -= len(chunk)
             for env in self._collector.envs:
-                if env.changes and not env.limit and env.episode_length > _ENDLESS:
+                if env.has_changes and not env.limit and env.episode_length > _ENDLESS:
                     env.take_changes()
             if self._awaits_training_env():
                 self._steps_evaluation_waited += len(chunk)

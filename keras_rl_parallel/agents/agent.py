@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Generic, Literal, Self
 
 import numpy as np
 
+from keras_rl_parallel.agents.envs import Envs
 from keras_rl_parallel.agents.export import export_policy
+from keras_rl_parallel.agents.hints import hints_for
 from keras_rl_parallel.agents.play import PlayOptions, Video, play
 from keras_rl_parallel.agents.predict import (
     AgentPolicy,
@@ -21,8 +23,7 @@ from keras_rl_parallel.agents.predict import (
 )
 from keras_rl_parallel.agents.py_policy import py_policy
 from keras_rl_parallel.algorithms.base import Algorithm, Config
-from keras_rl_parallel.algorithms.config import AgentConfig, RecurrentConfig, reward_factor
-from keras_rl_parallel.algorithms.ppo import PPOConfig
+from keras_rl_parallel.algorithms.config import reward_factor
 from keras_rl_parallel.callbacks import Callback
 from keras_rl_parallel.common.backend import check_backend, keras
 from keras_rl_parallel.common.errors import DivergenceError, RunError
@@ -36,34 +37,13 @@ from keras_rl_parallel.io.run_folder import RunFolder
 from keras_rl_parallel.learner.devices import Devices, Placement
 from keras_rl_parallel.networks.weights import Snapshot
 from keras_rl_parallel.training.checkpoint import stored_settings
-from keras_rl_parallel.training.evaluate import evaluate
+from keras_rl_parallel.training.evaluate import evaluate_run, inspect_for
 from keras_rl_parallel.training.fit import Fit
 from keras_rl_parallel.training.options import EvaluateOptions, FitOptions
 from keras_rl_parallel.training.results import Evaluation, History
 from keras_rl_parallel.training.run import Run
 
 Auto = Literal["auto"]
-
-_FOR_MEMORY = "That is for D3QN and PPO."
-_FOR_A_REPLAY = (
-    "That is for agents with a replay. PPO learns from each round of steps once, by "
-    "`rollout_steps`, `epochs` and `batch_size`, and explores by `entropy_weight`."
-)
-_SETTING_HINTS = {
-    **dict.fromkeys(AgentConfig.names(), _FOR_A_REPLAY),
-    **dict.fromkeys(PPOConfig.names(), "That is for PPO (`--algorithm ppo`)."),
-    "n_steps": "PPO's round is `rollout_steps`, over all envs. The others have `n_step`.",
-    **{
-        theirs: f"PPO calls that `{ours}`."
-        for theirs, ours in (("n_epochs", "epochs"), ("ent_coef", "entropy_weight"))
-    },
-    "lr": "Did you mean `learning_rate`?",
-    "model": "Pass the networks as `actor` and `critic`.",
-    **dict.fromkeys(("actor", "critic"), "Pass the Q-network as `model`."),
-    **dict.fromkeys(("noise", "noise_std"), "That is for DDPG and TD3 (`--algorithm td3`)."),
-    **dict.fromkeys(RecurrentConfig.names(), _FOR_MEMORY),
-    **dict.fromkeys(FitOptions.names(), "Pass it to `fit` instead."),
-}
 
 
 class Agent(Generic[Config]):
@@ -81,6 +61,7 @@ class Agent(Generic[Config]):
         self,
         env: Any,
         *,
+        env_kwargs: Mapping[str, Any] | None = None,
         devices: Devices = "auto",
         strategy: Any = None,
         seed: int | None = None,
@@ -94,7 +75,9 @@ class Agent(Generic[Config]):
         seed = given_or(whole(0).or_(None).check("seed", seed), secrets.randbelow(2**31))
         placement = Placement(devices, strategy)
         # `load` passes an env that it has inspected, or only the spaces if it has none.
-        env = env if isinstance(env, InspectedEnv | Spaces) else EnvSource.of(env).inspect()
+        if not isinstance(env, Spaces) and (env_kwargs or not isinstance(env, InspectedEnv)):
+            source = env.source if isinstance(env, InspectedEnv) else EnvSource.of(env)
+            env = source.with_kwargs(env_kwargs).inspect()
         spaces, env = (env, None) if isinstance(env, Spaces) else (env.spaces, env)
         self._attach(Run(kind.configured(spaces, settings, seed), env, arguments, placement))
 
@@ -126,6 +109,11 @@ class Agent(Generic[Config]):
         return self._run.history
 
     @property
+    def envs(self) -> Envs:
+        """The training copies of the env, for `set_attr` and `call`."""
+        return Envs(self._run)
+
+    @property
     def model(self) -> keras.Model:
         """The Keras model with the latest weights, from raw observations to Q-values or actions.
 
@@ -152,6 +140,9 @@ class Agent(Generic[Config]):
         steps: int | None = None,
         episodes: int | None = None,
         *,
+        seconds: float | None = None,
+        demonstrations: Any = None,
+        demonstration_episodes: int | Auto = "auto",
         actors: int | Auto = "auto",
         envs_per_actor: int | Auto = "auto",
         mode: Literal["async", "sync"] = "async",
@@ -171,11 +162,17 @@ class Agent(Generic[Config]):
         callbacks: Iterable[Callback | keras.callbacks.Callback] | None = (),
         verbose: int = 1,
     ) -> History:
-        """Train until either budget is spent. Calling again trains on. Returns a `History`.
+        """Train until any budget is spent. Calling again trains on. Returns a `History`.
 
         Args:
             steps: Env steps for this call, over all actors.
             episodes: Finished episodes for this call, over all actors.
+            seconds: Time for this call, not counting its start and its last evaluation.
+            demonstrations: What to start from, and to keep learning from: a function from an
+                observation to an action, a dict or .npz file of arrays, a Minari dataset, or an
+                earlier run's folder.
+            demonstration_episodes: How many episodes such a function plays first. They do not
+                count against the budget. Auto is 30, or fewer if they take half of `steps`.
             actors: Actor processes; 0 steps the env in this process.
             envs_per_actor: Envs that one actor steps with one batched forward pass.
             mode: With "sync", the same seed and settings give the same weights on one machine.
@@ -211,7 +208,7 @@ class Agent(Generic[Config]):
                 folder = RunFolder.at(str(options.run_dir))
                 if may_resume and (stored := stored_settings(folder, run.algorithm.name)):
                     run.keep_settings(stored)
-                Fit(run, options, eval_env, callbacks, self).run()
+                Fit(run, options, eval_env, callbacks, self, demonstrations).run()
         except DivergenceError:
             run.learner = None  # Its optimizer's state is spoilt too.
             raise
@@ -279,6 +276,7 @@ class Agent(Generic[Config]):
         self,
         episodes: int = 10,
         *,
+        env: Any = None,
         actors: int | Auto = "auto",
         seed: int | None = None,
         deterministic: bool = True,
@@ -291,6 +289,7 @@ class Agent(Generic[Config]):
 
         Args:
             episodes: How many.
+            env: Another env to play on, with the same spaces.
             actors: Actor processes; 0 plays in this process. Auto is one for each core, unless
                 the last `fit` asked for a single env.
             seed: Episode i is reset with `seed + i`. By default the seeds are fresh.
@@ -303,6 +302,8 @@ class Agent(Generic[Config]):
         """
         given = locals()
         options = EvaluateOptions(**{name: given[name] for name in EvaluateOptions.names()})
+        if env is not None:
+            return evaluate_run(self._run, inspect_for(env, self._spaces, "env"), options)
         env = self._run.require_env("evaluate")
         if self._run.state.single_env_actors is not None and actors == "auto":
             if self._run.state.has_live_envs:
@@ -311,7 +312,7 @@ class Agent(Generic[Config]):
                     "`eval_every` and `on_evaluation_end`, or pass `actors=1` to allow a second."
                 )
             options = dataclasses.replace(options, actors=self._run.state.single_env_actors)
-        return evaluate(self._run, env, options)
+        return evaluate_run(self._run, env, options)
 
     def restore_best(self) -> Self:
         """Go back to the run's best weights, with their critics, targets and statistics.
@@ -412,7 +413,9 @@ def agent_for(run: Run) -> Agent[Any]:
 
 
 def _check_settings(kind: type[Algorithm[Any]], settings: dict[str, Any]) -> None:
-    refuse_unknown(settings, kind.config_type.names(), kind.name, _SETTING_HINTS)
+    refuse_unknown(
+        settings, kind.config_type.names(), kind.name, hints_for(kind.config_type.names())
+    )
     optimizer = kind.config_type(**settings).optimizer
     if "learning_rate" in settings and not isinstance(optimizer, str):
         raise ValueError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Unpack
 
 from keras_rl_parallel.agents.agent import Agent
@@ -24,6 +25,7 @@ class D3QN(Agent[D3QNConfig]):
             env, or an env. A callable with a parameter `index` gets a number of its own.
         model: A Keras model from raw observations to Q-values, or a function that builds one.
             It is the starting point, and holds the trained weights afterwards.
+        env_kwargs: Arguments with which each copy of the env is made.
         devices: Where to train: "auto" for whatever is fastest, "all" for every GPU, "cpu", or a
             list of GPUs' numbers.
         strategy: A `tf.distribute.MirroredStrategy`, in place of `devices`.
@@ -38,13 +40,20 @@ class D3QN(Agent[D3QNConfig]):
         env: Any,
         *,
         model: Any = None,
+        env_kwargs: Mapping[str, Any] | None = None,
         devices: Devices = "auto",
         strategy: Any = None,
         seed: int | None = None,
         **settings: Unpack[D3QNSettings],
     ) -> None:
         super().__init__(
-            env, model=model, devices=devices, strategy=strategy, seed=seed, **settings
+            env,
+            model=model,
+            env_kwargs=env_kwargs,
+            devices=devices,
+            strategy=strategy,
+            seed=seed,
+            **settings,
         )
 
 
@@ -58,6 +67,7 @@ class PPO(Agent[PPOConfig]):
             logits of each element instead. For a Box it gives the means, where -1 and 1 are the
             bounds, and after them perhaps the log standard deviations.
         critic: The same, from observations to one value.
+        env_kwargs: Arguments with which each copy of the env is made.
         devices: Where to train: "auto" for whatever is fastest, "all" for every GPU, "cpu", or a
             list of GPUs' numbers.
         strategy: A `tf.distribute.MirroredStrategy`, in place of `devices`.
@@ -73,6 +83,7 @@ class PPO(Agent[PPOConfig]):
         *,
         actor: Any = None,
         critic: Any = None,
+        env_kwargs: Mapping[str, Any] | None = None,
         devices: Devices = "auto",
         strategy: Any = None,
         seed: int | None = None,
@@ -82,6 +93,7 @@ class PPO(Agent[PPOConfig]):
             env,
             actor=actor,
             critic=critic,
+            env_kwargs=env_kwargs,
             devices=devices,
             strategy=strategy,
             seed=seed,
@@ -98,6 +110,7 @@ class DDPG(Agent[DDPGConfig]):
         actor: A Keras model from observations to a flat action in [-1, 1], or a function that
             builds one. It is the starting point, and holds the trained weights afterwards.
         critic: The same, from `[observation, action]` to a Q-value. The action is in [-1, 1].
+        env_kwargs: Arguments with which each copy of the env is made.
         devices: Where to train: "auto" for whatever is fastest, "all" for every GPU, "cpu", or a
             list of GPUs' numbers.
         strategy: A `tf.distribute.MirroredStrategy`, in place of `devices`.
@@ -113,6 +126,7 @@ class DDPG(Agent[DDPGConfig]):
         *,
         actor: Any = None,
         critic: Any = None,
+        env_kwargs: Mapping[str, Any] | None = None,
         devices: Devices = "auto",
         strategy: Any = None,
         seed: int | None = None,
@@ -122,6 +136,7 @@ class DDPG(Agent[DDPGConfig]):
             env,
             actor=actor,
             critic=critic,
+            env_kwargs=env_kwargs,
             devices=devices,
             strategy=strategy,
             seed=seed,
@@ -144,6 +159,7 @@ class TD3(Agent[TD3Config]):
         *,
         actor: Any = None,
         critic: Any = None,
+        env_kwargs: Mapping[str, Any] | None = None,
         devices: Devices = "auto",
         strategy: Any = None,
         seed: int | None = None,
@@ -153,6 +169,7 @@ class TD3(Agent[TD3Config]):
             env,
             actor=actor,
             critic=critic,
+            env_kwargs=env_kwargs,
             devices=devices,
             strategy=strategy,
             seed=seed,
@@ -179,6 +196,7 @@ class SAC(Agent[SACConfig]):
         *,
         actor: Any = None,
         critic: Any = None,
+        env_kwargs: Mapping[str, Any] | None = None,
         devices: Devices = "auto",
         strategy: Any = None,
         seed: int | None = None,
@@ -188,6 +206,7 @@ class SAC(Agent[SACConfig]):
             env,
             actor=actor,
             critic=critic,
+            env_kwargs=env_kwargs,
             devices=devices,
             strategy=strategy,
             seed=seed,

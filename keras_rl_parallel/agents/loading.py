@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,7 @@ def load(
     path: str | os.PathLike[str],
     env: Any = None,
     *,
+    env_kwargs: Mapping[str, Any] | None = None,
     custom_objects: dict[str, Any] | None = None,
     **settings: Any,
 ) -> Agent[Any]:
@@ -60,11 +62,14 @@ def load(
     Args:
         path: A .keras or .h5 file, or a run folder.
         env: The env, in any form that an agent takes. `predict` works without one.
+        env_kwargs: Arguments with which each copy of the env is made.
         custom_objects: Classes that the file names, as for `keras.models.load_model`.
         **settings: Override the stored settings, except those that shaped the network. `seed`,
             `devices` and `strategy` are taken too, and so are `model`, `actor` and `critic`, which
             stand in for layers that cannot be loaded.
     """
+    if env is None and env_kwargs:
+        raise ValueError("`env_kwargs` are for making an env. Pass `env` too.")
     file = as_path(path)
     folder = RunFolder.at(file) if file.is_dir() else None
     if folder:
@@ -75,7 +80,7 @@ def load(
         files = CheckpointFiles(folder.checkpoints)
         file = files.model if saved and holds_architecture(files) else BestFiles(folder).find_best()
     metadata = read_metadata(file)
-    inspected = None if env is None else EnvSource.of(env).inspect()
+    inspected = None if env is None else EnvSource.of(env).with_kwargs(env_kwargs).inspect()
     if metadata is None:
         return _from_foreign_model(file, inspected, custom_objects, settings)
     if metadata.get("algorithm") == HAND_WRITTEN:

@@ -35,6 +35,7 @@ from keras_rl_parallel.replay.storage import Transitions
 
 _MOST_NUMBERS_FOR_A_SMALL_NETWORK = 16
 _CRITICS_LEAD = 2000
+_IMITATION_WEIGHT = float(__import__("os").environ.get("IW", 10))
 _EPSILONS = ("epsilon_start", "epsilon_end")
 
 
@@ -96,6 +97,14 @@ class Critics:
         )
         values = {"td_error": tf.reduce_mean(tf.abs(target - q), axis=0), "q": q[0]}
         return tf.reduce_sum(tf.square(target - q), axis=0), values
+
+
+def actor_loss(value: Any, action: Any, step: Transitions) -> Any:
+    """From the critic's `value` of the actor's `action`, and from any demonstrated action."""
+    if "imitation" not in step.extras:
+        return -value
+    error = tf.reduce_mean(tf.square(action - step.action), axis=1)
+    return _IMITATION_WEIGHT * step.extras["imitation"] * error - (1 - step.extras["hold"]) * value
 
 
 def _lowest(critics: list[NetworkParameters], observation: list[Any], action: Any) -> Any:

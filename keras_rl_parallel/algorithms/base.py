@@ -34,6 +34,7 @@ from keras_rl_parallel.networks.validation import (
     validate_model,
 )
 from keras_rl_parallel.replay.buffers import PrioritizedReplayBuffer, ReplayBuffer
+from keras_rl_parallel.replay.demonstrations import IMITATION_EXTRAS
 from keras_rl_parallel.replay.scaling import Scaling
 from keras_rl_parallel.replay.storage import Storage
 from keras_rl_parallel.replay.update_schedule import UpdateSchedule
@@ -45,6 +46,7 @@ _AUTO_BUFFER_SIZE = 100_000
 _AUTO_WARMUP_STEPS, _PRESET_WARMUP_STEPS = 1000, 250
 AUTO_WARMUP_SHARE = 0.1
 AUTO_N_STEP = 3
+_MOST_EXTRA_UPDATES = 3
 _PRIORITY_BYTES = 16
 _MAX_ROWS = 2**31 - 1  # Rows link to each other by int32.
 
@@ -61,6 +63,7 @@ class Algorithm(abc.ABC, Generic[Config]):
             discrete actions, or of a continuous action's elements.
         seed: The run's seed.
         vector_size: How many envs a vector env steps at once, and otherwise 1.
+        imitates: Whether the run has demonstrations.
         config_type: A frozen dataclass that extends `AgentConfig`. Its fields become flags.
         action_type: `DiscreteActions` or `BoxActions`.
         roles: The networks, by the argument that takes each: ("model",) or ("actor", "critic").
@@ -73,6 +76,7 @@ class Algorithm(abc.ABC, Generic[Config]):
     spaces: Spaces
     seed: int
     vector_size: int = dataclasses.field(default=1, kw_only=True)
+    imitates: bool = dataclasses.field(default=False, kw_only=True)
 
     name: ClassVar[str]
     config_type: ClassVar[Any] = AgentConfig
@@ -81,6 +85,7 @@ class Algorithm(abc.ABC, Generic[Config]):
     network_settings: ClassVar[tuple[str, ...]] = ()
     sample_efficient: ClassVar[Mapping[str, Any]] = {}
     network_copies: ClassVar[int] = 3
+    replays_demonstrations: ClassVar[bool] = True  # Beyond its start.
     work_settings: ClassVar[str] = "`updates_per_step`, `batch_size`"  # For advice on its speed.
 
     @abc.abstractmethod
@@ -133,9 +138,25 @@ class Algorithm(abc.ABC, Generic[Config]):
         return self._replay_config.updates_per_step
 
     @property
+    def most_extra_updates(self) -> int:
+        """For each usual one, in the time that a slow env leaves idle."""
+        return _MOST_EXTRA_UPDATES * bool(
+            self.sample_efficient and self._replay_config.extra_updates
+        )
+
+    @property
     def _replay_config(self) -> AgentConfig:
         assert isinstance(self.config, AgentConfig)
         return self.config
+
+    def imitating(self, update: Update) -> Update:
+        """The update, whose `extras` have "imitation" and "hold" if the run has demonstrations.
+
+        The first says how much a step's action is to be copied, and is 0 for the agent's own. The
+        second is the share by which the policy's usual loss is to be held back.
+        """
+        update.extras = {**update.extras, **(IMITATION_EXTRAS if self.imitates else {})}
+        return update
 
     def training_policy(self, progress: RunProgress) -> Policy:
         """How actors act in training, which is at random in the warm-up if `epsilon_start` is 1."""
@@ -187,8 +208,10 @@ class Algorithm(abc.ABC, Generic[Config]):
     @classmethod
     def default_settings(cls, spaces: Spaces, given: Mapping[str, Any]) -> dict[str, Any]:
         """Settings that suit the spaces, or the given settings, better than the config's own."""
-        no_decay = {"weight_decay": 0.0} if "optimizer" in given else {}
-        return no_decay | ({"gamma_start": None} if "gamma" in given else {})
+        chosen: dict[str, Any] = {"weight_decay": 0.0} if "optimizer" in given else {}
+        if "updates_per_step" in given or given.get("preset"):
+            chosen["extra_updates"] = False
+        return chosen | ({"gamma_start": None} if "gamma" in given else {})
 
     def bind_network(self, role: str, given: Any) -> BoundModel:
         """Check a model, or a function that builds one, and find which input takes what."""
@@ -293,7 +316,9 @@ class Algorithm(abc.ABC, Generic[Config]):
     ) -> dict[str, Any]:
         """Those of a stored run's settings that the given ones, or their preset, do not replace."""
         replaced = {*given, *["gamma_start"] * ("gamma" in given)}
+        replaced |= {"extra_updates"} if "updates_per_step" in given else set()
         if given.get("preset") and not stored.get("preset"):
+            replaced.add("extra_updates")
             replaced |= cls.sample_efficient.keys() - cls.fixed_settings()
         stored = upgraded(stored, cls.config_type.names())
         return {name: value for name, value in stored.items() if name not in replaced}

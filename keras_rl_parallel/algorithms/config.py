@@ -135,6 +135,12 @@ class AgentConfig(CommonConfig):
         "Steps before the first update. Auto is a tenth of the budget, at most 1,000.",
     )
     updates_per_step: float = setting(0.5, _UPDATES, "Updates for each env step after the warm-up.")
+    extra_updates: bool = setting(
+        True,
+        FLAG,
+        "Use the time that a slow env leaves idle for up to four times as many updates. The "
+        "default is False if you give `updates_per_step` or a `preset`.",
+    )
     n_step: int | str = setting(
         "auto",
         whole(1, limits.LONGEST_N_STEP).or_("auto"),
@@ -223,6 +229,7 @@ class AgentSettings(CommonSettings, total=False):
     buffer_size: int | str
     warmup_steps: int | str
     updates_per_step: float
+    extra_updates: bool
     n_step: int | str
     prioritized: bool
     priority_exponent: float

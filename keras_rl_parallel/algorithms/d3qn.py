@@ -35,12 +35,14 @@ from keras_rl_parallel.networks.recurrent import over_sequences
 from keras_rl_parallel.replay.buffers import ReplayBuffer
 from keras_rl_parallel.replay.scaling import Scaling
 from keras_rl_parallel.replay.sequences import SequenceBuffer
-from keras_rl_parallel.replay.storage import Storage
+from keras_rl_parallel.replay.storage import Storage, Transitions
 
 _UPDATES_AVERAGED = 200
 # A network with more weights than this is averaged only at every few updates, to save the time.
 _MOST_WEIGHTS_TO_AVERAGE_ALWAYS, _UPDATES_BETWEEN_AVERAGING = 100_000, 8
 _NEARLY_RANDOM_SHARE = 0.1
+_IMITATION_MARGIN = float(__import__("os").environ.get("IM", 0.3))  # In the learner's units.
+_RULED_OUT = -1e9
 _AUTO_COPY_INTERVAL, _SHORT_COPY_INTERVAL = 250, 100
 # One frozen matrix is the quickest dueling head, but it grows with the square of the actions.
 _MOST_ACTIONS_FOR_ONE_MATRIX = 32
@@ -127,6 +129,18 @@ def value_of(q: Any, action: Any) -> Any:
     return tf.reduce_sum(q * tf.one_hot(action, q.shape[1]), axis=1)
 
 
+def _imitation_loss(q: Any, step: Transitions) -> Any:
+    """A demonstrated action is to be worth more than the others. q: [B, actions]. Returns [B]."""
+    if "imitation" not in step.extras:
+        return 0.0
+    logits = tf.where(step.masked, _RULED_OUT, q / _IMITATION_MARGIN)
+    return (
+        -_IMITATION_MARGIN
+        * step.extras["imitation"]
+        * value_of(tf.nn.log_softmax(logits), step.action)
+    )
+
+
 def huber_loss(error: Any) -> Any:
     """Half the square up to an error of 1, and linear beyond. error: [B]. Returns [B]."""
     size = tf.abs(error)
@@ -185,7 +199,7 @@ class D3QNUpdate(Update):
         results = {"td_error": error, "q": q}
         if "gap" in self.outputs:
             results["gap"] = _best_value(values, step.masked) - q
-        return self._loss_of(error), results
+        return self._loss_of(error) + _imitation_loss(values, step), results
 
     def _loss_of(self, error: Any) -> Any:
         return huber_loss(error) if self._config.loss == "huber" else 0.5 * tf.square(error)
@@ -229,7 +243,7 @@ class RecurrentD3QNUpdate(D3QNUpdate):
         n_step = given_or(config.n_step, AUTO_N_STEP)
         target = tf.reshape(sequence_targets(reward, discount, best, is_followed, n_step), [-1])
         error = has_target * (tf.stop_gradient(target) - q)
-        return self._loss_of(error), {"td_error": error, "q": q}
+        return self._loss_of(error) + _imitation_loss(values, step), {"td_error": error, "q": q}
 
 
 @register("D3QN")
@@ -274,7 +288,7 @@ class D3QNAlgorithm(RecurrentAlgorithm[D3QNConfig]):
 
     def new_update(self, networks: Mapping[str, BoundModel]) -> Update:
         kind = RecurrentD3QNUpdate if self.state_size else D3QNUpdate
-        return kind(networks["model"], self.config, self.seed)
+        return self.imitating(kind(networks["model"], self.config, self.seed))
 
     @property
     def outputs_are_values(self) -> bool:

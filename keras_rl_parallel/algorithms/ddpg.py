@@ -12,6 +12,7 @@ from keras_rl_parallel.algorithms.actor_critic import (
     ActorCriticConfig,
     ActorCriticSettings,
     Critics,
+    actor_loss,
 )
 from keras_rl_parallel.algorithms.base import new_gradient_step, register
 from keras_rl_parallel.common.backend import keras
@@ -74,8 +75,9 @@ class DDPGUpdate(Update):
         return self._critics.loss(batch.transitions, next_value, train)
 
     def _actor_loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
-        observation = batch.transitions.observation
-        return -self._critics.first_value(observation, train(self._actor, *observation)), {}
+        step = batch.transitions
+        action = train(self._actor, *step.observation)
+        return actor_loss(self._critics.first_value(step.observation, action), action, step), {}
 
 
 Config = TypeVar("Config", bound=DDPGConfig)
@@ -100,4 +102,5 @@ class DDPGAlgorithm(DeterministicActor[DDPGConfig]):
     config_type = DDPGConfig
 
     def new_update(self, networks: Mapping[str, BoundModel]) -> Update:
-        return DDPGUpdate(networks["actor"], networks["critic"], self.config, self.seed)
+        update = DDPGUpdate(networks["actor"], networks["critic"], self.config, self.seed)
+        return self.imitating(update)

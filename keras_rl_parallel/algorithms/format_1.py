@@ -18,6 +18,7 @@ _NOT_STORED = {
     "max_action_repeat": 1,
     "correlated_noise": False,
     "actor_warmup_updates": 0,
+    "extra_updates": False,
 }
 
 

@@ -69,6 +69,7 @@ _VALUE_WEIGHT = 0.1  # Values have a spread of about 3 in the learner's units.
 _KL_WEIGHT = 3.0
 _BOUNDS_WEIGHT = 0.01
 _RULED_OUT = -1e9
+_CHANCE_KEPT, _STD_KEPT = 0.05, 0.25  # Of exploring, after imitation.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -132,6 +133,12 @@ class CategoricalDistribution(NamedTuple):
     def divergence_from(self, old: Any) -> Any:
         return tf.reduce_sum(tf.exp(old) * (old - self.parameters), axis=1)
 
+    def imitation_loss(self, action: Any) -> Any:
+        """The other allowed actions keep some chance, so that they are still tried."""
+        is_allowed = tf.cast(self.parameters > _RULED_OUT / 2, tf.float32)
+        others = tf.reduce_sum(is_allowed * self.parameters, 1) / tf.reduce_sum(is_allowed, 1)
+        return -(1 - _CHANCE_KEPT) * self.log_probability(action) - _CHANCE_KEPT * others
+
 
 class GaussianDistribution(NamedTuple):
     """Each method returns [B]."""
@@ -151,6 +158,12 @@ class GaussianDistribution(NamedTuple):
         change = log_std - old_log_std
         squares = tf.square((old_mean - mean) * tf.exp(-log_std)) + tf.exp(-2 * change)
         return tf.reduce_sum(change + 0.5 * (squares - 1), axis=1)
+
+    def imitation_loss(self, action: Any) -> Any:
+        mean, log_std = _halves(self.parameters)
+        return tf.reduce_sum(
+            tf.square((mean - action) / _STD_KEPT) / 2 + tf.square(log_std - math.log(_STD_KEPT)), 1
+        )
 
 
 def _halves(parameters: Any) -> tuple[Any, Any]:
@@ -205,14 +218,17 @@ class PPOUpdate(Update):
         actor_loss = clipped_loss(ratio, step.extras["advantage"], config.clip_range)
         value = self._value(step.observation, state, train)
         critic_loss = 0.5 * tf.square(step.extras["target"] * reward_factor(config) - value)
-        loss = actor_loss - config.entropy_weight * entropy + _VALUE_WEIGHT * critic_loss
+        loss = actor_loss - config.entropy_weight * entropy
         # The clip only stops a step from pushing on. Other steps could still drag its policy far.
         loss += _KL_WEIGHT * tf.nn.relu(kl - config.clip_range**2 / 2)
         if self._is_box:
             # Far beyond a bound, all draws are clipped to the same action and teach nothing.
             beyond = tf.nn.relu(tf.abs(tf.split(outputs, 2, axis=1)[0]) - 1)
             loss += _BOUNDS_WEIGHT * tf.reduce_sum(tf.square(beyond), axis=1)
-        return loss, {
+        if "imitation" in step.extras:
+            copying = step.extras["imitation"] * distribution.imitation_loss(step.action)
+            loss = tf.where(step.extras["hold"] > 0, copying, loss)
+        return loss + _VALUE_WEIGHT * critic_loss, {
             "critic_loss": critic_loss,
             "value": value,
             "actor_loss": actor_loss,
@@ -262,6 +278,7 @@ class PPOAlgorithm(RecurrentAlgorithm[PPOConfig]):
     roles: ClassVar = ("actor", "critic")
     network_settings: ClassVar = SHAPING_SETTINGS
     network_copies: ClassVar = 2
+    replays_demonstrations: ClassVar = False
     work_settings: ClassVar = "`epochs`"
 
     @classmethod
@@ -364,7 +381,7 @@ class PPOAlgorithm(RecurrentAlgorithm[PPOConfig]):
     # Rounds
 
     def new_update(self, networks: Mapping[str, BoundModel]) -> Update:
-        return PPOUpdate(networks["actor"], networks["critic"], self)
+        return self.imitating(PPOUpdate(networks["actor"], networks["critic"], self))
 
     @property
     def updates_per_step(self) -> float:

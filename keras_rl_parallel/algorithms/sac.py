@@ -13,6 +13,7 @@ from keras_rl_parallel.algorithms.actor_critic import (
     ActorCriticConfig,
     ActorCriticSettings,
     Critics,
+    actor_loss,
 )
 from keras_rl_parallel.algorithms.base import new_gradient_step, register
 from keras_rl_parallel.common.arrays import Array
@@ -138,7 +139,8 @@ class SACUpdate(Update):
             train(self._actor, *observation), noise, self._is_squashed
         )
         temperature = self._temperature.value() * tf.ones_like(log_density)
-        loss = temperature * log_density - self._critics.lowest_value(observation, action)
+        value = self._critics.lowest_value(observation, action)
+        loss = temperature * log_density + actor_loss(value, action, batch.transitions)
         values = {"actor_loss": loss, "entropy": -log_density, "temperature": temperature}
         if self._config.temperature == "auto":
             surplus = tf.stop_gradient(-log_density - self._target_entropy)
@@ -181,7 +183,8 @@ class SACAlgorithm(ActorCritic[SACConfig]):
 
     def new_update(self, networks: Mapping[str, BoundModel]) -> Update:
         size = self.spaces.action.size
-        return SACUpdate(networks["actor"], networks["critic"], self.config, self.seed, size)
+        update = SACUpdate(networks["actor"], networks["critic"], self.config, self.seed, size)
+        return self.imitating(update)
 
     def noise(self, step: int) -> SquashedGaussian:
         return SquashedGaussian(self.means_are_squashed, self.config.correlated_noise)

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from keras_rl_parallel.algorithms.actor_critic import Critics
+from keras_rl_parallel.algorithms.actor_critic import Critics, actor_loss
 from keras_rl_parallel.algorithms.base import new_gradient_step, register
 from keras_rl_parallel.algorithms.ddpg import DDPGConfig, DDPGSettings, DeterministicActor
 from keras_rl_parallel.common.backend import tf
@@ -76,8 +76,9 @@ class TD3Update(Update):
         return self._critics.loss(batch.transitions, next_value, train)
 
     def _actor_loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
-        observation = batch.transitions.observation
-        return -self._critics.first_value(observation, train(self._actor, *observation)), {}
+        step = batch.transitions
+        action = train(self._actor, *step.observation)
+        return actor_loss(self._critics.first_value(step.observation, action), action, step), {}
 
 
 @register("TD3")
@@ -86,4 +87,5 @@ class TD3Algorithm(DeterministicActor[TD3Config]):
 
     def new_update(self, networks: Mapping[str, BoundModel]) -> Update:
         size = self.spaces.action.size
-        return TD3Update(networks["actor"], networks["critic"], self.config, self.seed, size)
+        update = TD3Update(networks["actor"], networks["critic"], self.config, self.seed, size)
+        return self.imitating(update)

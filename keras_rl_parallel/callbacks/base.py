@@ -35,7 +35,7 @@ class Callback:
         self.run_info = run_info
 
     def on_train_begin(self, logs: Logs) -> None:
-        """`logs` has `step`, `updates`, `steps`, `episodes`, `run_dir` and `devices`."""
+        """`logs` has `step`, `updates`, `steps`, `episodes`, `seconds`, `run_dir` and `devices`."""
 
     def on_episode_end(self, episode: int, logs: Logs) -> None:
         """`logs` has `episode_return`, `episode_length`, `step`, `actor` and the last `info`.
@@ -108,7 +108,7 @@ class Progress:
     """Where the run stands, and what happened since the last such report."""
 
     step: int
-    fraction: float  # Of this call's budget.
+    fraction: float  # Of what this call has to do.
     actors: str
     activity: str  # What the run is busy with, once it takes no more steps.
     scalars: dict[str, float]

@@ -88,6 +88,7 @@ def closing_lines(run: RunInfo, logs: Logs) -> list[str]:
     ending = {
         "steps": "Finished",
         "episodes": "Finished",
+        "seconds": "Finished",
         "returned": "Finished",
         "stopped": "Stopped on request",
     }

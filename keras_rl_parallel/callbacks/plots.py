@@ -56,7 +56,7 @@ def draw_curve(axes: Any, history: Any) -> None:
     steps, returns = (np.array(history.history[name]) for name in ("step", "episode_return"))
     if len(steps) >= 2 * _LEAST_EPISODES_IN_A_POINT:
         groups = np.split(np.arange(len(steps)), _group_starts(steps))
-        at, means = ([column[group].mean() for group in groups] for column in (steps, returns))
+        at, means = mean_curve(steps, returns)
         low, high = np.array([np.percentile(returns[group], (10, 90)) for group in groups]).T
         axes.plot(at, means, color="C0", label="training: mean, and 80% of episodes")
         axes.fill_between(at, low, high, color="C0", alpha=0.2, linewidth=0)
@@ -78,6 +78,12 @@ def draw_curve(axes: Any, history: Any) -> None:
     axes.set(xlabel="env steps", ylabel="return", xlim=(0, 1.02 * max(history.steps, 1)))
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.grid(alpha=0.3)
+
+
+def mean_curve(steps: Array, returns: Array) -> tuple[list[float], list[float]]:
+    """The mean step and return of each few episodes."""
+    groups = np.split(np.arange(len(steps)), _group_starts(steps)) if len(steps) else []
+    return [steps[each].mean() for each in groups], [returns[each].mean() for each in groups]
 
 
 def shown_figure(size: tuple[float, float] | None = None) -> Figure:

@@ -10,6 +10,7 @@ from keras_rl_parallel.agents.builtin import default_agent_class
 from keras_rl_parallel.cli.flags import (
     ENV_HELP,
     add_agent_flags,
+    add_env_kwargs_flag,
     chosen_agent_class,
     given_settings,
 )
@@ -53,13 +54,14 @@ def add_doctor(commands: Any) -> None:
         action="store_true",
         help="Check that the CPU, one GPU and all GPUs give the same weights.",
     )
+    add_env_kwargs_flag(parser)
     add_agent_flags(parser)
     parser.set_defaults(run=_doctor, parser=parser)
 
 
 def _doctor(arguments: argparse.Namespace) -> None:
     settings = given_settings(arguments)
-    if arguments.env is None and (settings or arguments.algorithm):
+    if arguments.env is None and (settings or arguments.algorithm or arguments.env_kwargs):
         raise ValueError("An algorithm and its settings are timed on an env. Name one too.")
     if arguments.verify and arguments.env:
         raise ValueError("`--verify` uses networks of its own. Leave out the env.")
@@ -76,7 +78,7 @@ def _doctor(arguments: argparse.Namespace) -> None:
         for name, spaces in _TYPICAL_SPACES.items():
             _time_updates(default_agent_class(spaces), spaces, name, {})
         return
-    env = EnvSource.of(arguments.env).inspect()
+    env = EnvSource.of(arguments.env).with_kwargs(arguments.env_kwargs).inspect()
     report = _show_env(env)
     algorithm = chosen_agent_class(arguments.algorithm, env.spaces)
     _show_devices()

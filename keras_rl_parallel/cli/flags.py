@@ -1,12 +1,14 @@
 """Makes flags from the settings dataclasses, so the two can never differ."""
 
 import argparse
+import ast
 import collections
 import contextlib
 import copy
 import dataclasses
 import difflib
 import statistics
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,6 +17,7 @@ import cloudpickle
 
 from keras_rl_parallel.agents.agent import Agent
 from keras_rl_parallel.agents.builtin import agent_class, default_agent_class
+from keras_rl_parallel.agents.hints import OTHER_NAMES
 from keras_rl_parallel.algorithms.base import ALGORITHMS
 from keras_rl_parallel.algorithms.config import AUTO_FLAG, PRECISION
 from keras_rl_parallel.common.settings import FLAG, PATHS, SIZES, Settings
@@ -22,6 +25,7 @@ from keras_rl_parallel.envs import lookup
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.devices import DEVICES
 
+_OTHER_FLAGS = {"total_timesteps": ["--steps"], "n_timesteps": ["--steps"], "n_envs": ["--actors"]}
 ENV_HELP = "A Gymnasium id, module:Id-v0, or file.py:ClassOrFunction."
 
 
@@ -39,8 +43,15 @@ class Parser(argparse.ArgumentParser):
 
     def refuse(self, unknown: Sequence[str]) -> NoReturn:
         word = unknown[0].partition("=")[0]
-        meant = "--learning-rate" if word == "--lr" else word
-        close = difflib.get_close_matches(meant, list(self._option_string_actions), n=1)
+        name = word.lstrip("-").replace("-", "_")
+        ours = [flag_of(own) for own, others in OTHER_NAMES.items() if name in others]
+        if meant := [
+            flag
+            for flag in ours + _OTHER_FLAGS.get(name, [])
+            if flag in self._option_string_actions
+        ]:
+            self.error(f"unknown argument {word}. Did you mean {' or '.join(meant)}?")
+        close = difflib.get_close_matches(word, list(self._option_string_actions), n=1)
         self.error(f"unknown argument {word}." + (f" Did you mean {close[0]}?" if close else ""))
 
 
@@ -111,6 +122,34 @@ class Listing(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         words = " ".join(values).strip("()[]").replace(",", " ").split()
         setattr(namespace, self.dest, [parse_value(word) for word in words])
+
+
+class Pairs(argparse.Action):
+    """Takes `name=value` words. A value is a Python literal, or else text."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        pairs = dict(getattr(namespace, self.dest, None) or {})
+        for word in values:
+            name, is_pair, text = word.partition("=")
+            if not (is_pair and name):
+                parser.error(
+                    f"{option_string} takes words like name=value. Received: {word!r:.100}"
+                )
+            pairs[name.replace("-", "_")] = _literal(text)
+        setattr(namespace, self.dest, pairs)
+
+
+def _literal(text: str) -> Any:
+    word = text.capitalize() if text.lower() in ("true", "false", "none") else text
+    with contextlib.suppress(ValueError, SyntaxError, TypeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.literal_eval(word)
+    return text
+
+
+def add_env_kwargs_flag(parser: argparse.ArgumentParser) -> None:
+    help = "Arguments with which the env is made, such as size=9 map=hard."
+    parser.add_argument("--env-kwargs", nargs="+", action=Pairs, metavar="NAME=X", help=help)
 
 
 def add_agent_flags(parser: argparse.ArgumentParser, *, chooses_algorithm: bool = True) -> None:

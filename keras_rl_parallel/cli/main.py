@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from keras_rl_parallel.cli.compare import add_compare
 from keras_rl_parallel.cli.doctor import add_doctor
 from keras_rl_parallel.cli.flags import Parser, add_import_flag, import_code
 from keras_rl_parallel.cli.model_commands import add_evaluate, add_export, add_play
@@ -44,6 +45,7 @@ def new_parser() -> Parser:
     add_evaluate(commands)
     add_play(commands)
     add_export(commands)
+    add_compare(commands)
     add_sweep(commands)
     add_status_and_stop(commands)
     add_doctor(commands)

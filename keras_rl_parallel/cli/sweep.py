@@ -8,6 +8,7 @@ from typing import Any
 
 from keras_rl_parallel.cli.flags import (
     add_agent_flags,
+    add_env_kwargs_flag,
     add_flags,
     flag_of,
     given_flags,
@@ -31,6 +32,7 @@ def add_sweep(commands: Any) -> None:
     )
     parser.add_argument("file", metavar="FILE", help="A TOML file; docs/sweeps.md has one.")
     add_flags(parser, "the sweep", dataclasses.fields(SweepOptions))
+    add_env_kwargs_flag(parser)
     group = parser.add_argument_group("refinement")
     group.add_argument(
         "--refine", type=parse_value, metavar="STEPS", help="Then train the winners on so far."
@@ -54,7 +56,9 @@ def _sweep(arguments: argparse.Namespace) -> None:
     file = TomlFile(Path(arguments.file).expanduser())
     sys.path.append(str(file.path.absolute().parent))
     try:
-        result = sweep(**sweep_arguments(file) | given_flags(arguments, SweepOptions))
+        given = sweep_arguments(file) | given_flags(arguments, SweepOptions)
+        given["env_kwargs"] = given.get("env_kwargs", {}) | (arguments.env_kwargs or {})
+        result = sweep(**given)
     except (ValueError, TypeError) as error:
         if place := getattr(error, "place", None):
             error.args = (f"{file.where(place)}: {error}",)

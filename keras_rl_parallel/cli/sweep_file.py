@@ -11,11 +11,12 @@ from keras_rl_parallel.cli.toml_file import TomlFile, plain_key
 from keras_rl_parallel.common.settings import FLAG, NUMBER, refuse_unknown
 from keras_rl_parallel.compat.pylessons import DQNAgent
 from keras_rl_parallel.envs import lookup
+from keras_rl_parallel.envs.source import EnvSource
 from keras_rl_parallel.sweeps.definition import at
 from keras_rl_parallel.sweeps.options import SweepOptions, checked_fit_options
 from keras_rl_parallel.sweeps.space import Space
 
-_TOP_KEYS = ("agents", "envs", "space", "score", "fit_options", *SweepOptions.names())
+_TOP_KEYS = ("agents", "envs", "env_kwargs", "space", "score", "fit_options", *SweepOptions.names())
 _NETWORKS = ("model", "actor", "critic")
 _RANGE_KEYS = ("low", "high", "log", "step")
 _MOVE_UP = "Move it above the first [table]: a key belongs to the table before it."
@@ -26,7 +27,8 @@ def sweep_arguments(file: TomlFile) -> dict[str, Any]:
     """An error has the `place` of the key that it is about."""
     folder, arguments = file.path.absolute().parent, dict[str, Any]()
     rules = {name: SweepOptions.__dataclass_fields__[name] for name in SweepOptions.names()}
-    readers = {"agents": _agents, "envs": _envs, "fit_options": _fit_options}
+    readers: dict[str, Any] = {"agents": _agents, "envs": _envs, "fit_options": _fit_options}
+    readers["env_kwargs"] = _env_kwargs
     content = _table(file.content, "the file")
     for key, value in sorted(content.items(), key=lambda entry: entry[0] == "space"):
         with at(key):
@@ -89,15 +91,28 @@ def _algorithm(name: str, folder: Path) -> Any:
     return agent_class(name)
 
 
-def _envs(given: Any, folder: Path) -> dict[str, str]:
+def _envs(given: Any, folder: Path) -> dict[str, Any]:
+    """An env is a name, or a table with that as `env` and with `env_kwargs` of its own."""
     if not isinstance(given, dict):
         given = {_text(name, "envs").strip(): name for name in _listed(given)}
-    envs = {}
+    envs: dict[str, Any] = {}
     for name, env in given.items():
         with at("envs", name):
             _refuse_misplaced(name)
-            envs[name] = _beside(_text(env, "envs"), folder)
+            entry = _table(env, "an env") if isinstance(env, dict) else {"env": env}
+            refuse_unknown(entry, ("env", "env_kwargs"), f"The env {name!r}", {})
+            envs[name] = _beside(_text(entry.get("env", name), "envs"), folder)
+            if "env_kwargs" in entry:
+                own = _env_kwargs(entry["env_kwargs"], folder)
+                envs[name] = EnvSource.of(envs[name]).with_kwargs(own)
     return envs
+
+
+def _env_kwargs(given: Any, folder: Path) -> dict[str, Any]:
+    """The names and values are the env's own, and so are taken as they are."""
+    if not isinstance(given, dict):
+        raise TypeError(f"Expected `env_kwargs` to be a table. Received: {given!r:.200}")
+    return given
 
 
 def _space(given: Any, folder: Path, *, exact: bool) -> dict[str, Any]:
@@ -135,9 +150,10 @@ def _fit_options(given: Any, folder: Path) -> dict[str, Any]:
     for key, value in options.items():
         with at("fit_options", key):
             _refuse_misplaced(key, key != "verbose")
-            options[key] = (
-                _beside(_text(value, key), folder) if key == "eval_env" else _value(value)
-            )
+            is_text = key in ("eval_env", "demonstrations")
+            options[key] = _beside(_text(value, key), folder) if is_text else _value(value)
+            if key == "demonstrations" and (folder / value).exists():
+                options[key] = str(folder / value)
             checked_fit_options({key: options[key]})
     return options
 

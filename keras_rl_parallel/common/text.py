@@ -55,6 +55,15 @@ def number(value: float, unlike: float | None = None) -> str:
     return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:,.{digits}g}"
 
 
+def show_score(score: float | None, ci95: float | None = None) -> str:
+    """With its interval, unless that is unknown or all episodes scored the same."""
+    if score is None:
+        return ""
+    if ci95 is None or math.isinf(ci95) or ci95 <= 1e-9 * abs(score):
+        return number(score)
+    return f"{number(score)} +/- " + (f"{ci95:,.0f}" if ci95 >= 99.5 else f"{ci95:.2g}")
+
+
 class Html(str):
     """Markup. Any other text is escaped as it goes into an element."""
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import EnvError, users_traceback
-from keras_rl_parallel.envs import changes, masks
+from keras_rl_parallel.envs import changes, edits, masks
 from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.object_graph import is_generator, module_of, walk
 from keras_rl_parallel.envs.observations import NestedSpec
@@ -38,6 +38,8 @@ class CheckedEnv:
         self.given = env
         self.recipe: Any = None  # What made it, from which the routes of changes start.
         self.changes: tuple[changes.Change, ...] = ()  # For the start of its next episode.
+        self.edits = edits.EditLog()  # Those that it has not had are for then too.
+        self.edited_until = 0
         self.seeds_generators = True  # At its next seeded reset.
         self._generators: list[tuple[Any, int]] = []  # Its own, each with a first draw.
         self.raw = env = adapted(env)
@@ -117,6 +119,36 @@ class CheckedEnv:
     def take_changes(self) -> None:
         pending, self.changes = self.changes, ()
         changes.apply(self.recipe, pending)
+        for edit in self.edits.edits:
+            if edit.number > self.edited_until:
+                self._take_edit(edit)
+
+    @property
+    def has_changes(self) -> bool:
+        latest = self.edits.edits[-1].number if self.edits.edits else 0
+        return bool(self.changes) or latest > self.edited_until
+
+    def call(self, edit: edits.Edit) -> tuple[list[Any], bool]:
+        """Call a method now. Returns the results, and whether that may have changed the task."""
+        self.take_changes()
+        before = changes.EnvSnapshot(self.given)
+        results, after = self._take_edit(edit), changes.EnvSnapshot(self.given)
+        routes = after.differences_from(before)
+        return results, not all(after.is_bookkeeping(route, before) for route in routes)
+
+    def _take_edit(self, edit: edits.Edit) -> list[Any]:
+        self.edited_until = edit.number
+        if edit.is_call and edit.number <= self.edits.on_users_instance:
+            return []
+        if not self._owned:
+            self.edits.on_users_instance = max(edit.number, self.edits.on_users_instance)
+        try:
+            return edits.apply(layers_of(self.given), edit)
+        except Exception as error:
+            doing = "calling" if edit.is_call else "setting"
+            raise self._fault(
+                f"{doing} `{edit.name}` raised:\n\n{users_traceback(error)}"
+            ) from None
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, Any]:
         """Return the observation, the reward, terminated, truncated and the info."""

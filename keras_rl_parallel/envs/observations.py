@@ -80,6 +80,11 @@ class ArraySpec:
         array = _as_array(given)
         return list(array) if array.ndim and array.shape[1:] == self.shape else None
 
+    def from_leaves(self, leaves: Iterator[Array]) -> Any:
+        """An observation as the env gives it, from its stored arrays."""
+        leaf = np.array(next(leaves))
+        return leaf.item() if self.counts and not self.shape else leaf
+
     def as_float(self) -> "ArraySpec":
         dtype = "float64" if self.is_wide else "float32"
         return self if self.counts else dataclasses.replace(self, dtype=dtype)
@@ -149,6 +154,12 @@ class NestedSpec:
             if isinstance(given, list) and all(isinstance(o, Mapping | tuple) for o in given):
                 return given
         return None
+
+    def from_leaves(self, leaves: Iterator[Array]) -> Any:
+        values = [part.from_leaves(leaves) for part in self.parts]
+        if self.kind == "OneOf":
+            return values[0], values[1 + values[0]]
+        return dict(zip(self.keys, values, strict=True)) if self.kind == "Dict" else tuple(values)
 
     def as_float(self) -> "NestedSpec":
         return dataclasses.replace(self, parts=tuple(part.as_float() for part in self.parts))

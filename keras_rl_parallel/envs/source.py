@@ -5,8 +5,10 @@ import copy
 import dataclasses
 import functools
 import inspect
+import json
 import os
 import pickle
+from collections.abc import Mapping
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -16,10 +18,12 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.errors import EnvError, users_traceback
+from keras_rl_parallel.common.settings import Rule, refuse_unknown
 from keras_rl_parallel.common.user_code import is_users_module
 from keras_rl_parallel.envs import changes, copies, lookup
 from keras_rl_parallel.envs.checked import CheckedEnv, generators_in, layers_of, parameters_of
 from keras_rl_parallel.envs.copies import CannotCopy
+from keras_rl_parallel.envs.edits import EditLog, member_names
 from keras_rl_parallel.envs.identity import EnvIdentity, digest_of, identify
 from keras_rl_parallel.envs.indices import IndexLease
 from keras_rl_parallel.envs.object_graph import is_env, module_of, package_of, walk
@@ -29,6 +33,15 @@ from keras_rl_parallel.envs.rendering import render_arguments
 from keras_rl_parallel.envs.running_statistics import settle_observation_statistics
 from keras_rl_parallel.envs.spaces import Spaces, is_a
 from keras_rl_parallel.envs.vector import CheckedVectorEnv, inner_envs
+
+
+def _named_arguments(value: Any) -> dict[str, Any]:
+    if not (isinstance(value, Mapping) and all(isinstance(name, str) for name in value)):
+        raise TypeError
+    return dict(value)
+
+
+ENV_KWARGS = Rule("a dict of arguments by name", _named_arguments).or_(None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +67,13 @@ class EnvSource:
     name: str
     renders: bool = False
     overrides: tuple[copies.Override, ...] = ()
+    keywords: bytes = b""  # The pickled `env_kwargs` of a target that is a name.
+    edits: EditLog = dataclasses.field(default_factory=EditLog, compare=False)
 
     @classmethod
     def of(cls, env: Any, argument: str = "env") -> "EnvSource":
+        if isinstance(env, EnvSource):
+            return env
         if isinstance(env, str | os.PathLike):
             name = os.fsdecode(env).strip()
             return cls(lookup.absolute(name), name)
@@ -71,6 +88,46 @@ class EnvSource:
             f"a callable that makes an env, or an env. Received: {env!r:.200}"
         )
 
+    def with_kwargs(self, env_kwargs: Mapping[str, Any] | None) -> "EnvSource":
+        """A source whose copies are made with these arguments too."""
+        if not (given := ENV_KWARGS.check("env_kwargs", env_kwargs)):
+            return self
+        if is_env(self.target):
+            raise ValueError(
+                "`env_kwargs` are for making an env, and this one is made already. Pass its class, "
+                "or leave them out."
+            )
+        code = self.code
+        parameters = parameters_of(creator_of(code) if isinstance(code, EnvSpec) else code)
+        if parameters and not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            known = [*parameters, *["max_episode_steps"] * isinstance(code, EnvSpec)]
+            refuse_unknown(given, known, f"`env_kwargs`: {self.name}", {})
+        if not isinstance(self.target, str):
+            maker = _with_arguments(self.target, given)
+            return dataclasses.replace(self, target=maker)
+        try:
+            own = pickle.loads(self.keywords) if self.keywords else {}
+            return dataclasses.replace(self, keywords=pickling.dumps(given | own))
+        except Exception as error:
+            raise ValueError(
+                f"`env_kwargs` cannot be copied ({error}). Pass a function that makes the env, "
+                "with its own connections and files."
+            ) from None
+
+    @property
+    def plain_kwargs(self) -> dict[str, Any]:
+        """Those of a name's `env_kwargs` that a command line can give."""
+        given = pickle.loads(self.keywords) if self.keywords else {}
+        return {name: value for name, value in given.items() if _is_json(value)}
+
+    @property
+    def for_users(self) -> Any:
+        """The target, for code of the user's that makes the env itself."""
+        if not self.keywords:
+            return self.target
+        code = self.code
+        return functools.partial(gymnasium.make, code) if isinstance(code, EnvSpec) else code
+
     @property
     def holds_instance(self) -> bool:
         return bool(_held_envs(self.target))
@@ -78,7 +135,10 @@ class EnvSource:
     @property
     def code(self) -> Any:
         """The target, with a name looked up."""
-        return lookup.find(self.target) if isinstance(self.target, str) else self.target
+        if not isinstance(self.target, str):
+            return self.target
+        found = lookup.find(self.target)
+        return _with_arguments(found, pickle.loads(self.keywords)) if self.keywords else found
 
     @property
     def recipe(self) -> Any:
@@ -143,7 +203,7 @@ class EnvSource:
             if owned and hasattr(env, "close"):
                 env.close()
             raise
-        checked.recipe = recipe
+        checked.recipe, checked.edits = recipe, self.edits
         if owned:
             # In the calling process, those of classes, modules and closures are the user's too.
             users = [self.code, *map(type, layers_of(env))] if place == "this process" else None
@@ -170,9 +230,12 @@ class EnvSource:
                 settle_observation_statistics(layers_of(each), is_users_instance=may_freeze)
             kind = getattr(getattr(layers[-1], "spec", None), "id", type(layers[-1]).__name__)
             probe_digest = "" if held else digest_of(env.given)
+            names = member_names(
+                [*layers, *(x for e in inner_envs(env.given)[:1] for x in layers_of(e))]
+            )
             may_share = not (is_stock(env.given) or "index" in parameters_of(self.code))
         size = env.size if isinstance(env, CheckedVectorEnv) else 0
-        return InspectedEnv(self, env.spaces, env.limit, kind, probe_digest, may_share, size)
+        return InspectedEnv(self, env.spaces, env.limit, kind, probe_digest, may_share, size, names)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,10 +249,15 @@ class InspectedEnv:
     probe_digest: str = ""  # Of a new copy's attributes, which show what it has read from files.
     may_share_simulator: bool = False  # Its copies are not known to be independent.
     vector_size: int = 0  # The `num_envs` of a vector env.
+    member_names: frozenset[str] = frozenset()  # Empty if they are not known.
 
     def identity(self) -> EnvIdentity:
         """As it is now, for the user may change an instance or a closure at any time."""
-        return identify(self.source.recipe, self.kind, self.probe_digest)
+        return identify(self.source.recipe, self.kind, self.probe_digest + self.source.edits.digest)
+
+    def with_own_edits(self) -> "InspectedEnv":
+        """For a run, which must not edit the envs of another."""
+        return dataclasses.replace(self, source=dataclasses.replace(self.source, edits=EditLog()))
 
 
 def is_stock(env: Any) -> bool:
@@ -198,6 +266,19 @@ def is_stock(env: Any) -> bool:
         return False
     code = (n.value for n in walk(env) if issubclass(type(n.value), type | FunctionType))
     return not any(is_users_module(module_of(each)) for each in code)
+
+
+def _is_json(value: Any) -> bool:
+    with contextlib.suppress(TypeError, ValueError):
+        return bool(json.dumps(value, allow_nan=False))
+    return False
+
+
+def _with_arguments(maker: Any, arguments: dict[str, Any]) -> Any:
+    if not isinstance(maker, EnvSpec):
+        return functools.partial(maker, **arguments)
+    limit = arguments.pop("max_episode_steps", maker.max_episode_steps)
+    return dataclasses.replace(maker, kwargs=maker.kwargs | arguments, max_episode_steps=limit)
 
 
 def _unpickled(target: Any) -> Any:

@@ -94,7 +94,7 @@ class CheckedVectorEnv(CheckedEnv):
 
     def step_all(self, actions: Array) -> VectorStep:
         self._calls += 1
-        if self.changes:  # Its envs are hardly ever all between episodes.
+        if self.has_changes:  # Its envs are hardly ever all between episodes.
             self.take_changes()
         # A batched simulator takes microseconds, so the usual result passes with few calls.
         try:

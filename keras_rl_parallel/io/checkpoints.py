@@ -22,7 +22,7 @@ from keras_rl_parallel.io.files import remove_matching, replacing, write_json
 
 FORMAT_VERSION = 2
 _MARKER = re.compile(r"(\d{6})\.json")
-_ARRAYS = re.compile(r"(\d{6}|replay-\d{6}-\d+)\.npz")
+_ARRAYS = re.compile(r"(\d{6}|(replay|demonstrations)-\d{6}-\d+)\.npz")
 # Format 1 has no checksum, so a damaged marker shows only by lacking one of these.
 _FORMAT_1_KEYS = {
     *("algorithm", "spaces", "settings", "state", "horizon", "evaluated_on", "history", "updates"),
@@ -74,8 +74,9 @@ class CheckpointFiles:
             raise Damaged(f"{path.name}: {error}") from None
 
     def commit(self, number: int, description: dict[str, Any]) -> None:
-        """`description` has the entries of its `arrays` and of its replay `segments`."""
-        files = [entry["file"] for entry in [description["arrays"], *description["segments"]]]
+        """`description` has the entries of its `arrays`, replay `segments` and `demonstrations`."""
+        entries = [*description["segments"], *description.get("demonstrations", ())]
+        files = [entry["file"] for entry in [description["arrays"], *entries]]
         content = description | {"format_version": FORMAT_VERSION, "files": files}
         write_json(self._marker(number), content | {"checksum": _checksum_of_json(content)})
 

@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import RunError, newer_format
 from keras_rl_parallel.common.text import file_stem
 from keras_rl_parallel.common.version import VERSION
@@ -68,6 +71,14 @@ class RunFolder:
         """Whether it holds a best model or a finished episode."""
         has_episodes = self.episodes.is_file() and self.episodes.read_bytes().count(b"\n") > 1
         return has_episodes or any(self.best(format).exists() for format in MODEL_FORMATS)
+
+    def read_returns(self) -> Array:
+        """Each episode's step and return. The file may be growing, and end in half a line."""
+        lines = self.episodes.read_bytes().split(b"\n")[1:-1] if self.episodes.is_file() else []
+        with contextlib.suppress(ValueError):
+            if lines:
+                return np.loadtxt(lines, delimiter=",", usecols=(1, 3), ndmin=2)
+        return np.zeros((0, 2))
 
     def _has_checkpoints(self) -> bool:
         return any(self.checkpoints.glob("[0-9]" * 6 + ".npz"))

@@ -36,6 +36,27 @@ class Sample:
         """Some of its batches."""
         return self.mapped(lambda array: array[batches])
 
+    def beside(self, other: Sample) -> Sample:
+        """Each batch with the other's steps after its own. A field that one lacks is zeros."""
+
+        def join(ours: Any, theirs: Any) -> Any:
+            if isinstance(ours, Mapping):
+                return {name: join(ours.get(name), theirs.get(name)) for name in {*ours, *theirs}}
+            if isinstance(ours, list | tuple):
+                return tuple(map(join, ours, theirs))
+            if (known := theirs if ours is None else ours) is None:
+                return None
+            parts = (
+                np.zeros(each.rows.shape + known.shape[2:], known.dtype) if field is None else field
+                for each, field in ((self, ours), (other, theirs))
+            )
+            return np.concatenate([*parts], axis=1)
+
+        ours, theirs = ((x.transitions, x.weights, x.rows, x.noise) for x in (self, other))
+        steps, weights, rows, noise = join(ours, theirs)
+        steps = Transitions(*steps)
+        return dataclasses.replace(self, transitions=steps, weights=weights, rows=rows, noise=noise)
+
     def mapped(self, function: Callable[[Array], Array]) -> Sample:
         """With a function applied to each array that has a row for each step."""
 

@@ -58,6 +58,10 @@ class SequenceBuffer(ReplayBuffer):
 
     def set_state(self, values: dict[str, Any], arrays: dict[str, Array]) -> None:
         super().set_state(values, arrays)
+        self.find_episodes()
+
+    def find_episodes(self) -> None:
+        """Call after rows have been imported into the storage."""
         self._is_first[:] = False
         if len(rows := np.flatnonzero(self.storage.has_step)):
             self._on_rows_written(rows, rows[:0])

@@ -42,7 +42,7 @@ class Storage:
     """
 
     def __init__(self, spaces: Spaces, capacity: int, *, n_step: int, gamma: float) -> None:
-        self.capacity = capacity
+        self.spaces, self.capacity = spaces, capacity
         self.written = 0
         self._first_serial = 0  # Above 0 after an import from a smaller ring.
         self.has_step = np.zeros(capacity, bool)
@@ -63,6 +63,10 @@ class Storage:
         self._bootstrap = np.zeros(capacity, np.int32)
         # For each stream with an open episode, the serial of the row that awaits its step.
         self._heads: dict[int, int] = {}
+
+    def new_alike(self, capacity: int) -> "Storage":
+        """An empty one that sums returns in the same way."""
+        return Storage(self.spaces, capacity, n_step=self._n_step, gamma=self.gamma)
 
     @staticmethod
     def row_bytes(spaces: Spaces) -> int:

@@ -18,11 +18,16 @@ class UpdateSchedule:
     warmup_may_end_early: bool = False
     steps: int = 0
     updates: int = 0
+    granted: int = 0  # Updates that no step has earned.
 
     @property
     def updates_due(self) -> int:
         earned = max(0, self.steps - self.warmup_steps) * self.updates_per_step
-        return math.floor(earned + 1e-9) - self.updates
+        return math.floor(earned + 1e-9) + self.granted - self.updates
+
+    def grant(self, updates: int) -> None:
+        """Make further updates due, such as those on demonstrations."""
+        self.granted += updates
 
     @property
     def most_steps_ahead(self) -> float:
@@ -39,19 +44,22 @@ class UpdateSchedule:
     def allows_steps(self, in_flight: int, slack: int) -> bool:
         """Whether actors may be given more work, beside `in_flight` steps not yet received."""
         # Counted from the step that earns the next update, so the two sides cannot both wait.
-        next_update_at = self.warmup_steps + (self.updates + 1) / self.updates_per_step
+        next_update_at = (
+            self.warmup_steps + (self.updates - self.granted + 1) / self.updates_per_step
+        )
         return self.steps + in_flight < next_update_at + slack
 
     def refill_from(self, steps: int) -> None:
         """For a replay that has lost steps: if it holds fewer than the warm-up, warm up again."""
         if steps <= self.warmup_steps:
-            self.steps, self.updates = steps, 0
+            self.steps, self.updates, self.granted = steps, 0, 0
 
     def set_state(self, stored: dict[str, Any]) -> None:
         """Go on from a stored schedule. A changed ratio holds from here on, not for the past."""
         earlier = (RequestedUpdates if "requested" in stored else UpdateSchedule)(**stored)
         self.steps, self.warmup_steps = earlier.steps, earlier.warmup_steps
-        self.warmup_may_end_early, self.updates = earlier.warmup_may_end_early, 0
+        self.warmup_may_end_early = earlier.warmup_may_end_early
+        self.updates = self.granted = 0
         self.updates = max(0, self.updates_due - earlier.updates_due)
 
 
@@ -64,6 +72,9 @@ class RequestedUpdates(UpdateSchedule):
     @property
     def updates_due(self) -> int:
         return self.requested - self.updates
+
+    def grant(self, updates: int) -> None:
+        self.requested += updates
 
     def allows_steps(self, in_flight: int, slack: int) -> bool:
         return self.updates_due / self.updates_per_step + in_flight < slack

@@ -132,7 +132,7 @@ class NativeAgentSpec(AgentSpec):
     def build(self, env: InspectedEnv, seed: int | None, settings: dict[str, Any]) -> Agent[Any]:
         is_ours = "algorithm_type" in vars(self.kind)
         # A subclass may want to look at the env, or wrap it.
-        given = env if is_ours else env.source.target
+        given = env if is_ours else env.source.for_users
         return self.kind(given, **self.keywords | settings | {"seed": seed})
 
     def load(self, model: Path, env: InspectedEnv, settings: dict[str, Any]) -> Agent[Any]:
@@ -185,7 +185,7 @@ class DropInAgentSpec(AgentSpec):
         given, parameters = self.keywords | settings, self.parameters
         arguments = {name: given.pop(name) for name in parameters[1:] if name in given}
         attributes = {} if only_arguments else given
-        envs = [env.source.target] if parameters else []
+        envs = [env.source.for_users] if parameters else []
 
         def set_pinned(agent: Any, name: str, value: Any) -> None:
             self.kind.__setattr__(agent, name, attributes.get(name, value))
@@ -201,7 +201,7 @@ class DropInAgentSpec(AgentSpec):
             setattr(agent, name, value)
         if not envs:
             agent.env.close()
-            agent.env, agent.env_name = env.source.target, env.source.name
+            agent.env, agent.env_name = env.source.for_users, env.source.name
         return agent
 
     def load(self, model: Path, env: InspectedEnv, settings: dict[str, Any]) -> DQNAgent:

@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from keras_rl_parallel.agents.hints import renamings_for
 from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.errors import EnvError, RunError
 from keras_rl_parallel.common.limits import MOST_TRIALS
@@ -23,7 +24,6 @@ from keras_rl_parallel.sweeps.space import Space
 from keras_rl_parallel.training.options import FitOptions
 
 _HINTS = {
-    "lr": "Did you mean `learning_rate`?",
     "seed": "Use `seeds`.",
     **dict.fromkeys(FitOptions.names(), "That is an argument of `fit`, for `fit_options`."),
     **dict.fromkeys(SweepOptions.names(), "That is an argument of the sweep itself."),
@@ -51,6 +51,7 @@ class Definition:
         score: Any,
         fit_options: Mapping[str, Any] | None,
         options: SweepOptions,
+        env_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self.options = options
         self.space = Space(space)
@@ -66,7 +67,7 @@ class Definition:
         for name, given in named.items():
             try:
                 with at("envs", name):
-                    self.envs[name] = _inspected(given, name)
+                    self.envs[name] = _inspected(EnvSource.of(given).with_kwargs(env_kwargs), name)
             except EnvError as error:
                 self.broken_envs[name] = str(error)
         if not self.envs:
@@ -162,7 +163,9 @@ class Definition:
     def check_changes(self, candidates: list[Candidate], changes: Mapping[str, Any]) -> None:
         agents = list(dict.fromkeys(candidate.agent for candidate in candidates))
         known = [name for agent in agents for name in self.setting_names[agent]]
-        refuse_unknown(changes, dict.fromkeys(known), " or ".join(agents), _HINTS)
+        refuse_unknown(
+            changes, dict.fromkeys(known), " or ".join(agents), _HINTS | renamings_for(known)
+        )
         for agent in agents:
             for name in changes.keys() & self.setting_names[agent]:
                 self.agent_specs[agent].check_value(name, changes[name])
@@ -197,12 +200,17 @@ class Definition:
         for agent, names in self.setting_names.items():
             for name, value in self.agent_specs[agent].keywords.items():
                 with at("agents", agent, name):
-                    refuse_unknown([name], names, f"Agent {agent!r}", _HINTS)
+                    refuse_unknown([name], names, f"Agent {agent!r}", _HINTS | renamings_for(names))
                     self.agent_specs[agent].check_value(name, value)
         known = dict.fromkeys(name for names in self.setting_names.values() for name in names)
         for name in self.space.names:
             with at("space", name):
-                refuse_unknown([name], known, f"`space`: {' or '.join(self.setting_names)}", _HINTS)
+                refuse_unknown(
+                    [name],
+                    known,
+                    f"`space`: {' or '.join(self.setting_names)}",
+                    _HINTS | renamings_for(known),
+                )
                 for agent in (a for a, names in self.setting_names.items() if name in names):
                     for value in self.space.values_to_check(name):
                         self.agent_specs[agent].check_value(name, value)

@@ -34,7 +34,8 @@ from keras_rl_parallel.training.options import Budget
 _POLL_SECONDS = 0.01
 _LEAST_SECONDS, _LATEST_SECONDS = 0.3, 10.0
 # After so many seconds, so many episodes will do.
-_ENOUGH = ((0, 50), (2, 3), (60, 1))
+_ENOUGH = ((0, 100), (2, 30), (60, 10), (300, 1))
+_SECONDS_TO_TIME = 60
 _MOST_EPISODES = 200
 _MOST_FAULTS = 12
 _MOST_AT_ONCE = 8
@@ -72,7 +73,7 @@ class EnvProfiler:
     def is_done(self, deadline: float) -> bool:
         waited, episodes = time.monotonic() - self._started, len(self._episodes)
         has_enough = any(waited >= after and episodes >= count for after, count in _ENOUGH)
-        is_timed = self._seconds >= _LEAST_SECONDS or waited > _ENOUGH[-1][0]
+        is_timed = self._seconds >= _LEAST_SECONDS or waited > _SECONDS_TO_TIME
         # Even past the deadline it gets a few seconds, or a short budget is refused on no facts.
         is_late = time.monotonic() > deadline and (is_timed or waited > _LATEST_SECONDS)
         gives_up = self.error or is_late or self._faults >= _MOST_FAULTS

@@ -27,7 +27,7 @@ from keras_rl_parallel.training.callback_list import checked_callbacks
 from keras_rl_parallel.training.options import FitOptions
 
 METHODS = ("halving", "full", "pbt")
-_SWEEPS_OWN = ("steps", "episodes", "run_dir", "resume", "cluster", "cluster_files")
+_SWEEPS_OWN = ("steps", "episodes", "seconds", "run_dir", "resume", "cluster", "cluster_files")
 _EPISODE_KEYS = ("episode_return", "episode_length")
 
 
@@ -98,7 +98,9 @@ def checked_fit_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
     known = [name for name in FitOptions.names() if name not in _SWEEPS_OWN]
     hints = dict.fromkeys(_SWEEPS_OWN, "The sweep sets that for each trial.")
     hints["cluster"] = hints["cluster_files"] = "Pass it to the sweep itself."
-    refuse_unknown(options, [*known, "eval_env", "callbacks"], "`fit_options`", hints)
+    refuse_unknown(
+        options, [*known, "eval_env", "demonstrations", "callbacks"], "`fit_options`", hints
+    )
     plain = FitOptions(steps=1, **{name: options[name] for name in known if name in options})
     options |= {name: getattr(plain, name) for name in known if name in options}
     options["callbacks"] = checked_callbacks(options.get("callbacks"))

@@ -7,11 +7,12 @@ import statistics
 
 import numpy as np
 
-from keras_rl_parallel.common.text import number
-from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
+from keras_rl_parallel.common.text import counted, show_score
+from keras_rl_parallel.sweeps.records import Candidate, EnvProfile, SweepRecord
 from keras_rl_parallel.training.results import student_t
 
 _RESAMPLES = 2000
+_EVEN_STEPS = 0.95
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,38 +85,62 @@ def verdict(record: SweepRecord, env: str) -> str:
         return "No candidate has a score."
     first, *others = ranked
     assert first.score is not None and first.ci95 is not None
-    words = [f"{title(first.candidate)} leads with {show_score(first.score, first.ci95)}."]
+    profile, shown = record.profiles[env], show_score(first.score, first.ci95)
+    if profile.random_score is not None and first.score <= profile.random_score:
+        return (
+            f"No candidate beats a random policy, which scores {show_random(profile)}. The first "
+            f"in the ranking is {title(first.candidate)}, with {shown}."
+        )
+    words = [f"{title(first.candidate)} leads with {shown}."]
     for second in others[:1]:
-        assert second.score is not None and second.ci95 is not None
         rival = f"{title(second.candidate)}, at {show_score(second.score, second.ci95)}"
-        if first.score - second.score <= math.hypot(first.ci95, second.ci95):
+        if not is_ahead(first, second):
             words.append(f"The top two cannot be told apart: the second is {rival}.")
         elif min(len(first.candidate.scores), len(second.candidate.scores)) == 1:
             words.append(f"It is ahead of {rival}, but one training seed cannot rule out luck.")
         else:
             words.append(f"It is clearly ahead of {rival}.")
+        if are_uneven(steps := [first.candidate.steps, second.candidate.steps]):
+            words.append(
+                f"They trained for different lengths: {steps[0]:,} and {steps[1]:,} steps."
+            )
     if failed := len(first.candidate.trials) - len(first.candidate.healthy):
         words.append(f"{failed} of the leader's {len(first.candidate.trials)} seeds failed.")
-    if (random := record.profiles[env].random_score) is not None:
-        is_level = first.score - first.ci95 <= random
-        remark = ", so it is not clearly better than chance" if is_level else ""
-        words.append(f"A random policy scores {show_score(random)}{remark}.")
+    if profile.random_score is not None:
+        remark = "" if beats_random(record, first) else ", so it is not clearly better than chance"
+        words.append(f"A random policy scores {show_random(profile)}{remark}.")
     return " ".join(words)
+
+
+def is_ahead(first: Standing, second: Standing) -> bool:
+    """By more than their intervals explain."""
+    noise = math.hypot(first.ci95 or 0, second.ci95 or 0)
+    return (first.score or 0) - (second.score or 0) > noise
+
+
+def beats_random(record: SweepRecord, standing: Standing) -> bool:
+    """By more than both intervals explain. With no random episode, any score counts."""
+    if standing.score is None or standing.ci95 is None:
+        return False
+    if not (values := record.profiles[standing.candidate.env].random_values):
+        return True
+    noise = math.hypot(standing.ci95, half_interval([values]) if values[1:] else 0)
+    return standing.score - statistics.fmean(values) > max(noise, 1e-9 * abs(standing.score))
+
+
+def are_uneven(steps: list[int]) -> bool:
+    return min(steps) < _EVEN_STEPS * max(steps)
+
+
+def show_random(profile: EnvProfile) -> str:
+    if not (values := profile.random_values):
+        return ""
+    score = show_score(profile.random_score, half_interval([values]))
+    return f"{score} over {counted(len(values), 'episode')}"
 
 
 def title(candidate: Candidate) -> str:
     return f"#{candidate.number} {candidate.agent}"
-
-
-def show_score(score: float | None, ci95: float | None = None) -> str:
-    if score is None:
-        return ""
-    text = number(score)
-    if ci95 is None or math.isinf(ci95):
-        return text
-    return f"{text} +/- " + (
-        f"{ci95:,.0f}" if ci95 >= 100 else f"{ci95 * (ci95 > 1e-9 * abs(score)):.2g}"
-    )
 
 
 def winners(record: SweepRecord, envs: list[str], top: int) -> list[Candidate]:

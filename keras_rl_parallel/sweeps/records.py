@@ -8,6 +8,7 @@ from keras_rl_parallel.common.text import file_stem
 from keras_rl_parallel.sweeps.space import Stored
 
 SCORED_MODELS = "scored/"
+SCORES_FILE = "scores.jsonl"  # In the logs of a drop-in agent's trial.
 
 
 @dataclasses.dataclass

@@ -13,6 +13,7 @@ from keras_rl_parallel.callbacks import Callback
 from keras_rl_parallel.callbacks.plots import shown_figure
 from keras_rl_parallel.common.backend import check_backend
 from keras_rl_parallel.common.errors import RunError
+from keras_rl_parallel.common.pages import save_figure
 from keras_rl_parallel.common.settings import whole
 from keras_rl_parallel.learner.devices import Devices, by_default
 from keras_rl_parallel.runtime import process_tree
@@ -36,6 +37,7 @@ def sweep(
     agents: Mapping[str, Any],
     envs: Sequence[Any] | Mapping[str, Any],
     *,
+    env_kwargs: Mapping[str, Any] | None = None,
     space: Mapping[str, Any] | None = None,
     seeds: int | Sequence[int] = 3,
     steps: int | None = None,
@@ -61,6 +63,7 @@ def sweep(
         agents: By name, agent classes, subclasses of the PyLessons `DQNAgent`, or a
             `functools.partial` of either.
         envs: A list of envs in any form that an agent takes, or a dict of them by name.
+        env_kwargs: Arguments with which each of the envs is made.
         space: From a setting to a list or an Optuna distribution. A setting applies to the
             agents that have it.
         seeds: How many training seeds each candidate gets, or a list of them.
@@ -93,7 +96,7 @@ def sweep(
             "A worker tried to start a sweep while importing your code. Put the call of `sweep` "
             'under `if __name__ == "__main__":` in that file.'
         )
-    definition = Definition(agents, envs, space, score, fit_options, options)
+    definition = Definition(agents, envs, space, score, fit_options, options, env_kwargs)
     folder = SweepFolder.at(options.run_dir)
     was_there = options.run_dir != "auto" and folder.path.exists()
     if not (options.resume and folder.holds_sweep):
@@ -227,7 +230,7 @@ class SweepResult:
         """Draw each env's ranking and learning curves, and write them to `path` if one is given."""
         figure = plots.draw(self._record, self._folder, shown_figure())
         if path is not None:
-            plots.save(figure, Path(path).expanduser())
+            save_figure(figure, Path(path).expanduser())
         return figure
 
     def __repr__(self) -> str:

@@ -23,13 +23,12 @@ from keras_rl_parallel.sweeps.agent_specs import DropInAgentSpec, NativeAgentSpe
 from keras_rl_parallel.sweeps.messages import Job, TrialSpec
 from keras_rl_parallel.sweeps.options import Scorer
 from keras_rl_parallel.sweeps.planning import closing_seconds
-from keras_rl_parallel.sweeps.records import SCORED_MODELS, Score
-from keras_rl_parallel.training.evaluate import evaluate
-from keras_rl_parallel.training.evaluations import FIRST_SEED
+from keras_rl_parallel.sweeps.records import SCORED_MODELS, SCORES_FILE, Score
+from keras_rl_parallel.training.evaluate import evaluate_run
+from keras_rl_parallel.training.evaluations import FIRST_FRESH_SEED
 from keras_rl_parallel.training.options import EvaluateOptions
 from keras_rl_parallel.training.results import History
 
-FIRST_FRESH_SEED = FIRST_SEED + 500_000_000
 _AVERAGED_EPISODES = 50
 _NOT_FOR_SCRIPTS = ("envs_per_actor", "eval_every", "eval_episodes")
 
@@ -142,7 +141,7 @@ class NativeRunner(Runner):
             options["eval_every"] = job.steps + 1  # A round's end always has an evaluation.
         self._run.state.fix_terms(job.profile.schedule_steps, job.profile.cap)
         options["eval_episodes"] = job.profile.ranking_episodes
-        return self._agent.fit(**options, eval_env=spec.eval_env and spec.eval_env.source.target)
+        return self._agent.fit(**options, eval_env=spec.eval_env and spec.eval_env.source)
 
     def _score(self, spec: TrialSpec, job: Job, history: History) -> Score:
         if not history.evaluations:
@@ -168,7 +167,7 @@ class NativeRunner(Runner):
         )
         env = spec.eval_env or self._run.require_env("evaluate")
         self._agent.restore_best()
-        result = evaluate(self._run, env, options)
+        result = evaluate_run(self._run, env, options)
         score.values = list(map(spec.scorer, result.returns, result.lengths, result.infos))
         score.mean_return, score.basis = result.mean, "fresh"
 
@@ -180,7 +179,7 @@ class _ScoredEpisodes(Callback):
     """A history has no `info`, so what the user's measure makes of it is kept in a file."""
 
     def __init__(self, job: Job, scorer: Scorer) -> None:
-        self._file = RunFolder(job.folder).logs / "scores.jsonl"
+        self._file = RunFolder(job.folder).logs / SCORES_FILE
         self._scorer = scorer
 
     def on_episode_end(self, episode: int, logs: Logs) -> None:

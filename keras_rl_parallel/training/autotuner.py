@@ -12,6 +12,7 @@ from keras_rl_parallel.replay.buffers import PrioritizedReplayBuffer
 from keras_rl_parallel.training.options import Budget, FitOptions
 from keras_rl_parallel.training.plan import (
     CHUNK_SECONDS,
+    SLOW_STEP_SECONDS,
     Measurements,
     Plan,
     actor_resources,
@@ -23,6 +24,8 @@ from keras_rl_parallel.training.time_split import Situation
 
 _EPISODES_TO_LEARN_LENGTH = 3
 _MOST_SECONDS_BETWEEN_WEIGHTS = 0.25
+# Of the time between two steps, what updates may take with a core to spare, and with none.
+_IDLE_SHARE, _SHARE_OF_BUSY_CORES = 0.7, 0.1
 
 
 class Autotuner:
@@ -37,6 +40,7 @@ class Autotuner:
         clock: Callable[[], float],
     ) -> None:
         self.plan: Plan | None = None
+        self.extra_updates_per_step = 0.0  # For the learner's idle time.
         self._run, self._options, self._budget = run, options, budget
         self._pool, self._clock = pool, clock
         self._samples: list[float] = []
@@ -66,6 +70,10 @@ class Autotuner:
         )
 
     @property
+    def is_slow(self) -> bool:
+        return self._step_seconds > SLOW_STEP_SECONDS
+
+    @property
     def seconds_between_weights(self) -> float:
         """The least time between two versions of the weights, which are costly on a cluster."""
         if not (self._options.cluster and self.plan) or self._options.is_sync:
@@ -88,6 +96,9 @@ class Autotuner:
         nodes, actor_bytes = [n for n in pool.launcher.nodes if n.cpus], pool.bytes_per_actor()
         if len(pool) == 1 and not options.is_sync:
             pool.launcher.resources = actor_resources(self._measured_busy_share, actor_bytes)
+        if not options.is_sync:
+            by_env = self._step_seconds / max(1, given_or(options.actors, cores_of(pool.launcher)))
+            self._budget.steps_per_second = 1 / max(by_env, run.learner.update_seconds * ratio)
         measured = Measurements(
             budget=self._budget,
             episode_limit=options.max_episode_steps or run.require_env("fit").limit,
@@ -109,6 +120,7 @@ class Autotuner:
         self.plan = make_plan(options, measured)
         if not options.is_sync:
             self._measured_at_first = measured
+            self.extra_updates_per_step = self._free_updates(measured, self.plan)
         pool.resize(self.plan.actors, self.plan.envs_per_actor, self.plan.evaluation_envs)
         return self.plan
 
@@ -163,6 +175,17 @@ class Autotuner:
         if not self._samples:
             return self._run.state.step_seconds or 1.0
         return max(statistics.median_low(self._samples), 1e-7)
+
+    def _free_updates(self, measured: Measurements, plan: Plan) -> float:
+        """For each step, beyond the usual ones. Runs that are to be compared get none."""
+        run, ratio = self._run, self._run.algorithm.updates_per_step
+        most = run.algorithm.most_extra_updates
+        if not (most and self.is_slow) or run.state.has_fixed_terms:
+            return 0.0
+        has_core = measured.is_remote or plan.actors * measured.busy_share <= measured.cores - 1
+        share = _IDLE_SHARE if has_core else _SHARE_OF_BUSY_CORES
+        affordable = share * self._step_seconds / plan.actors / measured.learner_seconds_per_step
+        return ratio * min(math.floor(affordable) - 1, most) if affordable >= 2 else 0.0
 
     def _reading(self) -> tuple[float, float]:
         return self._clock(), self._pool.cpu_seconds() if len(self._pool) == 1 else math.inf

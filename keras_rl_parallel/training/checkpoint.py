@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -19,7 +20,10 @@ from keras_rl_parallel.io.model_file import metadata_if_valid
 from keras_rl_parallel.io.run_folder import RunFolder
 from keras_rl_parallel.io.run_lock import read_status
 from keras_rl_parallel.networks.weights import Snapshot
+from keras_rl_parallel.replay.demonstrations import Demonstrations, Imitation
+from keras_rl_parallel.replay.recordings import Recording
 from keras_rl_parallel.replay.storage import Storage
+from keras_rl_parallel.training.info_numbers import info_names
 from keras_rl_parallel.training.results import History
 from keras_rl_parallel.training.run import Run
 from keras_rl_parallel.training.state import SavedSoFar, ScoredOn
@@ -53,7 +57,9 @@ def save(run: Run, folder: RunFolder, uncounted_updates: int) -> None:
         segments = _save_new_rows(run, storage, files, number)
         sampler, sampler_arrays = run.buffer.get_state()
         arrays |= sampler_arrays
-        arrays |= {f"episodes_{name}": np.array(c) for name, c in history.history.items()}
+        columns = dict(history.history)
+        arrays["episodes_info"] = np.array([*map(columns.pop, infos := info_names(columns))])
+        arrays |= {f"episodes_{name}": np.array(column) for name, column in columns.items()}
         ranked = state.ranking.candidates
         arrays |= {f"best_{place}": c.snapshot.weights for place, c in enumerate(ranked)}
         schedule = dataclasses.replace(
@@ -67,6 +73,8 @@ def save(run: Run, folder: RunFolder, uncounted_updates: int) -> None:
             "scored_on": state.scored_on and dataclasses.asdict(state.scored_on),
             "uses_masks": state.uses_masks,
             "history": {name: getattr(history, name) for name in _PLAIN_HISTORY},
+            "info_names": infos,
+            "env_attributes": run.env.source.edits.get_state(arrays) if run.env else {},
             "baseline": dataclasses.asdict(state.baseline),
             "variety": dataclasses.asdict(state.variation),
             "verdict": history.verdict,
@@ -77,6 +85,8 @@ def save(run: Run, folder: RunFolder, uncounted_updates: int) -> None:
             "sampler": sampler,
             "rows": [storage.oldest, storage.written],
             "segments": segments,
+            "demonstrations": _save_recordings(run, files, number),
+            "imitation": dataclasses.asdict(run.demonstrations.progress),
             "script": run.actor_program.get_state(arrays),
         }
         files.commit(number, description | {"arrays": files.write_arrays(f"{number:06}", arrays)})
@@ -127,6 +137,38 @@ def _save_new_rows(
     return segments
 
 
+def _save_recordings(run: Run, files: CheckpointFiles, number: int) -> list[dict[str, Any]]:
+    """Each is written once for a folder."""
+    entries = []
+    for part, each in enumerate(run.demonstrations.recordings):
+        if not (
+            run.state.saved.number and each.file and (files.folder / each.file["file"]).is_file()
+        ):
+            each.file = files.write_arrays(f"demonstrations-{number:06}-{part}", each.rows)
+        entries.append({**each.file, "source": each.source, "is_partial": each.is_partial})
+    return entries
+
+
+def read_recording(files: CheckpointFiles, entry: dict[str, Any]) -> Recording:
+    return Recording(entry["source"], files.read_arrays(entry), entry["is_partial"], entry)
+
+
+def _take_on_demonstrations(run: Run, files: CheckpointFiles, description: dict[str, Any]) -> None:
+    run.demonstrations = demonstrations = Demonstrations()
+    demonstrations.progress = Imitation(**description.get("imitation", {}))
+    for entry in description.get("demonstrations", ()):
+        try:
+            demonstrations.recordings.append(read_recording(files, entry))
+        except Damaged as error:
+            warnings.warn(
+                f"Stored demonstrations are damaged ({error}), so the run has them only if they "
+                "are passed to `fit` again.",
+                stacklevel=1,
+            )
+    if demonstrations:
+        run.learn_by_imitation()
+
+
 def free_replay(folder: RunFolder) -> None:
     """Keep all of the newest checkpoint but its replay. The run then warms up again if resumed."""
     files, description = CheckpointFiles(folder.checkpoints), newest_description(folder)
@@ -137,7 +179,7 @@ def free_replay(folder: RunFolder) -> None:
         number += 1
         arrays = files.read_arrays(description["arrays"])
         arrays.pop("priorities", None)
-        counts = description["limiter"].keys() & {"steps", "updates", "requested"}
+        counts = description["limiter"].keys() & {"steps", "updates", "requested", "granted"}
         description["limiter"] |= dict.fromkeys(counts, 0)
         description |= {"segments": [], "rows": [0, 0]}
         files.commit(number, description | {"arrays": files.write_arrays(f"{number:06}", arrays)})
@@ -218,6 +260,7 @@ def restore(run: Run, folder: RunFolder) -> None:
         except Damaged as error:
             damage.append(str(error))
             continue
+        _take_on_demonstrations(run, files, description)
         _take_on(run, description, arrays)
         is_whole = _take_on_replay(run, files, number, description, arrays)
         written, segments = (
@@ -258,8 +301,12 @@ def _take_on(run: Run, description: dict[str, Any], arrays: dict[str, Array]) ->
     state.history.baseline, state.history.verdict = state.baseline.mean, description.get("verdict")
     for name, column in state.history.history.items():
         column += arrays[f"episodes_{name}"].tolist()
+    for place, name in enumerate(description.get("info_names", ())):
+        values = arrays["episodes_info"][place].tolist()
+        state.history.history[name] = [math.nan if math.isnan(x) else x for x in values]
     state.ranking = _ranking(description, arrays)
-
+    if run.env and state.scored_on and state.scored_on.kind == run.env.kind:
+        run.env.source.edits.set_state(description.get("env_attributes", {}), arrays)
     if description["script"]:
         run.actor_program.set_state(description["script"], arrays)
     run.schedule.set_state(description["limiter"])

@@ -1,4 +1,4 @@
-"""`Agent.evaluate`: a pool of its own, in which each actor takes the next episode when free."""
+"""Scores a policy, in a pool of its own, in which each actor takes the next episode when free."""
 
 import collections
 import contextlib
@@ -6,6 +6,7 @@ import hashlib
 import math
 import secrets
 from pathlib import Path
+from typing import Any
 
 from keras_rl_parallel.actors.messages import (
     ActorSetup,
@@ -15,14 +16,17 @@ from keras_rl_parallel.actors.messages import (
     Request,
     Result,
 )
+from keras_rl_parallel.actors.policies import Policy
 from keras_rl_parallel.actors.pool import ActorPool
+from keras_rl_parallel.actors.programs import ActorModel
 from keras_rl_parallel.common.console import ProgressLine, ignoring_output_errors
 from keras_rl_parallel.common.errors import EnvError, newer_format
 from keras_rl_parallel.common.machine import usable_cores
 from keras_rl_parallel.common.settings import given_or
 from keras_rl_parallel.common.text import number
 from keras_rl_parallel.envs.identity import note_stepped
-from keras_rl_parallel.envs.source import InspectedEnv
+from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
+from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.io.files import append_to_journal, read_journal
 from keras_rl_parallel.training import evaluations
 from keras_rl_parallel.training.faults import FaultLog
@@ -36,16 +40,38 @@ _TRIES_PER_EPISODE = 4
 _FAULTS_BEFORE_ANY_EPISODE = 12
 
 
-def evaluate(run: Run, env: InspectedEnv, options: EvaluateOptions) -> Evaluation:
+def inspect_for(env: Any, spaces: Spaces, argument: str) -> InspectedEnv:
+    """An env for an agent to be scored on."""
+    inspected = EnvSource.of(env, argument).inspect()
+    if not inspected.spaces.fits(spaces):
+        raise ValueError(
+            f"Expected `{argument}` to have the env's {spaces}. Received: {inspected.spaces}."
+        )
+    return inspected
+
+
+def evaluate_run(run: Run, env: InspectedEnv, options: EvaluateOptions) -> Evaluation:
     """Play a run's latest weights."""
     longest = max(run.history.history["episode_length"], default=0)
-    cap = evaluations.cap_beyond(evaluations.LONGEST_EPISODE, longest)
-    cap = options.max_episode_steps or env.limit or cap
     policy = run.policy(greedy=options.deterministic)
-    job = EvaluationJob(0, run.models.live.for_actors(), policy, (), cap)
+    model = run.models.live.for_actors()
+    return evaluate_policy(model, policy, env, options, longest, run.may_act_at_random)
+
+
+def evaluate_policy(
+    model: ActorModel,
+    policy: Policy,
+    env: InspectedEnv,
+    options: EvaluateOptions,
+    longest_episode: int = 0,
+    may_act_at_random: bool = True,
+) -> Evaluation:
+    """If the env may get random actions, its copies are first checked for a shared simulator."""
+    cap = evaluations.cap_beyond(evaluations.LONGEST_EPISODE, longest_episode)
+    job = EvaluationJob(0, model, policy, (), options.max_episode_steps or env.limit or cap)
     setup = ActorSetup(env.source, env.spaces, max_episode_steps=options.max_episode_steps)
     pool = ActorPool(setup, local=options.actors == 0, step_timeout=options.step_timeout)
-    may_check = options.actors == "auto" and run.may_act_at_random
+    may_check = options.actors == "auto" and may_act_at_random
     pool.checks_processes = may_check and env.may_share_simulator
     scorecard = _Scorecard(digest := env.identity().digest, job, options)
     line = ProgressLine(bar=options.verbose == 1, unit="episodes")

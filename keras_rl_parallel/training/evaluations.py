@@ -29,6 +29,7 @@ from keras_rl_parallel.training.scoring import Scoring
 
 # Every evaluation of every run starts its episodes from the same seeds, so scores compare fairly.
 FIRST_SEED = 1_000_000_000
+FIRST_FRESH_SEED = FIRST_SEED + 500_000_000  # For scoring the winners of those again.
 LONGEST_EPISODE = 10_000
 _LOGGED = ("mean", "std", "ci95", "returns", "lengths", "capped", "missing")
 _AUTO_EVALUATIONS = 20
@@ -139,6 +140,12 @@ class Evaluations:
             self._rescore_if_changed(self._first_step, most=None)
             if self._unscored:
                 self._start(self._unscored, self._first_step)
+
+    def start_soon(self, weights: Snapshot) -> None:
+        """Evaluate weights that no step has led to."""
+        self._unscored = weights
+        if self._plan:
+            self._start(weights, self._state.history.steps)
 
     def start_those_due(self, weights: Snapshot) -> None:
         step = self._state.history.steps

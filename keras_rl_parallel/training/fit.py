@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import os
+import sys
 import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from keras_rl_parallel.actors.controller import names_code
 from keras_rl_parallel.actors.messages import ActorSetup, EnvChanges, Request
 from keras_rl_parallel.actors.policies import random_policy
 from keras_rl_parallel.actors.pool import ActorPool
@@ -17,25 +20,30 @@ from keras_rl_parallel.common.backend import is_loaded, refuse_forked_tensorflow
 from keras_rl_parallel.common.console import say
 from keras_rl_parallel.common.errors import DivergenceError, RunError
 from keras_rl_parallel.common.machine import CLOSE_SECONDS, total_memory
-from keras_rl_parallel.common.settings import given_or
-from keras_rl_parallel.envs.source import EnvSource, InspectedEnv
+from keras_rl_parallel.common.settings import as_path, given_or
+from keras_rl_parallel.envs.source import InspectedEnv
 from keras_rl_parallel.io.checkpoints import CheckpointFiles
 from keras_rl_parallel.io.files import set_aside
 from keras_rl_parallel.io.run_folder import RunFolder
 from keras_rl_parallel.learner.base import LearnerThread
+from keras_rl_parallel.replay.recordings import Recording
 from keras_rl_parallel.runtime.cluster.address import require_ray
 from keras_rl_parallel.runtime.cluster.code_bundle import files_listed_as
 from keras_rl_parallel.runtime.cluster.launcher import ClusterLauncher
 from keras_rl_parallel.training import checkpoint
 from keras_rl_parallel.training.callback_list import CallbackList
 from keras_rl_parallel.training.env_watch import EnvWatch
+from keras_rl_parallel.training.evaluate import inspect_for
 from keras_rl_parallel.training.evaluations import FIRST_SEED, Evaluations
 from keras_rl_parallel.training.metrics import has_action_shares
-from keras_rl_parallel.training.options import Budget, FitOptions, episodes_begun
-from keras_rl_parallel.training.run import Run
+from keras_rl_parallel.training.options import Budget, FitOptions
+from keras_rl_parallel.training.recorded_data import read_recordings
+from keras_rl_parallel.training.results import History
+from keras_rl_parallel.training.run import LiveEnvs, Run
 from keras_rl_parallel.training.scoring import Scoring, is_finished_on
 from keras_rl_parallel.training.session import Session
 from keras_rl_parallel.training.state import SavedSoFar
+from keras_rl_parallel.training.teacher import Teacher
 from keras_rl_parallel.training.trainer import Collecting, Trainer
 
 _LEAST_ACTOR_BYTES = 30_000_000
@@ -45,18 +53,34 @@ class Fit:
     """One call of `fit`. Making it checks the arguments, and `run` does the rest."""
 
     def __init__(
-        self, run: Run, options: FitOptions, eval_env: Any, callbacks: Any, agent: Any
+        self,
+        run: Run,
+        options: FitOptions,
+        eval_env: Any,
+        callbacks: Any,
+        agent: Any,
+        demonstrations: Any = None,
     ) -> None:
         """`agent` is only for the callbacks, which have it as `self.agent`."""
         self._started = time.monotonic()
         self._run, self._state, self._options = run, run.state, options
         self._env = env = run.require_env("fit")
         refuse_forked_tensorflow()
-        run.open_replay(options.steps, options.episodes)
+        # Like episodes, seconds are a budget whose steps are not known beforehand.
+        run.open_replay(
+            options.steps, options.episodes or (sys.maxsize if options.seconds else None)
+        )
         self._session = Session()
         self._callbacks = CallbackList(callbacks, options, agent, self._session.interrupts)
         self._eval_env = _inspect_eval_env(eval_env, env)
-        self._budget = Budget(options.steps, options.episodes)
+        self._budget = Budget.of(options, History())
+        self._teacher, self._recordings = _read_demonstrations(demonstrations, env, options)
+        if self._teacher and not self._teacher.is_portable and options.actors != 0:
+            raise ValueError(
+                "The controller cannot be copied to actors, as it refers to something like a lock, "
+                "a connection or an open file. Have it open that on its first call, or pass "
+                "`actors=0`."
+            )
         self._folder: RunFolder | None = None
         self._trainer: Trainer | None = None
         if options.cluster:
@@ -107,6 +131,8 @@ class Fit:
                 self._callbacks.agent.stop_training = True  # Its models are only scored again.
                 earlier_reason = self._state.history.stop_reason
             self._open_history()
+            with session.interrupts:
+                self._take_demonstrations()
             steps = min(self._budget.steps_left, self._budget.guessed_steps)
             self._run.expect(steps, may_use_clock=not options.is_sync)
             try:
@@ -127,7 +153,7 @@ class Fit:
             yield
             return
         state = self._state
-        earlier, first_step = (state.folder, state.saved), state.history.steps
+        earlier, first_step = (state.folder, state.saved), self._steps_held
         with self._session.interrupts:
             folder, is_new = _find_folder(self._run, self._options)
         self._folder = folder
@@ -142,16 +168,30 @@ class Fit:
                         set_aside(folder.episodes, reason)
                 yield
         finally:
-            if is_new and state.history.steps == first_step:
+            if is_new and self._steps_held == first_step:
                 folder.give_up()
                 state.folder, state.saved = earlier
+
+    @property
+    def _steps_held(self) -> int:
+        """A controller's steps are work too, which must not be lost."""
+        return self._state.history.steps + (self._teacher.steps if self._teacher else 0)
+
+    def _take_demonstrations(self) -> None:
+        """Those that the run has already, as when a script is rerun, are not taken twice."""
+        held = self._run.demonstrations
+        held.recordings += [each for each in self._recordings if not held.has(each.source)]
+        if self._teacher:
+            self._teacher.skip_what_is_in(held)
+        if self._teacher or held:
+            self._run.start_from_demonstrations()
 
     def _is_finished(self) -> bool:
         """Whether a resumed run has nothing left to do."""
         budget = self._budget = dataclasses.replace(self._budget, history=self._state.history)
         finished = self._state.finished_budget
         # A callback may have ended the run early, and would again.
-        is_same_call = finished == [budget.steps, budget.episodes]
+        is_same_call = finished == budget.terms
         return finished is not None and (is_same_call or budget.exhausted is not None)
 
     def _repair_finished_run(self) -> None:
@@ -181,8 +221,7 @@ class Fit:
             run_dir=self._folder.path if self._folder else None,
         )
         self._seconds_at_start = history.seconds
-        spent = () if options.resume else (history.steps, episodes_begun(history))
-        self._budget = Budget(options.steps, options.episodes, history, *spent)
+        self._budget = Budget.of(options, history)
 
     def _start_actors(self) -> None:
         pool, options, state, run = self._pool, self._options, self._state, self._run
@@ -193,7 +232,7 @@ class Fit:
         pool.setup = dataclasses.replace(pool.setup, entropy=(state.seed, state.history.steps))
         if options.cluster:
             code = [env.source.code for env in (self._env, self._eval_env) if env]
-            code += run.actor_program.code()
+            code += run.actor_program.code() + (self._teacher.code if self._teacher else [])
             log = pool.logs and pool.logs / "ray.log"
             with self._session.interrupts:
                 pool.supervisor.launcher = ClusterLauncher(
@@ -212,6 +251,8 @@ class Fit:
         run, options, pool, actions = self._run, self._options, self._pool, self._env.spaces.action
         is_fresh = not (is_loaded() or run.history.steps or pool.is_local or options.cluster)
         if not is_fresh or options.is_sync or options.episodes or not options.steps:
+            return
+        if run.algorithm.imitates:
             return
         assert run.buffer and run.schedule
         progress = run.progress(0)
@@ -233,6 +274,7 @@ class Fit:
             if advice := self._run.loading_advice:
                 warnings.warn(advice, stacklevel=1)
             described = {"env": self._env.source.name, "seed": self._state.seed}
+            described |= {"env_kwargs": self._env.source.plain_kwargs}
             described |= {"settings": self._run.settings, "fit": self._options.as_dict()}
             self._folder.write_config(checkpoint.identity(self._run) | described)
 
@@ -257,27 +299,29 @@ class Fit:
 
     def _train_and_end(self, program: Program, earlier_reason: str | None) -> None:
         run, state, budget, session = self._run, self._state, self._budget, self._session
-        info, history, first_step = self._new_run_info(run.notices), run.history, run.history.steps
+        info, history, first_step = self._new_run_info(run.notices), run.history, self._steps_held
         info.stop_reason = earlier_reason or info.stop_reason
         self._callbacks.set_run(info)
         self._scoring = Scoring(state, self._env, self._eval_env, evaluates=info.evaluates)
         try:
             with session.recording_end():
                 state.has_live_envs = True
+                run.live_envs = LiveEnvs(self._pool, lambda: self._scoring.follow([True, False]))
                 self._train(program)
                 own_end = info.stop_reason if self._callbacks.should_stop else "returned"
                 session.stop_reason = budget.exhausted or own_end
                 if budget.exhausted or not info.is_paused:
-                    state.finished_budget = [budget.steps, budget.episodes]
+                    state.finished_budget = budget.terms
         finally:
             history.stop_reason, state.has_live_envs = session.stop_reason, False
+            run.live_envs = None
             info.weights = state.latest or info.weights
             with contextlib.ExitStack() as steps:  # Each runs even if an earlier one raises.
                 steps.callback(self._keep_restored_weights)
                 steps.callback(self._tell_end)
                 steps.callback(self._close_pool)  # Before `on_train_end`, which may want the env.
                 self._pool.supervisor.dismiss()
-                has_advanced = history.steps > first_step or state.finished_budget is not None
+                has_advanced = self._steps_held > first_step or state.finished_budget is not None
                 if has_advanced and session.interrupts.count < 2 and self._trainer:
                     if not isinstance(session.error, DivergenceError):
                         steps.callback(self._checkpoint, 0)
@@ -303,6 +347,7 @@ class Fit:
             "updates": run.history.updates,
             "steps": budget.steps and max(0, int(budget.steps_left)),
             "episodes": budget.episodes and max(0, int(budget.episodes_left)),
+            "seconds": budget.seconds and max(0.0, budget.seconds - budget.seconds_spent),
             "run_dir": run.history.run_dir,
             "devices": run.learner.summary,
         }
@@ -313,6 +358,7 @@ class Fit:
         evaluations = Evaluations(run, self._options, budget, self._scoring, callbacks, limit)
         thread = LearnerThread(learner, pool.supervisor.post)
         self._update_seconds()
+        budget.first_second += run.history.seconds - self._seconds_at_start
         self._trainer = Trainer(
             run,
             self._options,
@@ -324,6 +370,7 @@ class Fit:
             callbacks,
             self._session,
             self._checkpoint,
+            teacher=self._teacher,
         )
         self._trainer.train()
 
@@ -399,6 +446,22 @@ def _find_folder(run: Run, options: FitOptions) -> tuple[RunFolder, bool]:
     return own, False
 
 
+def _read_demonstrations(
+    given: Any, env: InspectedEnv, options: FitOptions
+) -> tuple[Teacher | None, list[Recording]]:
+    if callable(given) or names_code(given):
+        return Teacher(given, env.spaces, options), []
+    if options.demonstration_episodes != "auto" and not options.resume:
+        raise ValueError(
+            "`demonstration_episodes` says how long a controller plays. Pass one as "
+            "`demonstrations`, or leave it out."
+        )
+    is_path = isinstance(given, str | os.PathLike) and options.run_dir
+    if is_path and as_path(given).resolve() == as_path(options.run_dir).resolve():
+        raise ValueError("A run has its own replay already. Leave out `demonstrations`.")
+    return None, [] if given is None else read_recordings(given, env)
+
+
 def _check_room_for(actors: int) -> None:
     if actors > (most := total_memory() // _LEAST_ACTOR_BYTES):
         raise ValueError(
@@ -410,9 +473,4 @@ def _check_room_for(actors: int) -> None:
 def _inspect_eval_env(eval_env: Any, env: InspectedEnv) -> InspectedEnv | None:
     if eval_env is None or eval_env is env.source.target:
         return None
-    inspected = EnvSource.of(eval_env, "eval_env").inspect()
-    if not inspected.spaces.fits(env.spaces):
-        raise ValueError(
-            f"Expected `eval_env` to have the env's {env.spaces}. Received: {inspected.spaces}."
-        )
-    return inspected
+    return inspect_for(eval_env, env.spaces, "eval_env")

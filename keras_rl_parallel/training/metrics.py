@@ -3,15 +3,13 @@
 import collections
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from keras_rl_parallel.actors.messages import Episode, Result
 from keras_rl_parallel.callbacks.base import Progress
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.common.text import printable
 from keras_rl_parallel.envs.actions import ActionSpec, BoxActions
 from keras_rl_parallel.learner.base import BlockDone, BlockResult
 from keras_rl_parallel.training.autotuner import Autotuner
@@ -24,9 +22,6 @@ from keras_rl_parallel.training.verdict import Verdict
 _RATE_SECONDS = 0.5
 _MOST_ACTIONS_WITH_CURVES = 18
 _MOST_ELEMENTS = 8
-_MOST_INFO_KEYS = 64
-_DEEPEST_INFO = 3
-_LARGEST = 1e38  # TensorBoard holds float32.
 _RECENT = 16  # Blocks or chunks that a histogram is made of.
 _REPORT_SECONDS, _REPORT_FRACTION = 0.5, 0.01
 
@@ -50,6 +45,7 @@ class Metrics:
         self.timing = self._split.timing
         self._seconds_at_zero = run.history.seconds - clock()
         self._reported_at, self._reported_fraction = -math.inf, -1.0
+        self._first_fraction = budget.fraction  # Above 0 in a resumed run.
         self._first_step = self._reported_step = run.history.steps
         info = callbacks.run_info
         info.histograms, info.time_account = self._histograms.histograms, self._time_account
@@ -67,11 +63,12 @@ class Metrics:
             self._meter.average("policy/lag", lag * len(chunk), len(chunk))
             self._histograms.add_actions(chunk.actions)
 
-    def add_episode(self, episode: Episode, info: dict[str, Any]) -> None:
+    def add_episode(self, episode: Episode, numbers: Mapping[str, float]) -> None:
+        """`numbers` are those of its `info`."""
         self._meter.average("episode/return", episode.episode_return)
         self._meter.average("episode/length", episode.length)
-        for name, value in self._histograms.numbers_in(info):
-            self._meter.average(f"info/{name}", value)
+        for name, value in numbers.items():
+            self._meter.average(name, value)
 
     def count_updates(self, updates: int) -> None:
         self._meter.count("speed/updates_per_second", updates)
@@ -87,6 +84,7 @@ class Metrics:
             self._histograms.add_batch(errors, units.values(outputs["q"]))
 
     def report_if_due(self, activity: str) -> None:
+        self._history.seconds = self._seconds_at_zero + self._clock()
         if (
             self._clock() - self._reported_at >= _REPORT_SECONDS
             or self._budget.fraction - self._reported_fraction >= _REPORT_FRACTION
@@ -117,7 +115,9 @@ class Metrics:
         self._reported_at, self._reported_fraction = self._clock(), fraction
         self._history.seconds = self._seconds_at_zero + self._reported_at
         actors = self._autotuner.describe()
-        self._callbacks.on_progress(Progress(step, min(fraction, 1.0), actors, activity, scalars))
+        left = 1 - self._first_fraction
+        share = min((fraction - self._first_fraction) / left, 1.0) if left > 0 else 1.0
+        self._callbacks.on_progress(Progress(step, share, actors, activity, scalars))
 
     def _take_scalars(self, *, last: bool) -> dict[str, float]:
         run, history = self._run, self._history
@@ -170,14 +170,13 @@ def has_action_shares(actions: ActionSpec) -> bool:
 
 
 class Histograms:
-    """The recent actions, values and TD errors, and the numbers in episodes' infos."""
+    """The recent actions, values and TD errors."""
 
     def __init__(self, actions: ActionSpec) -> None:
         self._spec = actions
         self._counts = np.zeros(actions.mask_size, np.int64)
         self._actions = collections.deque[Array](maxlen=_RECENT)
         self._blocks = collections.deque[tuple[Array, Array]](maxlen=_RECENT)
-        self._info_keys: set[str] = set()
 
     def add_actions(self, actions: Array) -> None:
         if has_action_shares(self._spec) and actions.ndim == 1:
@@ -207,21 +206,3 @@ class Histograms:
         elif self._actions:
             found["actions/index"] = np.concatenate(self._actions)
         return found
-
-    def numbers_in(self, info: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
-        """Of the first few keys only, as an env may make up a new one for every episode."""
-        for key, value in _flattened(info, _DEEPEST_INFO):
-            if key in self._info_keys or len(self._info_keys) < _MOST_INFO_KEYS:
-                self._info_keys.add(key)
-                yield key, value
-
-
-def _flattened(info: Mapping[Any, Any], depth: int) -> Iterator[tuple[str, float]]:
-    for key, value in info.items():
-        name = printable(key)[:100]
-        if isinstance(value, np.ndarray | np.generic) and value.size == 1:
-            value = value.item()
-        if isinstance(value, Mapping) and depth > 1:
-            yield from ((f"{name}/{inner}", x) for inner, x in _flattened(value, depth - 1))
-        elif isinstance(value, int | float) and abs(value) < _LARGEST:
-            yield name, float(value)

@@ -26,12 +26,21 @@ _VERBOSE = one_of(0, 1, 2)
 _VERBOSE_HELP = "0 is silent, 1 shows a progress bar, 2 prints plain lines."
 # Only for sizing things before any episode has ended, so it errs on the short side.
 _GUESSED_EPISODE_LENGTH = 50
+_GUESSED_STEPS_PER_SECOND = 1000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FitOptions(Settings):
     steps: int | None = setting(None, _LIMIT, "Env steps to train for, over all actors.")
     episodes: int | None = setting(None, _LIMIT, "Episodes to train for, over all actors.")
+    seconds: float | None = setting(
+        None, POSITIVE.or_(None), "Seconds to train for, not counting the start."
+    )
+    demonstration_episodes: int | str = setting(
+        "auto",
+        whole(1, limits.MOST_EPISODES_TO_EVALUATE).or_("auto"),
+        "Episodes to record of a controller. Auto is 30, or fewer if they take half of `steps`.",
+    )
     actors: int | str = setting(
         "auto", _ACTORS, "Actor processes; 0 steps the env in this process."
     )
@@ -77,8 +86,8 @@ class FitOptions(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.steps is None and self.episodes is None:
-            raise ValueError("Give `fit` a budget: `steps`, `episodes` or both.")
+        if self.steps is None and self.episodes is None and self.seconds is None:
+            raise ValueError("Give `fit` a budget: `steps`, `episodes`, `seconds` or several.")
         if self.resume and self.run_dir in ("auto", None):
             raise ValueError("To resume, name the run's folder with `run_dir` (`--run-dir`).")
         if self.cluster and self.actors == 0:
@@ -116,13 +125,36 @@ class EvaluateOptions(EpisodeOptions):
 
 @dataclasses.dataclass
 class Budget:
-    """One call's steps and episodes, which are counted in the run's history from the first ones."""
+    """One call's steps, episodes and seconds, counted in the run's history from the first ones."""
 
     steps: int | None
     episodes: int | None
     history: History = dataclasses.field(default_factory=History)
     first_step: int = 0
     first_episode: int = 0
+    first_second: float = 0.0
+    seconds: float | None = None
+    steps_per_second: float = _GUESSED_STEPS_PER_SECOND  # Until the env has been timed.
+
+    @classmethod
+    def of(cls, options: FitOptions, history: History) -> "Budget":
+        """A resumed run's is its total, and any other is added to what has been spent."""
+        spent = history.steps, episodes_begun(history), history.seconds
+        spent = (0, 0, 0.0) if options.resume else spent
+        return cls(options.steps, options.episodes, history, *spent, options.seconds)
+
+    @property
+    def terms(self) -> list[float | None]:
+        """As a checkpoint holds it."""
+        return [self.steps, self.episodes, *filter(None, [self.seconds])]
+
+    @property
+    def has_known_steps(self) -> bool:
+        return self.episodes is None and self.seconds is None
+
+    @property
+    def seconds_spent(self) -> float:
+        return max(0.0, self.history.seconds - self.first_second)
 
     @property
     def steps_spent(self) -> int:
@@ -150,24 +182,29 @@ class Budget:
         """Which part has run out, if any."""
         if self.episodes_left <= 0:
             return "episodes"
-        return "steps" if self.steps_left <= 0 else None
+        if self.steps_left <= 0:
+            return "steps"
+        return "seconds" if self.seconds_spent >= (self.seconds or math.inf) else None
 
     @property
     def fraction(self) -> float:
         return max(
             self.steps_spent / (self.steps or math.inf),
             self.episodes_spent / (self.episodes or math.inf),
+            self.seconds_spent / (self.seconds or math.inf),
         )
 
     @property
     def guessed_steps(self) -> int:
         by_episodes = (self.episodes or math.inf) * _GUESSED_EPISODE_LENGTH
-        return int(min(self.steps or math.inf, by_episodes))
+        by_seconds = max(1.0, (self.seconds or math.inf) * self.steps_per_second)
+        return int(min(self.steps or math.inf, by_episodes, by_seconds))
 
     @property
     def projected_steps(self) -> float:
         """The total at the pace so far. A schedule spread over it follows `fraction`."""
-        if self.episodes is None or not self.episodes_spent:
+        has_pace = (self.episodes and self.episodes_spent) or (self.seconds and self.seconds_spent)
+        if not (has_pace and self.steps_spent):
             return self.steps or math.inf
         return self.steps_spent / self.fraction
 

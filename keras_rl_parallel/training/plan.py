@@ -132,7 +132,8 @@ def _affordable_evaluation(measured: Measurements, envs: int) -> tuple[int, floa
 
 def _envs_that_budget_allows(measured: Measurements) -> int:
     budget = measured.budget
-    by_steps = (budget.steps or math.inf) / (measured.episode_limit or _UNKNOWN_EPISODE_LENGTH)
+    steps = budget.guessed_steps if budget.seconds else budget.steps or math.inf
+    by_steps = steps / (measured.episode_limit or _UNKNOWN_EPISODE_LENGTH)
     return max(1, int(min(by_steps, budget.episodes or math.inf) / _EPISODES_PER_ENV))
 
 

@@ -33,15 +33,16 @@ class History:
 
     Attributes:
         history: Lists with an entry for each finished episode: `episode_return`,
-            `episode_length`, `step` (the run's count when it ended) and `actor`.
+            `episode_length`, `step` (the run's count when it ended) and `actor`. Each number
+            in the last `info` has one too, such as `info/success`, with NaN where it was missing.
         evaluations: For each evaluation, the logs that `on_evaluation_end` gets.
         steps: Env steps taken for training.
         updates: Gradient updates.
         restarts: Actors that were replaced.
         broken_episodes: Episodes that a fault cut off. They are not in `history`.
         seconds: Time spent in `fit`.
-        stop_reason: "steps", "episodes", "stop_training", a `StopOn`'s reason, "interrupted"
-            (Ctrl-C), "terminated" (SIGTERM), "stopped" (`krp stop`), "returned" (a
+        stop_reason: "steps", "episodes", "seconds", "stop_training", a `StopOn`'s reason,
+            "interrupted" (Ctrl-C), "terminated" (SIGTERM), "stopped" (`krp stop`), "returned" (a
             loop of your own) or "error"; None while the run goes on.
         run_dir: The run's folder, if it has one.
         busy: The share of the last call's time for which each part was at work: `env`,

@@ -6,12 +6,13 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_rl_parallel.actors.policies import Policy
+from keras_rl_parallel.actors.pool import ActorPool
 from keras_rl_parallel.actors.programs import Program
 from keras_rl_parallel.algorithms.base import Algorithm
-from keras_rl_parallel.algorithms.config import CommonConfig, to_json
+from keras_rl_parallel.algorithms.config import AgentConfig, CommonConfig, to_json
 from keras_rl_parallel.algorithms.contract import check_policy, check_update
 from keras_rl_parallel.algorithms.schedules import EpisodeVariation, RunProgress
 from keras_rl_parallel.common import internals
@@ -29,6 +30,7 @@ from keras_rl_parallel.networks.freshness import trained_layers
 from keras_rl_parallel.networks.portability import loading_advice
 from keras_rl_parallel.networks.weights import Snapshot
 from keras_rl_parallel.replay.buffers import ReplayBuffer
+from keras_rl_parallel.replay.demonstrations import Demonstrations
 from keras_rl_parallel.replay.scaling import Scaling
 from keras_rl_parallel.replay.update_schedule import UpdateSchedule
 from keras_rl_parallel.training.actor_program import ActorProgram
@@ -39,6 +41,14 @@ from keras_rl_parallel.training.state import RunState
 # For weights that the user loads, whose statistics a first chunk should not replace.
 _STEPS_BEHIND_GIVEN_STATISTICS = 10_000
 _LEAST_LEARNING_RATE = 1e-30
+_EPSILON_AFTER_IMITATION = 0.05
+
+
+class LiveEnvs(NamedTuple):
+    """The copies of the env, while a run trains."""
+
+    pool: ActorPool
+    on_change: Callable[[], None]  # Of the task, so that the best models are scored again.
 
 
 class Run:
@@ -49,6 +59,7 @@ class Run:
 
     Attributes:
         env: None for an agent that was loaded without one.
+        live_envs: None between calls of `fit`.
         actor_program: What the actors run.
         buffer, schedule: None until the first call of `fit`.
     """
@@ -61,12 +72,14 @@ class Run:
         placement: Placement,
     ) -> None:
         """`given` has the networks and the settings that the user has passed, by name."""
-        self.env = env
+        self.env = env and env.with_own_edits()
+        self.live_envs: LiveEnvs | None = None
         self.state = RunState(algorithm.seed)
         self.actor_program = ActorProgram()
         self.learner: KerasLearner | None = None
         self.buffer: ReplayBuffer | None = None
         self.schedule: UpdateSchedule | None = None
+        self.demonstrations = Demonstrations()
         self.given_settings = given.keys() - algorithm.roles
         config = algorithm.config
         if env:
@@ -194,12 +207,38 @@ class Run:
 
     def open_replay(self, steps: int | None = None, episodes: int | None = None) -> ReplayBuffer:
         """Make the replay and the schedule for a first budget, unless they hold steps already."""
-        if self.buffer is None or self.schedule is None or not self.schedule.steps:
+        if (
+            self.buffer is None
+            or self.schedule is None
+            or not (self.schedule.steps or self.demonstrations)
+        ):
             self.buffer = self.algorithm.new_buffer(self.models.new_scaling())
             self.schedule = self.algorithm.new_schedule(steps, episodes)
             if self.state.latest:
                 self._adopt_statistics(self.state.latest.weights, self.history.steps)
         return self.buffer
+
+    def learn_by_imitation(self) -> None:
+        """Have the update take demonstrations. A learner is made anew for that, with its state."""
+        if self.algorithm.imitates:
+            return
+        state = self.prepare_learner().get_state() if self.learner else None
+        self.models.algorithm, self.learner = (
+            dataclasses.replace(self.algorithm, imitates=True),
+            None,
+        )
+        if state:
+            self.prepare_learner().set_state(state, self.history.updates)
+
+    def start_from_demonstrations(self) -> None:
+        """They take the place of the warm-up and of most random actions, unless those are given."""
+        assert self.schedule is not None
+        self.learn_by_imitation()
+        if isinstance(self.config, AgentConfig):
+            if self.config.warmup_steps == "auto":
+                self.schedule.warmup_steps = min(self.schedule.warmup_steps, self.schedule.steps)
+            if "epsilon_start" not in self.given_settings:
+                self._change(epsilon_start=min(self.config.epsilon_start, _EPSILON_AFTER_IMITATION))
 
     def expect(self, steps: float, *, may_use_clock: bool) -> None:
         """Have the learner chosen for a call of `fit` with about so many steps."""

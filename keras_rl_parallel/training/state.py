@@ -49,7 +49,7 @@ class RunState:
     schedule_is_open: bool = False  # It follows a budget of episodes that is not spent yet.
     evaluation_cap: int | None = None  # For episodes with no time limit.
     has_fixed_terms: bool = False  # Those two were set from outside, so that runs compare.
-    finished_budget: list[int | None] | None = None  # The last call's, if that came to its end.
+    finished_budget: list[float | None] | None = None  # The last call's, if that came to its end.
     step_seconds: float | None = None
     folder: RunFolder | None = None
     saved: SavedSoFar = dataclasses.field(default_factory=SavedSoFar)

@@ -29,16 +29,20 @@ from keras_rl_parallel.actors.programs import ActorModel, Program
 from keras_rl_parallel.algorithms.base import AUTO_WARMUP_SHARE
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.errors import DivergenceError, EnvError
+from keras_rl_parallel.common.text import number
 from keras_rl_parallel.learner.base import BlockDone, LearnerThread
 from keras_rl_parallel.networks.weights import Snapshot
+from keras_rl_parallel.replay.buffers import Sample
 from keras_rl_parallel.training.autotuner import Autotuner
 from keras_rl_parallel.training.callback_list import CallbackList
 from keras_rl_parallel.training.evaluations import Evaluations
 from keras_rl_parallel.training.faults import FaultLog
+from keras_rl_parallel.training.info_numbers import add_numbers
 from keras_rl_parallel.training.metrics import Metrics
 from keras_rl_parallel.training.options import Budget, FitOptions
 from keras_rl_parallel.training.run import Run
 from keras_rl_parallel.training.session import Session
+from keras_rl_parallel.training.teacher import Teacher
 
 _BLOCKS_IN_FLIGHT = 2  # One to work on and one in hand, so that the learner never waits.
 
@@ -48,6 +52,7 @@ class Collecting(NamedTuple):
 
     weights: Snapshot | None  # None for the random steps that are taken while TensorFlow loads.
     is_random: bool
+    is_teachers: bool = False
 
 
 class Trainer:
@@ -66,6 +71,7 @@ class Trainer:
         session: Session,
         save_checkpoint: Callable[[int], None],
         clock: Callable[[], float] = time.monotonic,
+        teacher: Teacher | None = None,
     ) -> None:
         """`program` is the policy's forward pass. `save_checkpoint` takes the uncounted updates."""
         assert run.learner and run.buffer and run.schedule
@@ -75,6 +81,8 @@ class Trainer:
         self._options, self._pool, self._thread, self._program = options, pool, learner, program
         self._evaluations, self._callbacks, self._session = evaluations, callbacks, session
         self._save_checkpoint, self._clock = save_checkpoint, clock
+        self._teacher, self._demonstrations = teacher, run.demonstrations
+        self._extra_updates = 0.0  # That the learner may run when it is idle.
         self._dispatcher = Dispatcher(pool)
         self._autotuner = Autotuner(run, options, budget, pool, clock)
         self.metrics = Metrics(run, budget, self._autotuner, callbacks, clock)
@@ -90,10 +98,14 @@ class Trainer:
         state = run.state
         is_guess = state.schedule_is_open and options.resume
         self._earlier_schedule_steps = None if is_guess else state.schedule_steps
-        state.schedule_is_open = self._earlier_schedule_steps is None and bool(budget.episodes)
+        state.schedule_is_open = self._earlier_schedule_steps is None and not budget.has_known_steps
 
     def train(self) -> None:
         try:
+            if self._teacher and self._teacher.wants_steps:
+                self._record(self._teacher)
+            if self._demonstrations:
+                self._imitate()
             self._collect()
             self._finish_updates()
             self._finish_evaluations()
@@ -116,7 +128,50 @@ class Trainer:
         if is_users or self._options.verbose:
             self._callbacks.run_info.say(text)
 
-    # The three stages
+    # The stages
+
+    def _record(self, teacher: Teacher) -> None:
+        """A fast env keeps to one copy meanwhile, as many would leave most episodes unfinished."""
+        autotuner, context = self._autotuner, Collecting(self._weights, False, is_teachers=True)
+        try:
+            while not self._should_stop and (
+                teacher.wants_steps or self._pool.requests.steps_in_flight
+            ):
+                is_due = self._options.is_sync or (autotuner.has_measured and autotuner.is_slow)
+                if autotuner.plan is None and is_due:
+                    self._choose_plan()
+                while teacher.wants_steps and self._dispatcher.has_free_actor():
+                    self._dispatcher.collect(teacher.request(autotuner.request_size), context)
+                self._take_replies()
+        finally:
+            teacher.hand_over(self._demonstrations)
+        self.say(f"  demonstrations: {teacher.summary}", is_users=False)
+
+    def _imitate(self) -> None:
+        """Learn from new demonstrations alone, and have the result evaluated."""
+        held, learner, run = self._demonstrations, self._learner, self._run
+        algorithm, step = run.algorithm, self._history.steps
+        for episode in held.new_episodes():
+            self._state.variation.add(*episode, step)
+        self._buffer.storage.gamma = algorithm.discount(run.progress(step)) or run.config.gamma
+        held.open(
+            self._buffer, learner.batch_size, step, algorithm.sequence_length, algorithm.state_size
+        )
+        if not held.progress.updates_left:
+            return
+        if not algorithm.replays_demonstrations:
+            held.add_returns()
+        while self._blocks or (held.progress.updates_left and not self._should_stop):
+            while (
+                len(self._blocks) < _BLOCKS_IN_FLIGHT
+                and held.progress.updates_left
+                and not self._should_stop
+            ):
+                count = min(learner.block_capacity, held.progress.updates_left)
+                self._schedule.grant(count)
+                self._submit(held.sample_alone(count, learner.batch_size, learner.noise_size))
+            self._take_replies()
+        self._evaluations.start_soon(self._weights)
 
     def _collect(self) -> None:
         while not self._should_stop:
@@ -140,7 +195,7 @@ class Trainer:
             self._submit_updates()
 
     def _finish_evaluations(self) -> None:
-        if self._autotuner.plan is None and self.budget.steps_spent:
+        if self._autotuner.plan is None and (self.budget.steps_spent or self._demonstrations):
             self._choose_plan()
         self._evaluations.start_last(self._weights)
         if self._evaluations.episodes_left:
@@ -173,6 +228,13 @@ class Trainer:
     def _choose_plan(self) -> None:
         plan = self._autotuner.choose_plan()
         self._evaluations.begin(plan, self._dispatcher, self._actor_model)
+        if extra := self._autotuner.extra_updates_per_step:
+            most = number(self._schedule.updates_per_step + extra)
+            self.say(
+                f"  note: the env is slow, so the learner uses its idle time for up to {most} "
+                "updates a step. `extra_updates=False` turns that off.",
+                is_users=False,
+            )
 
     def _request_steps(self) -> None:
         self._follow_budget()
@@ -217,6 +279,9 @@ class Trainer:
             self._run.algorithm.prepare_updates(
                 self._buffer, schedule, learner, progress, is_ending=not self._is_collecting
             )
+        if self._is_collecting and not (self._blocks or schedule.updates_due):
+            schedule.grant(extra := int(min(self._extra_updates, learner.block_capacity)))
+            self._extra_updates -= extra
         earned = int(self._autotuner.request_size * schedule.updates_per_step)
         full = max(1, min(learner.block_capacity, earned))
         while len(self._blocks) < _BLOCKS_IN_FLIGHT:
@@ -231,9 +296,17 @@ class Trainer:
             if count > learner.updates_together:
                 count -= count % learner.updates_together
             with self.metrics.timing("sampling"):
-                sample = self._buffer.sample(count, learner.batch_size, learner.noise_size)
-                self._blocks[request_id := self._pool.requests.open()] = count
-                self._thread.submit(request_id, sample)
+                self._submit(self._sample(count, learner.batch_size, learner.noise_size))
+
+    def _sample(self, batches: int, batch_size: int, noise_size: int) -> Sample:
+        if self._demonstrations and self._run.algorithm.replays_demonstrations:
+            step = self._history.steps
+            return self._demonstrations.sample_with_replay(batches, batch_size, noise_size, step)
+        return self._buffer.sample(batches, batch_size, noise_size)
+
+    def _submit(self, sample: Sample) -> None:
+        self._blocks[request_id := self._pool.requests.open()] = len(sample.weights)
+        self._thread.submit(request_id, sample)
 
     # Replies
 
@@ -263,11 +336,20 @@ class Trainer:
         is_own_request = context is not None and context.weights is not None
         self._dispatcher.complete(result, was_collecting=is_own_request)
         self.metrics.add_actor_time(result, self._pool.running)
-        if context and wants_steps:
+        if context and context.is_teachers and self._teacher:
+            self._teacher.add(result)
+            if result.chunk:
+                self._autotuner.time_steps(len(result.chunk), result.step_seconds)
+        elif context and wants_steps:
             if chunk := result.chunk:
                 with self.metrics.timing("transport"):
                     self._buffer.add(chunk)
                 self._schedule.steps += len(chunk)
+                if self._schedule.steps > self._schedule.warmup_steps:  # Unused ones lapse.
+                    most = self._autotuner.extra_updates_per_step * len(chunk)
+                    self._extra_updates = (
+                        min(self._extra_updates, self._learner.block_capacity) + most
+                    )
                 self._state.uses_masks |= chunk.masked is not None and bool(chunk.masked.any())
                 if is_own_request:  # The autotuner reads processor time, so it needs fresh steps.
                     self._autotuner.time_steps(len(chunk), result.step_seconds)
@@ -304,7 +386,7 @@ class Trainer:
             columns[name].append(value)
         self._state.variation.add(episode.episode_return, episode.length, step)
         self._evaluations.longest_episode = max(self._evaluations.longest_episode, episode.length)
-        self.metrics.add_episode(episode, info)
+        self.metrics.add_episode(episode, add_numbers(columns, info))
         with self.metrics.timing("callbacks"):
             self._callbacks.on_episode_end(len(columns["step"]) - 1, logs | {"info": info})
 
@@ -324,7 +406,7 @@ class Trainer:
                 'leave `reward_scale` and `normalize_observations` at "auto".'
             )
         with self.metrics.timing("sampling"):
-            self._buffer.take_feedback(block.sample, result.outputs)
+            (self._demonstrations or self._buffer).take_feedback(block.sample, result.outputs)
         self._count_updates(self._blocks.pop(block.request_id), result.weights)
         self.metrics.add_block(block, result)
 
@@ -337,7 +419,9 @@ class Trainer:
         program = self._run.actor_program
         self._history.restarts += 1
         self._faults.add(fault, self._history.steps)
-        if wants_steps:
+        if self._teacher and self._teacher.wants_steps:
+            self._teacher.add_fault(fault)
+        elif wants_steps:
             lost = min(program.episodes_lost(fault), self.budget.episodes_left)
             self._history.broken_episodes += int(lost)
             if self._pool.retries_exhausted:
@@ -348,11 +432,17 @@ class Trainer:
     def _checkpoint_if_due(self) -> None:
         every = self._options.checkpoint_every
         if every is not None and self._clock() - self._checkpointed_at >= every:
+            if self._teacher and self._teacher.wants_steps:
+                self._teacher.hand_over(self._demonstrations)
             self._save_checkpoint(sum(self._blocks.values()) if self._thread.await_idle() else 0)
             self._checkpointed_at = self._clock()
 
     def _activity(self) -> str:
         """What the run is busy with, if that is not taking steps."""
+        if self._teacher and self._teacher.wants_steps:
+            return f"recording the controller ({self._teacher.steps:,} steps)"
+        if left := self._demonstrations.progress.updates_left:
+            return f"imitating the demonstrations ({left:,} updates to go)"
         if self._pool.running < len(self._pool):
             return f"{self._pool.running} of {len(self._pool)} actors have room"
         left = self._evaluations.episodes_left

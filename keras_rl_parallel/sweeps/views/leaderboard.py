@@ -7,7 +7,16 @@ from typing import Any
 
 from keras_rl_parallel.common.text import counted, gist
 from keras_rl_parallel.sweeps.folder import SweepFolder
-from keras_rl_parallel.sweeps.ranking import score_of, standings, title, verdict, winners
+from keras_rl_parallel.sweeps.ranking import (
+    are_uneven,
+    beats_random,
+    is_ahead,
+    score_of,
+    standings,
+    title,
+    verdict,
+    winners,
+)
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
 from keras_rl_parallel.sweeps.space import as_param
 
@@ -15,7 +24,6 @@ _CSV_COLUMNS = (
     *("env", "rank", "number", "agent", "status", "score", "ci95", "random_score"),
     *("mean_return", "scored_on", "steps", "restarts", "parent"),
 )
-_UNEVEN_STEPS = 0.5
 
 
 def leaderboard(record: SweepRecord, folder: SweepFolder) -> list[dict[str, Any]]:
@@ -111,6 +119,37 @@ def overall(record: SweepRecord) -> list[str]:
     return [f"Over all envs, {title(leaders[0])} on {leaders[0].env} has the highest score."]
 
 
+def next_steps(record: SweepRecord) -> list[str]:
+    """For each env, what the ranking suggests."""
+    if not record.is_finished or record.open_round:
+        return ["Call the sweep again with `resume=True` (`--resume`), to finish it."]
+    envs = record.terms["envs"]
+    return [f"On {env}: " * (len(envs) > 1) + _next_step(record, env) for env in envs]
+
+
+def _next_step(record: SweepRecord, env: str) -> str:
+    ranked = [each for each in standings(record, env) if each.score is not None]
+    if record.of_env(env, "undecided"):
+        return "Call the sweep again with more `seconds` and `resume=True` (`--resume`)."
+    if not ranked:
+        return "No candidate has a score. Mend what the Status column reports, and sweep again."
+    leader, steps = ranked[0], ranked[0].candidate.steps
+    if not beats_random(record, leader):
+        return (
+            "Nothing is clearly better than chance yet. Check the env with `krp doctor`, and then "
+            "sweep with more `steps`, or start from `demonstrations`."
+        )
+    if ranked[1:] and not is_ahead(leader, ranked[1]):
+        return (
+            f"The top two are level, so either will do. To tell them apart, train both on with "
+            f"`result.refine({steps}, top=2)` (`--resume --refine {steps} --top 2`)."
+        )
+    return (
+        f"Take {title(leader.candidate)} with `result.best()`, or train it on with "
+        f"`result.refine({steps})` (`--resume --refine {steps}`)."
+    ).replace("best()", f"best({env!r})" if len(record.terms["envs"]) > 1 else "best()")
+
+
 def notes(record: SweepRecord) -> list[str]:
     """What a reader should know before trusting the ranking."""
     found, wanted = list(record.notes), record.terms["steps"]
@@ -124,8 +163,7 @@ def notes(record: SweepRecord) -> list[str]:
         steps = [candidate.steps for candidate in record.of_env(env, "finished")]
         if steps and wanted and max(steps) < wanted and record.terms["seconds"]:
             found.append(f"On {env}, the time allowed {max(steps):,} of the {wanted:,} `steps`.")
-        is_refined = any(candidate.refinements for candidate in record.of_env(env))
-        if steps and min(steps) < _UNEVEN_STEPS * max(steps) and not is_refined:
+        if steps and are_uneven(steps):
             found.append(f"On {env}, finalists trained for {min(steps):,} to {max(steps):,} steps.")
     warned: dict[str, list[int]] = {}
     for candidate in record.candidates:

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import math
-import warnings
-from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
-from keras_rl_parallel.common.text import printable
+from keras_rl_parallel.common.pages import new_figure, plot_label, save_figure
+from keras_rl_parallel.io.files import read_journal
 from keras_rl_parallel.io.run_folder import RunFolder
 from keras_rl_parallel.sweeps.folder import SweepFolder
 from keras_rl_parallel.sweeps.ranking import Standing, standings, title
-from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
+from keras_rl_parallel.sweeps.records import SCORES_FILE, Candidate, SweepRecord
+from keras_rl_parallel.training.checkpoint import newest_description
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,113 +29,106 @@ _WIDTH, _HEIGHT, _HEIGHT_PER_ROW = 12.0, 3.4, 0.2
 def draw(
     record: SweepRecord, folder: SweepFolder, figure: Figure, envs: list[str] | None = None
 ) -> Figure:
-    ranked = {
-        env: [each for each in standings(record, env) if each.score is not None][:_MOST_SHOWN]
-        for env in envs or record.profiles
-    }
+    ranked = {env: _scored(record, env)[:_MOST_SHOWN] for env in envs or record.profiles}
     heights = [max(_HEIGHT, 1 + _HEIGHT_PER_ROW * len(shown)) for shown in ranked.values()]
     figure.set_size_inches(_WIDTH, sum(heights))
     grid = figure.subplots(
         len(ranked), 2, squeeze=False, width_ratios=(2, 3), height_ratios=heights
     )
     for (env, shown), (left, right) in zip(ranked.items(), grid, strict=True):
-        _draw_ranking(left, record, env, shown)
-        _draw_curves(right, record, folder, env, shown)
+        colours = _colours(record, shown)
+        _draw_ranking(left, record, env, shown, colours)
+        _draw_curves(right, record, folder, env, shown, colours)
     return figure
 
 
-def save(figure: Figure, file: Any, **options: Any) -> None:
-    with _any_script():
-        figure.savefig(file, **options)
+def _colours(record: SweepRecord, shown: list[Standing]) -> list[Any]:
+    """An agent with given settings has one colour on all envs. Only the leading ones have any."""
+    from matplotlib import colormaps
+
+    def key(candidate: Candidate) -> tuple[int, str]:
+        return [*record.terms["agents"]].index(candidate.agent), repr(candidate.settings)
+
+    leading = [each for env in record.profiles for each in _scored(record, env)[:_COLOURED]]
+    keys, shades = sorted({key(each.candidate) for each in leading}), colormaps["tab20"]
+    palette = {it: shades((2 * n + n // 10) % 20) for n, it in enumerate(keys)}
+    return [
+        palette[key(each.candidate)] if place < _COLOURED else _GREY
+        for place, each in enumerate(shown)
+    ]
+
+
+def _scored(record: SweepRecord, env: str) -> list[Standing]:
+    return [each for each in standings(record, env) if each.score is not None]
 
 
 def as_png(record: SweepRecord, folder: SweepFolder) -> bytes | None:
     if not any(candidate.scores for candidate in record.candidates):
         return None
-    save(draw(record, folder, _new_figure()), image := io.BytesIO(), format="png")
+    save_figure(draw(record, folder, new_figure()), image := io.BytesIO(), format="png")
     return image.getvalue()
 
 
-def as_svg(record: SweepRecord, folder: SweepFolder, env: str) -> str:
-    from matplotlib import rc_context
-
-    with rc_context({"svg.fonttype": "none"}):  # The browser has fonts for any script.
-        save(draw(record, folder, _new_figure(), [env]), image := io.StringIO(), format="svg")
-    return image.getvalue()
-
-
-def _new_figure() -> Figure:
-    from matplotlib.figure import Figure
-
-    return Figure(layout="constrained")
-
-
-@contextlib.contextmanager
-def _any_script() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        yield
-
-
-def _label(text: str) -> str:
-    """Matplotlib reads text between dollar signs as a formula."""
-    text = printable(text)
-    return (text if len(text) <= 40 else f"{text[:37]}...").replace("$", r"\$")
-
-
-def _colour(place: int) -> str:
-    return f"C{place}" if place < _COLOURED else _GREY
-
-
-def _draw_ranking(axes: Any, record: SweepRecord, env: str, shown: list[Standing]) -> None:
+def _draw_ranking(
+    axes: Any, record: SweepRecord, env: str, shown: list[Standing], colours: list[Any]
+) -> None:
     random = record.profiles[env].random_score
-    seeds = [score.mean for each in shown for score in each.candidate.scores]
     for place, each in enumerate(shown):
-        colour, scores = _colour(place), [score.mean for score in each.candidate.scores]
+        colour, scores = colours[place], [score.mean for score in each.candidate.scores]
         width = each.ci95 if each.ci95 is not None and math.isfinite(each.ci95) else None
         face = "white" if each.candidate.status in ("dropped", "undecided", "failed") else colour
         axes.errorbar(each.score, place, xerr=width, fmt="o", color=colour, mfc=face, capsize=2)
         axes.plot(scores, [place] * len(scores), "|", color="0.2", markersize=6)
     if random is not None:
         axes.axvline(random, color="0.3", linestyle=":", label="random policy")
-    if values := seeds + ([] if random is None else [random]):
-        # One very wide interval must not squeeze all the rest.
-        margin, (low, high) = np.ptp(values) / 2 or 1, axes.get_xlim()
-        axes.set_xlim(max(low, min(values) - margin), min(high, max(values) + margin))
-    axes.set_yticks(range(len(shown)), [_label(title(each.candidate)) for each in shown])
+    axes.set_yticks(range(len(shown)), [plot_label(title(each.candidate)) for each in shown])
     axes.set_ylim(max(len(shown), 1) - 0.5, -0.5)
-    scorer = _label(record.terms["score"] or "return")
-    axes.set(title=_label(env), xlabel=f"{scorer}, with its 95% interval; ticks are seeds")
+    scorer = plot_label(record.terms["score"] or "return")
+    axes.set(title=plot_label(env), xlabel=f"{scorer}, with its 95% interval; ticks are seeds")
     axes.grid(axis="x", alpha=0.3)
 
 
 def _draw_curves(
-    axes: Any, record: SweepRecord, folder: SweepFolder, env: str, shown: list[Standing]
+    axes: Any,
+    record: SweepRecord,
+    folder: SweepFolder,
+    env: str,
+    shown: list[Standing],
+    colours: list[Any],
 ) -> None:
+    scorer, profile = record.terms["score"], record.profiles[env]
     longest = max((each.candidate.steps for each in shown), default=0)
     for place, each in enumerate(shown):
-        if curve := _curve(each.candidate, folder, longest):
+        if curve := _curve(each.candidate, folder, longest, bool(scorer)):
             steps, returns = curve
             is_coloured = place < _COLOURED
-            label = _label(title(each.candidate)) if is_coloured else None
-            style = {"color": _colour(place), "zorder": 2 - place / len(shown)}
+            label = plot_label(title(each.candidate)) if is_coloured else None
+            style = {"color": colours[place], "zorder": 2 - place / len(shown)}
             marker = "o" if len(steps) == 1 else None
             axes.plot(steps, returns.mean(axis=0), label=label, marker=marker, **style)
             if is_coloured:
                 band = returns.min(axis=0), returns.max(axis=0)
                 axes.fill_between(steps, *band, alpha=0.15, linewidth=0, **style)
-    if (random := record.profiles[env].random_return) is not None:
+    if (random := profile.random_score) is not None:
         axes.axhline(random, color="0.3", linestyle=":", label="random policy")
-    axes.set(xlabel="env steps", ylabel="training return", title="Mean and range over seeds")
+    axes.set(
+        xlabel="env steps",
+        ylabel=plot_label(scorer or "training return"),
+        title="Mean and range over seeds",
+    )
     axes.set_xlim(left=0)
     axes.grid(alpha=0.3)
     if axes.get_legend_handles_labels()[0]:
         axes.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
 
 
-def _curve(candidate: Candidate, folder: SweepFolder, longest: int) -> tuple[Array, Array] | None:
-    """Steps, and a row of returns for each seed."""
-    runs = [_episodes(folder.trial(candidate, trial.seed)) for trial in candidate.trials]
+def _curve(
+    candidate: Candidate, folder: SweepFolder, longest: int, by_score: bool
+) -> tuple[Array, Array] | None:
+    """Steps, and a row of values for each seed."""
+    runs = [
+        _measurements(folder.trial(candidate, trial.seed), by_score) for trial in candidate.trials
+    ]
     if not (runs := [run for run in runs if len(run)]):
         return None
     width = max(longest, max(run[-1, 0] for run in runs)) / _POINTS
@@ -149,11 +140,15 @@ def _curve(candidate: Candidate, folder: SweepFolder, longest: int) -> tuple[Arr
     return steps, np.array([np.interp(steps, at, returns) for at, returns in points])
 
 
-def _episodes(run: RunFolder) -> Array:
-    """Each episode's step and return. The file may be growing, and end in half a line."""
-    file: Path = run.episodes
-    lines = file.read_text("utf-8").split("\n")[1:-1] if file.is_file() else []
-    with contextlib.suppress(ValueError):
-        if lines:
-            return np.loadtxt(lines, delimiter=",", usecols=(1, 3), ndmin=2)
-    return np.zeros((0, 2))
+def _measurements(run: RunFolder, by_score: bool) -> Array:
+    """Steps with what the sweep ranks by. A score is that of evaluations, if there are any."""
+    if by_score and (
+        evaluations := (newest_description(run) or {}).get("history", {}).get("evaluations")
+    ):
+        return np.array([(logs["step"], np.mean(logs["scores"])) for logs in evaluations])
+    episodes = run.read_returns()
+    if not by_score:
+        return episodes
+    scored = {each["episode"]: each["score"] for each in read_journal(run.logs / SCORES_FILE)}
+    found = [(step, scored[place]) for place, step in enumerate(episodes[:, 0]) if place in scored]
+    return np.reshape(found, (-1, 2))

@@ -1,32 +1,38 @@
-"""One HTML page that needs no other file, no script and no network."""
+"""The report of a sweep, as one HTML page."""
 
-import base64
 from collections.abc import Iterable
 
-from keras_rl_parallel.common.text import Html, counted, duration, gist, tag
+from keras_rl_parallel.common.pages import (
+    document,
+    new_figure,
+    number_cell,
+    picture,
+    table,
+    table_row,
+    with_signs,
+)
+from keras_rl_parallel.common.text import Html, counted, duration, gist, show_score, tag
 from keras_rl_parallel.sweeps.folder import SweepFolder
-from keras_rl_parallel.sweeps.ranking import Standing, show_score, standings, title, verdict
+from keras_rl_parallel.sweeps.ranking import (
+    Standing,
+    beats_random,
+    show_random,
+    standings,
+    title,
+    verdict,
+)
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord
 from keras_rl_parallel.sweeps.space import describe_settings, shown
 from keras_rl_parallel.sweeps.views import plots
-from keras_rl_parallel.sweeps.views.leaderboard import basis_of, notes, overall, reason_of, title_of
+from keras_rl_parallel.sweeps.views.leaderboard import (
+    basis_of,
+    next_steps,
+    notes,
+    overall,
+    reason_of,
+    title_of,
+)
 
-_STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1d232a; background: #fff;
-       max-width: 76rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
-h1 { font-size: 1.5rem; margin-bottom: .2rem }
-h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 1px solid #d5dae0 }
-.scroll { overflow-x: auto }
-table { border-collapse: collapse; margin: .6rem 0; font-variant-numeric: tabular-nums;
-        overflow-wrap: normal }
-th, td { padding: .25rem .7rem; text-align: left; vertical-align: top;
-         border-bottom: 1px solid #e6e9ed }
-td.number { white-space: nowrap }
-.lead { background: #e5f3e8; font-weight: 600 }
-.quiet, small { color: #5f6b77 }
-img { max-width: 100% }
-pre { white-space: pre-wrap; font-size: .8rem }
-"""
 _BASES = {"fresh": "fresh seeds", "shared": "ranking seeds", "training": "training episodes"}
 _METHOD = (
     "A score is the mean over training seeds of what each seed's best model got. All candidates of "
@@ -37,26 +43,10 @@ _METHOD = (
 )
 
 
-def _table(headings: Iterable[str], rows: Iterable[Html]) -> Html:
-    head = tag("tr", *(tag("th", heading) for heading in headings))
-    return tag("div", tag("table", head, *rows), kind="scroll")
-
-
-def _row(*cells: object, kind: str = "") -> Html:
-    is_cell = [isinstance(cell, Html) and cell.startswith("<td") for cell in cells]
-    parts = (cell if done else tag("td", cell) for cell, done in zip(cells, is_cell, strict=True))
-    return tag("tr", *parts, kind=kind)
-
-
-def _number(text: str) -> Html:
-    return tag("td", text.replace("+/-", "\N{PLUS-MINUS SIGN}"), kind="number")
-
-
 def page(record: SweepRecord, folder: SweepFolder) -> str:
     state = "Finished" if record.is_finished and not record.open_round else "Unfinished"
     rounds = counted(sum(not round.is_open for round in record.rounds), "round")
     parts = [
-        tag("h1", title_of(record)),
         tag(
             "p",
             f"{state}, after {rounds} and {duration(record.seconds)}.",
@@ -70,12 +60,11 @@ def page(record: SweepRecord, folder: SweepFolder) -> str:
     for env in record.terms["envs"]:
         parts += _section(record, env)
         if any(candidate.scores for candidate in record.of_env(env)):
-            parts.insert(-1, _picture(plots.as_svg(record, folder, env)))
+            figure = plots.draw(record, folder, new_figure(), [env])
+            parts.insert(-1, picture(figure, "Ranking and learning curves"))
     parts += _listed("Lineage", [line for c in record.candidates for line in _lineage(record, c)])
     parts += [tag("h2", "Settings"), _settings(record), tag("p", _METHOD, kind="quiet")]
-    head = Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
-    head = tag("head", head, tag("title", title_of(record)), tag("style", Html(_STYLE)))
-    return f'<!DOCTYPE html>\n<html lang="en">{head}{tag("body", *parts)}</html>\n'
+    return document(title_of(record), parts + _listed("What to do next", next_steps(record)))
 
 
 def fragment(record: SweepRecord) -> str:
@@ -84,16 +73,11 @@ def fragment(record: SweepRecord) -> str:
 
 
 def live_table(headings: Iterable[str], rows: Iterable[list[str]], caption: str) -> str:
-    return tag("div", _table(headings, (_row(*cells) for cells in rows)), tag("p", caption))
+    return tag("div", table(headings, (table_row(*cells) for cells in rows)), tag("p", caption))
 
 
 def _listed(heading: str, lines: list[str]) -> list[Html]:
     return [tag("h2", heading), tag("ul", *(tag("li", x) for x in lines))] if lines else []
-
-
-def _picture(svg: str) -> Html:
-    data = base64.b64encode(svg.encode()).decode()
-    return Html(f'<img alt="Ranking and learning curves" src="data:image/svg+xml;base64,{data}">')
 
 
 def _grid(record: SweepRecord) -> Html:
@@ -104,20 +88,26 @@ def _grid(record: SweepRecord) -> Html:
         best = next(each for each in ranked[env] if each.candidate.agent == agent)
         if best.score is None:
             return tag("td", best.candidate.status, kind="quiet")
-        score = show_score(best.score, best.ci95).replace("+/-", "\N{PLUS-MINUS SIGN}")
+        score = with_signs(show_score(best.score, best.ci95))
         about = f"#{best.candidate.number}, {best.candidate.status}, {best.candidate.steps:,} steps"
-        kind = "lead" if best is ranked[env][0] else ""
+        kind = "lead" if best is ranked[env][0] and beats_random(record, best) else ""
         return tag("td", score, Html("<br>"), tag("small", about), kind=kind)
 
-    rows = [_row(agent, *(cell(agent, env) for env in envs)) for agent in record.terms["agents"]]
+    rows = [
+        table_row(agent, *(cell(agent, env) for env in envs)) for agent in record.terms["agents"]
+    ]
     profiles = [record.profiles.get(env) for env in envs]
-    random = [show_score(profile.random_score) if profile else "" for profile in profiles]
+    random = [with_signs(show_random(profile)) if profile else "" for profile in profiles]
     pace = [f"{1000 * profile.step_seconds:,.3g} ms" if profile else "" for profile in profiles]
-    rows += [_row("random policy", *random, kind="quiet"), _row("one step", *pace, kind="quiet")]
+    rows += [
+        table_row("random policy", *random, kind="quiet"),
+        table_row("one step", *pace, kind="quiet"),
+    ]
     name = record.terms["score"]
     about = f"Each agent's best score, by {name}." if name else "Each agent's best return."
     advice = "" if name or len(envs) == 1 else " Compare down a column, not along a row."
-    return tag("div", tag("p", about + advice, kind="quiet"), _table(["", *envs], rows))
+    advice += " Green marks a leader that clearly beats a random policy."
+    return tag("div", tag("p", about + advice, kind="quiet"), table(["", *envs], rows))
 
 
 def _section(record: SweepRecord, env: str) -> list[Html]:
@@ -126,22 +116,22 @@ def _section(record: SweepRecord, env: str) -> list[Html]:
 
     def row(place: int, each: Standing) -> Html:
         candidate, settings = each.candidate, each.candidate.latest_settings
-        return _row(
+        return table_row(
             "" if each.score is None else place,
             title(candidate),
-            *(_number(shown(settings[name]) if name in settings else "") for name in names),
-            _number(show_score(each.score, each.ci95)),
+            *(number_cell(shown(settings[name]) if name in settings else "") for name in names),
+            number_cell(show_score(each.score, each.ci95)),
             ", ".join(show_score(score.mean) for score in candidate.scores),
             _BASES.get(basis_of(candidate) or "", ""),
-            _number(f"{candidate.steps:,}" if candidate.trials else ""),
+            number_cell(f"{candidate.steps:,}" if candidate.trials else ""),
             _status(candidate),
-            kind="lead" if place == 1 and each.score is not None else "",
+            kind="lead" if place == 1 and beats_random(record, each) else "",
         )
 
     headings = ["Rank", "Agent", *names, "Score", "By seed", "Scored on", "Steps", "Status"]
-    words = verdict(record, env).replace("+/-", "\N{PLUS-MINUS SIGN}")
+    words = with_signs(verdict(record, env))
     rows = (row(place, each) for place, each in enumerate(ranked, 1))
-    return [tag("h2", env), tag("p", words), _table(headings, rows)]
+    return [tag("h2", env), tag("p", words), table(headings, rows)]
 
 
 def _status(candidate: Candidate) -> Html:
@@ -177,7 +167,7 @@ def _lineage(record: SweepRecord, candidate: Candidate) -> list[str]:
 def _settings(record: SweepRecord) -> Html:
     terms = record.terms
     rows = [
-        _row(
+        table_row(
             f"agent {name}",
             ", ".join(filter(None, [it["class"], describe_settings(it["settings"])])),
         )
@@ -185,8 +175,8 @@ def _settings(record: SweepRecord) -> Html:
     ]
     for name, values in terms["space"].items():
         rows.append(
-            _row(name, ", ".join(map(shown, values)) if isinstance(values, list) else values)
+            table_row(name, ", ".join(map(shown, values)) if isinstance(values, list) else values)
         )
     for name in ("method", "seeds", "steps", "seconds", "trials", "score"):
-        rows += [_row(name, shown(terms[name]))] if terms[name] else []
-    return _table([], rows)
+        rows += [table_row(name, shown(terms[name]))] if terms[name] else []
+    return table([], rows)

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from keras_rl_parallel.common.console import Panel, is_in_notebook, say
-from keras_rl_parallel.common.text import counted, duration, gist, printable, short_path
+from keras_rl_parallel.common.text import counted, duration, gist, printable, short_path, show_score
 from keras_rl_parallel.sweeps.folder import SweepFolder
-from keras_rl_parallel.sweeps.ranking import Standing, show_score, standings, title
+from keras_rl_parallel.sweeps.ranking import Standing, standings, title
 from keras_rl_parallel.sweeps.records import Candidate, SweepRecord, Trial
 from keras_rl_parallel.sweeps.space import describe_settings
 from keras_rl_parallel.sweeps.views.leaderboard import notes, reason_of, summary, title_of

@@ -1,0 +1,1 @@
+"""Sets finished or running runs side by side."""

@@ -1,0 +1,119 @@
+"""What the user has done to a run's envs through `agent.envs`, which later copies get too."""
+
+import ast
+import contextlib
+import dataclasses
+import inspect
+import pickle
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from keras_rl_parallel.common import pickling
+from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.envs.identity import digest_of
+from keras_rl_parallel.envs.object_graph import methods_reached, names_in
+
+_MISSING = object()
+
+
+class Edit(NamedTuple):
+    """An attribute and its value, or a method and its positional and named arguments."""
+
+    number: int  # Later edits have higher ones.
+    name: str
+    pickled: bytes
+    is_call: bool = False
+
+
+@dataclasses.dataclass
+class EditLog:
+    """The last value of each attribute, and every call that changed the env, in their order."""
+
+    edits: list[Edit] = dataclasses.field(default_factory=list)
+    latest: int = 0  # The highest number that has been given out.
+    on_users_instance: int = 0  # It, and any copy of it, has had the edits up to this one.
+    unstorable: set[str] = dataclasses.field(default_factory=set)
+
+    @property
+    def digest(self) -> str:
+        """Empty with no edits."""
+        values = {e.name: pickle.loads(e.pickled) for e in self.edits if not e.is_call}
+        calls = [(e.name, e.pickled) for e in self.edits if e.is_call]
+        return digest_of([sorted(values.items()), calls]) if self.edits else ""
+
+    def new(self, name: str, value: Any, *, is_call: bool = False) -> Edit:
+        self.latest += 1
+        return Edit(self.latest, name, pickling.dumps(value), is_call)
+
+    def add(self, edit: Edit) -> None:
+        def is_replaced(old: Edit) -> bool:
+            return old == edit or (old.name == edit.name and not (old.is_call or edit.is_call))
+
+        self.edits = [*(old for old in self.edits if not is_replaced(old)), edit]
+
+    def get_state(self, arrays: dict[str, Array]) -> dict[str, Any]:
+        """Each attribute as a literal, or as the name of an array that is added to `arrays`."""
+        stored: dict[str, Any] = {}
+        for edit in self.edits:
+            value = None if edit.is_call else pickle.loads(edit.pickled)
+            if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+                arrays[key := f"env_attribute_{len(stored)}"] = value
+                stored[edit.name] = {"array": key}
+            elif not edit.is_call and (literal := _literal(value)):
+                stored[edit.name] = {"literal": literal}
+            elif edit.name not in self.unstorable:
+                self.unstorable.add(edit.name)
+                warnings.warn(
+                    f"Checkpoints leave out what `{edit.name}` has changed in the envs, so repeat "
+                    "that after resuming. They keep numbers, text, lists and arrays of `set_attr`.",
+                    stacklevel=1,
+                )
+        return stored
+
+    def set_state(self, stored: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+        """An attribute that the user has set since stays as it is."""
+        for name, held in stored.items():
+            if all(edit.name != name for edit in self.edits):
+                value = (
+                    arrays[held["array"]] if "array" in held else ast.literal_eval(held["literal"])
+                )
+                self.add(self.new(name, value))
+
+
+def _literal(value: Any) -> str:
+    """Empty if there is none."""
+    text = repr(value.item() if isinstance(value, np.generic) else value)
+    with contextlib.suppress(ValueError, SyntaxError, RecursionError):
+        ast.literal_eval(text)
+        return text
+    return ""
+
+
+def member_names(layers: Sequence[Any]) -> frozenset[str]:
+    """What a new env has, and what its episodes may set or read. Empty if that cannot be seen."""
+    if isinstance(layers[-1], AsyncVectorEnv):
+        return frozenset()
+    codes = [code for layer in layers for code in methods_reached(type(layer), ["reset", "step"])]
+    texts = [each for code in codes for each in code.co_consts if isinstance(each, str)]
+    return frozenset(texts).union(*map(dir, layers), *map(names_in, codes))
+
+
+def apply(layers: Sequence[Any], edit: Edit) -> list[Any]:
+    """To the outermost layer that has the name, or else the env. Returns a call's results."""
+    has_name = (x for x in layers if inspect.getattr_static(x, edit.name, _MISSING) is not _MISSING)
+    owner, value = next(has_name, None), pickle.loads(edit.pickled)
+    if owner is None and isinstance(vector := layers[-1], SyncVectorEnv | AsyncVectorEnv):
+        if edit.is_call:
+            return list(vector.call(edit.name, *value[0], **value[1]))
+        vector.set_attr(edit.name, [pickle.loads(edit.pickled) for _ in range(vector.num_envs)])
+        return []
+    owner = layers[-1] if owner is None else owner
+    if not edit.is_call:
+        setattr(owner, edit.name, value)
+        return []
+    member = getattr(owner, edit.name)
+    return [member(*value[0], **value[1]) if callable(member) or any(value) else member]
