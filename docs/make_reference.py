@@ -10,6 +10,7 @@ from typing import Any
 
 import keras_rl_parallel as krp
 from keras_rl_parallel.agents.agent import Agent
+from keras_rl_parallel.agents.envs import Envs
 from keras_rl_parallel.agents.play import PlayOptions
 from keras_rl_parallel.algorithms.config import CommonConfig
 from keras_rl_parallel.cli import main as cli
@@ -34,7 +35,7 @@ in [Exact rules](rules.md).
 # The methods that an extension defines or calls. The others are for the package itself.
 EXTENSION_METHODS = {
     "Algorithm": "default_network output_shapes new_update policy training_policy head "
-    "outputs_are_values default_settings new_buffer new_schedule",
+    "outputs_are_values imitating default_settings new_buffer new_schedule",
     "Update": "__call__",
     "Policy": "choose greedy state_fields recorded scalars",
     "GradientStep": "step",
@@ -139,11 +140,12 @@ def blocks() -> Iterator[str]:
         yield from entry(f"krp.{agent.__name__}", agent)
     yield from ("## Settings", *settings())
     yield from ("## Members of an agent", *prose(Agent), *members("agent", Agent))
+    yield from (*prose(Envs), *members("agent.envs", Envs))
     yield from ("## Functions", *entry("krp.load", krp.load), *entry("krp.sweep", krp.sweep))
-    for function in (krp.accelerate, krp.run_parallel, krp.restore_best):
+    for function in (krp.evaluate, krp.compare, krp.accelerate, krp.run_parallel, krp.restore_best):
         yield from entry(f"krp.{function.__name__}", function)
     yield "## Results"
-    for kind in (krp.History, krp.Evaluation, krp.Video, krp.SweepResult):
+    for kind in (krp.History, krp.Evaluation, krp.Video, krp.Comparison, krp.SweepResult):
         yield from entry(f"krp.{kind.__name__}", kind, is_called=False)
         yield from members(kind.__name__, kind)
     base = krp.callbacks.Callback

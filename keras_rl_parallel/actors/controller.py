@@ -23,6 +23,7 @@ from keras_rl_parallel.envs.observations import split_leaves
 from keras_rl_parallel.envs.spaces import Spaces
 
 Controller = Callable[..., Any]
+FAILURE_START = "The controller"  # Of a message about one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +100,7 @@ class ControllerProgram:
                     controller.reset()
                 action = controller(observation, **mask)
             except Exception as error:
-                raise EnvError(f"The controller raised:\n\n{users_traceback(error)}") from None
+                raise EnvError(f"{FAILURE_START} raised:\n\n{users_traceback(error)}") from None
             actions.append(self._stored(action))
         return np.array(actions) if isinstance(self.spaces.action, BoxActions) else actions
 
@@ -114,7 +115,7 @@ class ControllerProgram:
                 return spec.from_env(np.clip(row, spec.low, spec.high))[0]
         except (ValueError, TypeError):
             pass
-        raise EnvError(f"The controller returned {action!r:.200}, which is no action of {spec}.")
+        raise EnvError(f"{FAILURE_START} returned {action!r:.200}, which is no action of {spec}.")
 
 
 def names_code(given: Any) -> bool:

@@ -142,7 +142,7 @@ class Called(NamedTuple):
     """The reply to an `EnvCall`."""
 
     pickled_results: list[bytes]
-    alters_task: bool
+    edit: Edit  # With its effects on the task, if it had any.
     error: str = ""
 
 

@@ -196,10 +196,10 @@ class Worker:
                 replies = [env.call(edit) for env in self._collector.envs]
             results = [pickling.dumps(each) for found, _ in replies for each in found]
         except EnvError as error:
-            return Called([], False, str(error))
+            return Called([], edit, str(error))
         except Exception as error:
-            return Called([], False, f"What `{edit.name}` returned cannot be copied ({error}).")
-        return Called(results, any(alters_task for _, alters_task in replies))
+            return Called([], edit, f"What `{edit.name}` returned cannot be copied ({error}).")
+        return Called(results, next((done for _, done in replies if done.effects), edit))
 
     def _take_changes(self, changes: EnvChanges) -> None:
         self._changes = self._changes.then(changes)

@@ -34,14 +34,14 @@ class Envs:
         """
         edit = self._new_edit(name, (args, kwargs), is_call=True)
         if self._run.live_envs is None:
-            results, alters_task = self._call_new_copy(edit)
+            results, edit = self._call_new_copy(edit)
         else:
             replies = self._run.live_envs.pool.call_envs(edit)
             for error in filter(None, (reply.error for reply in replies)):
                 raise EnvError(error)
             results = [pickle.loads(each) for reply in replies for each in reply.pickled_results]
-            alters_task = any(reply.alters_task for reply in replies)
-        if alters_task:
+            edit = next((reply.edit for reply in replies if reply.edit.effects), edit)
+        if edit.effects:
             self._record(edit)
         return results
 
@@ -64,7 +64,7 @@ class Envs:
                 "values, and let the env open its own connections and files."
             ) from None
 
-    def _call_new_copy(self, edit: Edit) -> tuple[list[Any], bool]:
+    def _call_new_copy(self, edit: Edit) -> tuple[list[Any], Edit]:
         with contextlib.ExitStack() as undo:
             undo.callback((lease := IndexLease()).release)
             env = self._env.source.make(*lease.take(1), limit=None, place="this process")

@@ -128,17 +128,17 @@ class CheckedEnv:
         latest = self.edits.edits[-1].number if self.edits.edits else 0
         return bool(self.changes) or latest > self.edited_until
 
-    def call(self, edit: edits.Edit) -> tuple[list[Any], bool]:
-        """Call a method now. Returns the results, and whether that may have changed the task."""
+    def call(self, edit: edits.Edit) -> tuple[list[Any], edits.Edit]:
+        """Call a method now. Returns the results, and the edit with its effects on the task."""
         self.take_changes()
         before = changes.EnvSnapshot(self.given)
         results, after = self._take_edit(edit), changes.EnvSnapshot(self.given)
-        routes = after.differences_from(before)
-        return results, not all(after.is_bookkeeping(route, before) for route in routes)
+        routes = (r for r in after.differences_from(before) if not after.is_bookkeeping(r, before))
+        return results, edit._replace(effects=tuple(edits.effect_at(self.given, r) for r in routes))
 
     def _take_edit(self, edit: edits.Edit) -> list[Any]:
         self.edited_until = edit.number
-        if edit.is_call and edit.number <= self.edits.on_users_instance:
+        if self.edits.is_on_users_instance(edit):
             return []
         if not self._owned:
             self.edits.on_users_instance = max(edit.number, self.edits.on_users_instance)

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import pickle
 import warnings
 from collections.abc import Mapping, Sequence
@@ -14,8 +15,9 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.envs.changes import name_of
 from keras_rl_parallel.envs.identity import digest_of
-from keras_rl_parallel.envs.object_graph import methods_reached, names_in
+from keras_rl_parallel.envs.object_graph import Route, find, methods_reached, names_in
 
 _MISSING = object()
 
@@ -27,6 +29,7 @@ class Edit(NamedTuple):
     name: str
     pickled: bytes
     is_call: bool = False
+    effects: tuple[tuple[str, bytes], ...] = ()  # The attributes that a call has changed.
 
 
 @dataclasses.dataclass
@@ -55,21 +58,30 @@ class EditLog:
 
         self.edits = [*(old for old in self.edits if not is_replaced(old)), edit]
 
+    def is_on_users_instance(self, edit: Edit) -> bool:
+        """Whether taking it again would repeat a call there, or undo one."""
+        had = (e for e in self.edits if edit.number <= e.number <= self.on_users_instance)
+        return any(each.is_call for each in had)
+
     def get_state(self, arrays: dict[str, Array]) -> dict[str, Any]:
-        """Each attribute as a literal, or as the name of an array that is added to `arrays`."""
+        """Each attribute as a literal, or as the name of an array that is added to `arrays`.
+
+        Of a call it keeps the effects, as nothing that a file names may be run.
+        """
         stored: dict[str, Any] = {}
-        for edit in self.edits:
-            value = None if edit.is_call else pickle.loads(edit.pickled)
+        pairs = (pair for e in self.edits for pair in e.effects or [(e.name, e.pickled)])
+        for name, pickled in dict(pairs).items():
+            value = pickle.loads(pickled)
             if isinstance(value, np.ndarray) and not value.dtype.hasobject:
                 arrays[key := f"env_attribute_{len(stored)}"] = value
-                stored[edit.name] = {"array": key}
-            elif not edit.is_call and (literal := _literal(value)):
-                stored[edit.name] = {"literal": literal}
-            elif edit.name not in self.unstorable:
-                self.unstorable.add(edit.name)
+                stored[name] = {"array": key}
+            elif literal := _literal(value):
+                stored[name] = {"literal": literal}
+            elif name not in self.unstorable:
+                self.unstorable.add(name)
                 warnings.warn(
-                    f"Checkpoints leave out what `{edit.name}` has changed in the envs, so repeat "
-                    "that after resuming. They keep numbers, text, lists and arrays of `set_attr`.",
+                    f"Checkpoints leave out the env's `{name}`, as it takes pickle to store, so "
+                    "set it again after resuming. They keep numbers, text, lists and arrays.",
                     stacklevel=1,
                 )
         return stored
@@ -100,6 +112,17 @@ def member_names(layers: Sequence[Any]) -> frozenset[str]:
     codes = [code for layer in layers for code in methods_reached(type(layer), ["reset", "step"])]
     texts = [each for code in codes for each in code.co_consts if isinstance(each, str)]
     return frozenset(texts).union(*map(dir, layers), *map(names_in, codes))
+
+
+def effect_at(env: Any, route: Route) -> tuple[str, bytes]:
+    """The attribute of the env or of a wrapper that a changed value is in, and its pickle."""
+    wrappers = len([*itertools.takewhile(lambda step: step == ("attribute", "env"), route)])
+    kind, name = route[min(wrappers, len(route) - 1)]
+    with contextlib.suppress(Exception):
+        value = find(env, route[: wrappers + 1])
+        if kind == "attribute" and (isinstance(value, np.ndarray) or _literal(value)):
+            return name, pickle.dumps(value)
+    return name_of(route), pickle.dumps(NotImplemented)  # Which no checkpoint holds.
 
 
 def apply(layers: Sequence[Any], edit: Edit) -> list[Any]:

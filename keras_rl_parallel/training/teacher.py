@@ -2,7 +2,12 @@
 
 import statistics
 
-from keras_rl_parallel.actors.controller import Controller, ControllerProgram, controller_parts
+from keras_rl_parallel.actors.controller import (
+    FAILURE_START,
+    Controller,
+    ControllerProgram,
+    controller_parts,
+)
 from keras_rl_parallel.actors.messages import Fault, Request, Result
 from keras_rl_parallel.common.errors import EnvError
 from keras_rl_parallel.common.settings import given_or
@@ -75,7 +80,10 @@ class Teacher:
             self._steps_left -= len(result.chunk)
 
     def add_fault(self, fault: Fault) -> None:
+        """A controller that fails in its first episode is wrong, and not just unlucky."""
         self._faults += 1
+        if FAILURE_START in fault.message and not self._returns:
+            raise EnvError(fault.message)
         if self._faults > _TOLERATED_FAULTS + _FAULTS_FOR_AN_EPISODE * len(self._returns):
             raise EnvError(f"The controller's episodes keep breaking off. {fault.message}")
 

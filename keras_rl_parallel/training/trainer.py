@@ -424,8 +424,8 @@ class Trainer:
         elif wants_steps:
             lost = min(program.episodes_lost(fault), self.budget.episodes_left)
             self._history.broken_episodes += int(lost)
-            if self._pool.retries_exhausted:
-                raise EnvError(f"{program.failure}. {fault.message}")
+        if wants_steps and self._pool.retries_exhausted:
+            raise EnvError(f"{program.failure}. {fault.message}")
         self._evaluations.retry(fault.unfinished, is_free=fault.is_lost)
         self._report_evaluations(())
 

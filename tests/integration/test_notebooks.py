@@ -29,7 +29,7 @@ def this_python_as_the_kernel(monkeypatch):
 
 def test_all_begin_with_the_same_install_and_hold_no_output():
     books = [nbformat.read(path, 4) for path in NOTEBOOKS]
-    assert len(books) == 5 and len({book.cells[1].source for book in books}) == 1
+    assert len(books) == 6 and len({book.cells[1].source for book in books}) == 1
     assert not any(cell.get("outputs") for book in books for cell in book.cells)
 
 

@@ -166,6 +166,7 @@ class Simulation:
         callbacks=(),
         settings=(),
         algorithm=krp.D3QN,
+        first_step=0,
         **options,
     ):
         plain = {"normalize_observations": False, "reward_scale": 1}
@@ -191,7 +192,8 @@ class Simulation:
             RunInfo("", None, evaluates, run.state.ranking, None, None, weights, [], {}, {})
         )
         callbacks.run_info.plays_baseline = False
-        budget = Budget(options.steps, options.episodes, run.history)
+        budget = Budget.of(options, run.history)
+        run.history.steps = first_step  # As in a resumed run.
         scoring = Scoring(run.state, run.env, None, evaluates=evaluates)
         self.trainer = Trainer(
             run,

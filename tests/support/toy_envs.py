@@ -495,3 +495,34 @@ class Counting(gymnasium.Env):
     def step(self, action):
         self.steps += 1
         return np.array([self.steps, os.getpid()]), 1.0, self.steps == 5, False, {}
+
+
+class Levelled(Match):
+    """Pays less at each level, so that any model scores best at the first."""
+
+    def __init__(self, level=0, length=5):
+        super().__init__(length)
+        self.level = level
+
+    def reward(self, action):
+        return super().reward(action) - 10 * self.level
+
+    def info(self):
+        return {"level": self.level} | ({"hard": {"a,b": True}} if self.level else {})
+
+    def go_up(self, by=1):
+        self.level += by
+        return self.level
+
+    def pid(self):
+        return os.getpid()
+
+
+def name_the_cue(observation):
+    """Perfect on `Match` and `Recall`."""
+    return int(observation.argmax())
+
+
+def hit_the_mark(observation):
+    """Perfect on `Aim`."""
+    return Aim.marks[observation.argmax()]

@@ -150,3 +150,46 @@ def test_weights_that_are_not_finite_end_the_run_and_never_reach_an_actor():
         run.train()
     assert all(np.isfinite(context.weights.weights).all() for _, _, context in run.pool.sent)
     assert run.history.updates < 50
+
+
+def test_budget_of_seconds_ends_the_run_and_its_schedules_follow_it():
+    run = Simulation(seconds=100, actors=1, settings={"warmup_steps": 0}).train()
+    assert 100 <= run.history.seconds < 101 and 9900 < run.history.steps <= 10_100
+    epsilons = {r.first_step: r.policy.scalars()["epsilon"] for _, r, _ in run.pool.sent}
+    halfway = min(step for step, epsilon in epsilons.items() if epsilon < 0.52)
+    assert halfway == pytest.approx(run.history.steps / 10, rel=0.1)
+
+
+def test_resumed_runs_progress_counts_from_where_it_began():
+    class Watch(krp.callbacks.Callback):
+        def on_progress(self, progress):
+            seen.append((progress.step, progress.fraction))
+
+    seen = []
+    Simulation(steps=1000, first_step=800, callbacks=[Watch()]).train()
+    assert seen[0][1] < 0.1 and all(x == pytest.approx((step - 800) / 200) for step, x in seen)
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "ratio"),
+    [
+        ({}, {}, 2),
+        ({}, {"update_seconds": 0.6}, 1),
+        ({}, {"update_seconds": 1.5}, 0.5),
+        ({}, {"mode": "sync"}, 0.5),
+        ({}, {"step_seconds": lambda actor: 0.001, "update_seconds": 1e-5}, 0.5),
+        ({"extra_updates": False}, {}, 0.5),
+    ],
+)
+def test_slow_envs_idle_time_goes_to_extra_updates_and_costs_no_steps(settings, options, ratio):
+    options = {"step_seconds": lambda actor: 1.0} | options
+    run = Simulation(steps=600, actors=1, settings={"extra_updates": True} | settings, **options)
+    assert run.train().history.updates == pytest.approx(500 * ratio, rel=0.02)
+    assert run.clock() < 1.01 * 600 * options["step_seconds"](0)
+
+
+def test_extra_updates_are_the_default_only_where_the_user_has_not_chosen():
+    def has_them(**settings):
+        return krp.D3QN("CartPole-v1", **settings).config.extra_updates
+
+    assert has_them() and not has_them(updates_per_step=0.5)
