@@ -1,17 +1,15 @@
 """Does each algorithm learn with its default settings? Exits with 1 if a seed misses its mark."""
 
 import argparse
-import io
 import json
 import statistics
-import subprocess
 import sys
-import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.common import peers
 from benchmarks.common.comparison import Entry, compare, interleaved
+from benchmarks.common.release import release_in
 from benchmarks.common.rows import BENCHMARKS, ROOT, Row, Rows, add_row_flags, print_table
 from benchmarks.learning.tasks import GYMNASIUM, MEMORY, PPO, UNTIDY, Task, mark_of
 from keras_rl_parallel.common.text import number
@@ -22,7 +20,7 @@ PEER_TASKS = [
     Task("SAC", "Robot", 15_000, None),
     *(Task(name, "Inventory", 60_000, None) for name in ("DQN", "PPO")),
 ]
-RELEASE, MOST_TIME_BESIDE_RELEASE, SOLVING_SEEDS = "b05f66b", 1.3, 9
+MOST_TIME_BESIDE_RELEASE, SOLVING_SEEDS = 1.3, 9
 LEAST_SPEED, SPEED_SEEDS = 0.95, 5
 
 
@@ -88,10 +86,7 @@ def learn_with_peer(tasks: list[Task], rows: Rows, arguments: argparse.Namespace
 
 def time_beside_release(rows: Rows, root: Path) -> bool:
     """One run at a time, as these are timed."""
-    command = ["git", "archive", RELEASE, "keras_rl_parallel"]
-    archive = subprocess.run(command, cwd=ROOT, check=True, capture_output=True).stdout
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(checkout := root.absolute() / RELEASE, filter="data")
+    checkout = release_in(root)
     versions = {"now": {}, "release": {"checkout": str(checkout)}}
     small = {
         name: Entry("speed/our_row.py", {"workload": "small"} | where)

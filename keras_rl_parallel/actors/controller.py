@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,14 +71,15 @@ class ControllerProgram:
 
     def bind(self, weights: Array) -> Callable[..., Any]:
         self._copies.extend([] if self._copies else [self._new_copy()])  # Imports may take long.
-        return self._act
+        return self.act
 
     @functools.cached_property
     def _copies(self) -> list[tuple[Controller, bool]]:
         return []
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_copies"}
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An actor keeps one for all requests, and so the controllers keep their states."""
+        return _known_program, (self.source, self.spaces)
 
     def _new_copy(self) -> tuple[Controller, bool]:
         """A controller, and whether it takes a mask."""
@@ -89,7 +90,8 @@ class ControllerProgram:
             found = pickle.loads(found)
         return found, "action_mask" in parameters_of(found)
 
-    def _act(self, observations: Array, masked: Array | None, is_first: Array) -> Any:
+    def act(self, observations: Array, masked: Array | None, is_first: Array) -> Any:
+        """An action for each env. `is_first` marks those whose episodes begin."""
         self._copies.extend(self._new_copy() for _ in range(len(is_first) - len(self._copies)))
         leaves, actions = split_leaves(observations), []
         for row, (controller, takes_mask) in enumerate(self._copies[: len(is_first)]):
@@ -116,6 +118,53 @@ class ControllerProgram:
         except (ValueError, TypeError):
             pass
         raise EnvError(f"{FAILURE_START} returned {action!r:.200}, which is no action of {spec}.")
+
+
+@functools.lru_cache(maxsize=1)
+def _known_program(source: Any, spaces: Spaces) -> ControllerProgram:
+    return ControllerProgram(source, spaces)
+
+
+@dataclasses.dataclass(frozen=True)
+class Advised(Policy):
+    """Acts by `inner`, and records what a controller would have done (Ross et al., 2011).
+
+    That costs no env step, and shows how to recover from mistakes that the controller never makes.
+    """
+
+    inner: Policy
+    adviser: ControllerProgram
+
+    @property
+    def recorded(self) -> Sequence[str]:
+        return (*self.inner.recorded, "advice", "is_advised")
+
+    def state_fields(self, actions: ActionSpec) -> list[Field]:
+        own = [("advice", np.float32, actions.stored_shape), ("is_advised", bool)]
+        return [*self.inner.state_fields(actions), *own]
+
+    def act(
+        self,
+        forward: Any,
+        observations: Array,
+        masked: Array | None,
+        state: Array,
+        rng: np.random.Generator,
+    ) -> Any:
+        try:
+            state["advice"] = self.adviser.act(observations, masked, ~state["is_advised"])
+            state["is_advised"] = True
+        except EnvError:  # It need not know what to do where it would never have gone.
+            state["is_advised"] = False
+        return self.inner.act(forward, observations, masked, state, rng)
+
+    def choose(
+        self, outputs: Array, rng: np.random.Generator, masked: Array | None, state: Array
+    ) -> Any:
+        return self.inner.choose(outputs, rng, masked, state)
+
+    def greedy(self) -> Policy:
+        return self.inner.greedy()
 
 
 def names_code(given: Any) -> bool:

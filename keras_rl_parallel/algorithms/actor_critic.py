@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -35,8 +35,14 @@ from keras_rl_parallel.replay.storage import Transitions
 
 _MOST_NUMBERS_FOR_A_SMALL_NETWORK = 16
 _CRITICS_LEAD = 2000
-_IMITATION_WEIGHT = float(__import__("os").environ.get("IW", 10))
+_IMITATION_WEIGHT = 4.0  # Beside values in the learner's units.
 _EPSILONS = ("epsilon_start", "epsilon_end")
+# For the preset of an algorithm that can update its actor less often than its critics.
+MANY_CRITIC_UPDATES = {"updates_per_step": 8, "policy_delay": 4}
+
+
+def policy_delay(default: int) -> Any:
+    return setting(default, whole(1), "Critic updates for each of the actor and targets.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,11 +105,24 @@ class Critics:
         return tf.reduce_sum(tf.square(target - q), axis=0), values
 
 
+def every_few_updates(
+    run: Callable[[], dict[str, Any]], zeros: dict[str, Any], number: Any, delay: int
+) -> dict[str, Any]:
+    """Returns the metrics of `run`, weighted so that their mean over all updates is right."""
+    if delay == 1:
+        return run()
+
+    def weighted() -> dict[str, Any]:
+        return {name: value * delay for name, value in run().items()}
+
+    return tf.cond(tf.equal(number % delay, 0), weighted, lambda: zeros)
+
+
 def actor_loss(value: Any, action: Any, step: Transitions) -> Any:
     """From the critic's `value` of the actor's `action`, and from any demonstrated action."""
     if "imitation" not in step.extras:
         return -value
-    error = tf.reduce_mean(tf.square(action - step.action), axis=1)
+    error = tf.reduce_mean(tf.square(action - step.extras["advice"]), axis=1)
     return _IMITATION_WEIGHT * step.extras["imitation"] * error - (1 - step.extras["hold"]) * value
 
 
@@ -128,7 +147,11 @@ class ActorCritic(Algorithm[Config]):
 
     action_type = BoxActions
     roles: ClassVar = ("actor", "critic")
-    sample_efficient: ClassVar = {"updates_per_step": 4, "layer_normalization": True}
+    sample_efficient: ClassVar = {
+        "updates_per_step": 4,
+        "layer_normalization": True,
+        "gamma_start": None,
+    }
     network_copies = 5
 
     @abc.abstractmethod
@@ -146,7 +169,7 @@ class ActorCritic(Algorithm[Config]):
         numbers = sum(math.prod(leaf.shape) for leaf in spaces.observation.leaves)
         has_image = image_side(spaces.observation) > 0
         if has_image or numbers + spaces.action.size > _MOST_NUMBERS_FOR_A_SMALL_NETWORK:
-            batch_size = 64 if has_image else 256
+            batch_size = 64 if has_image else 128 if given.get("preset") else 256
             chosen |= {"hidden": (256, 256), "batch_size": batch_size, "learning_rate": 3e-4}
         return chosen
 

@@ -34,7 +34,7 @@ from keras_rl_parallel.networks.validation import (
     validate_model,
 )
 from keras_rl_parallel.replay.buffers import PrioritizedReplayBuffer, ReplayBuffer
-from keras_rl_parallel.replay.demonstrations import IMITATION_EXTRAS
+from keras_rl_parallel.replay.demonstrations import imitation_extras
 from keras_rl_parallel.replay.scaling import Scaling
 from keras_rl_parallel.replay.storage import Storage
 from keras_rl_parallel.replay.update_schedule import UpdateSchedule
@@ -150,12 +150,13 @@ class Algorithm(abc.ABC, Generic[Config]):
         return self.config
 
     def imitating(self, update: Update) -> Update:
-        """The update, whose `extras` have "imitation" and "hold" if the run has demonstrations.
+        """The update, with three more `extras` if the run has demonstrations.
 
-        The first says how much a step's action is to be copied, and is 0 for the agent's own. The
-        second is the share by which the policy's usual loss is to be held back.
+        They are "advice", the teacher's action as floats; "imitation", the weight with which to
+        copy that; and "hold", the share by which to hold the policy's usual loss back.
         """
-        update.extras = {**update.extras, **(IMITATION_EXTRAS if self.imitates else {})}
+        if self.imitates:
+            update.extras = {**update.extras, **imitation_extras(self.spaces.action)}
         return update
 
     def training_policy(self, progress: RunProgress) -> Policy:

@@ -41,7 +41,7 @@ _UPDATES_AVERAGED = 200
 # A network with more weights than this is averaged only at every few updates, to save the time.
 _MOST_WEIGHTS_TO_AVERAGE_ALWAYS, _UPDATES_BETWEEN_AVERAGING = 100_000, 8
 _NEARLY_RANDOM_SHARE = 0.1
-_IMITATION_MARGIN = float(__import__("os").environ.get("IM", 0.3))  # In the learner's units.
+_IMITATION_MARGIN = 0.1  # In the learner's units.
 _RULED_OUT = -1e9
 _AUTO_COPY_INTERVAL, _SHORT_COPY_INTERVAL = 250, 100
 # One frozen matrix is the quickest dueling head, but it grows with the square of the actions.
@@ -134,11 +134,9 @@ def _imitation_loss(q: Any, step: Transitions) -> Any:
     if "imitation" not in step.extras:
         return 0.0
     logits = tf.where(step.masked, _RULED_OUT, q / _IMITATION_MARGIN)
-    return (
-        -_IMITATION_MARGIN
-        * step.extras["imitation"]
-        * value_of(tf.nn.log_softmax(logits), step.action)
-    )
+    likelihood = value_of(tf.nn.log_softmax(logits), tf.cast(step.extras["advice"], tf.int32))
+    is_allowed = tf.cast(likelihood > _RULED_OUT / 2, tf.float32)  # Advice may ignore a mask.
+    return -_IMITATION_MARGIN * step.extras["imitation"] * is_allowed * likelihood
 
 
 def huber_loss(error: Any) -> Any:

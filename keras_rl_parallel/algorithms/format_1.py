@@ -19,6 +19,7 @@ _NOT_STORED = {
     "correlated_noise": False,
     "actor_warmup_updates": 0,
     "extra_updates": False,
+    "policy_delay": 1,  # Of SAC.
 }
 
 
@@ -36,4 +37,5 @@ def format_1_defaults(config: AgentConfig, spaces: Spaces) -> dict[str, Any]:
         defaults |= {} if image_side(spaces.observation) else {"learning_rate": 1e-3}
     else:
         defaults |= {"tau": 0.005, "noise": "gaussian"}
+        defaults["policy_delay"] = 2 if "target_noise_std" in config.names() else 1
     return {name: value for name, value in defaults.items() if name in config.names()}

@@ -5,15 +5,18 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from keras_rl_parallel.actors.policies import LARGEST_SQUASHED, LOG_STD_RANGE, SquashedGaussian
 from keras_rl_parallel.algorithms.actor_critic import (
+    MANY_CRITIC_UPDATES,
     ActorCritic,
     ActorCriticConfig,
     ActorCriticSettings,
     Critics,
     actor_loss,
+    every_few_updates,
+    policy_delay,
 )
 from keras_rl_parallel.algorithms.base import new_gradient_step, register
 from keras_rl_parallel.common.arrays import Array
@@ -33,6 +36,7 @@ _STD_AROUND_A_TRAINED_ACTOR = 0.1  # At first. Its machine may not take wild act
 # A user's actor, whose means are through tanh already, joined to a network for the deviations.
 # The name travels in files, and marks it when it is loaded.
 _JOINED = "actor_with_log_std"
+_ACTOR_METRICS = ("actor_loss", "entropy", "temperature")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,6 +51,7 @@ class SACConfig(ActorCriticConfig):
         NUMBER.or_("auto"),
         "The entropy that a learned temperature aims at. Auto is -1 for each action element.",
     )
+    policy_delay: int = policy_delay(1)
     correlated_noise: bool = setting(
         True, FLAG, "Draw actions with noise that changes over about ten steps, not anew at each."
     )
@@ -55,6 +60,7 @@ class SACConfig(ActorCriticConfig):
 class SACSettings(ActorCriticSettings, total=False):
     temperature: float | str
     target_entropy: float | str
+    policy_delay: int
     correlated_noise: bool
 
 
@@ -96,7 +102,7 @@ class LogTemperature(Parameters):
 
 
 class SACUpdate(Update):
-    metrics = ("loss", "q", "actor_loss", "entropy", "temperature")
+    metrics = ("loss", "q", *_ACTOR_METRICS)
 
     def __init__(
         self, actor: BoundModel, critic: BoundModel, config: SACConfig, seed: int, action_size: int
@@ -109,7 +115,11 @@ class SACUpdate(Update):
         self._target_entropy = -action_size if isinstance(given, str) else given
         # One optimizer serves both, as their losses have no weight in common.
         self._gradient_step = new_gradient_step(
-            [self._actor, temperature], config, seed, held_updates=config.actor_warmup_updates
+            [self._actor, temperature],
+            config,
+            seed,
+            updates_apart=config.policy_delay,
+            held_updates=config.actor_warmup_updates,
         )
         self.trained = [self._actor, *self._critics.online, temperature]
         self.targets = self._critics.targets
@@ -117,11 +127,16 @@ class SACUpdate(Update):
         self.noise_size = 2 * action_size
 
     def __call__(self, batch: Batch, number: Any) -> dict[str, Any]:
-        critic_values = self._critics.gradient_step.step(self._critic_loss, batch, number)
-        actor_values = self._gradient_step.step(self._actor_and_temperature_loss, batch, number)
-        for target, online in self.targets:
-            target.soft_update(online, self._config.tau)
-        return actor_values | critic_values
+        def update_actor_and_targets() -> dict[str, Any]:
+            found = self._gradient_step.step(self._actor_and_temperature_loss, batch, number)
+            for target, online in self.targets:
+                target.soft_update(online, self._config.tau)
+            return {name: found[name] for name in _ACTOR_METRICS}
+
+        values = self._critics.gradient_step.step(self._critic_loss, batch, number)
+        zeros = dict.fromkeys(_ACTOR_METRICS, tf.zeros_like(values["loss"]))
+        delay = self._config.policy_delay
+        return values | every_few_updates(update_actor_and_targets, zeros, number, delay)
 
     def _critic_loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
         following, noise = batch.transitions.next_observation, tf.split(batch.noise, 2, axis=1)[0]
@@ -154,6 +169,7 @@ class SACAlgorithm(ActorCritic[SACConfig]):
     means_are_squashed: bool = False  # As they are in a user's actor that gives actions.
 
     config_type = SACConfig
+    sample_efficient: ClassVar = ActorCritic.sample_efficient | MANY_CRITIC_UPDATES
 
     def last_actor_layer(self) -> keras.Layer:
         near_zero = keras.initializers.RandomUniform(-3e-3, 3e-3)

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
-from keras_rl_parallel.algorithms.actor_critic import Critics, actor_loss
+from keras_rl_parallel.algorithms.actor_critic import (
+    MANY_CRITIC_UPDATES,
+    Critics,
+    actor_loss,
+    every_few_updates,
+    policy_delay,
+)
 from keras_rl_parallel.algorithms.base import new_gradient_step, register
 from keras_rl_parallel.algorithms.ddpg import DDPGConfig, DDPGSettings, DeterministicActor
 from keras_rl_parallel.common.backend import tf
-from keras_rl_parallel.common.settings import NOT_NEGATIVE, setting, whole
+from keras_rl_parallel.common.settings import NOT_NEGATIVE, setting
 from keras_rl_parallel.learner.gradient_step import Batch, TrainingPasses, Update
 from keras_rl_parallel.learner.parameters import NetworkParameters
 from keras_rl_parallel.networks.bound import BoundModel
@@ -20,7 +26,7 @@ from keras_rl_parallel.networks.bound import BoundModel
 class TD3Config(DDPGConfig):
     """The settings of `TD3`. Each field's `metadata["help"]` says what it does."""
 
-    policy_delay: int = setting(2, whole(1), "Critic updates for each of the actor and targets.")
+    policy_delay: int = policy_delay(2)
     target_noise_std: float = setting(0.2, NOT_NEGATIVE, "The noise on the target's action.")
     target_noise_clip: float = setting(0.5, NOT_NEGATIVE, "The most that this noise may be.")
 
@@ -53,20 +59,15 @@ class TD3Update(Update):
         self.noise_size = action_size
 
     def __call__(self, batch: Batch, number: Any) -> dict[str, Any]:
-        values = self._critics.gradient_step.step(self._critic_loss, batch, number)
-        delay = self._config.policy_delay
-
-        def update_actor_and_targets() -> Any:
+        def update_actor_and_targets() -> dict[str, Any]:
             loss = self._gradient_step.step(self._actor_loss, batch, number)["loss"]
             for target, online in self.targets:
                 target.soft_update(online, self._config.tau)
-            return loss * delay  # The metric is a mean over all updates.
+            return {"actor_loss": loss}
 
-        is_due = tf.equal(number % delay, 0)
-        values["actor_loss"] = tf.cond(
-            is_due, update_actor_and_targets, lambda: tf.zeros_like(values["loss"])
-        )
-        return values
+        values = self._critics.gradient_step.step(self._critic_loss, batch, number)
+        zeros, delay = {"actor_loss": tf.zeros_like(values["loss"])}, self._config.policy_delay
+        return values | every_few_updates(update_actor_and_targets, zeros, number, delay)
 
     def _critic_loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
         following, limit = batch.transitions.next_observation, self._config.target_noise_clip
@@ -84,6 +85,7 @@ class TD3Update(Update):
 @register("TD3")
 class TD3Algorithm(DeterministicActor[TD3Config]):
     config_type = TD3Config
+    sample_efficient: ClassVar = DeterministicActor.sample_efficient | MANY_CRITIC_UPDATES
 
     def new_update(self, networks: Mapping[str, BoundModel]) -> Update:
         size = self.spaces.action.size

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.envs.actions import ActionSpec
 from keras_rl_parallel.envs.observations import split_leaves
 from keras_rl_parallel.replay.buffers import ReplayBuffer, Sample
 from keras_rl_parallel.replay.chunk import CUT, Chunk
@@ -16,16 +16,18 @@ from keras_rl_parallel.replay.recordings import Recording, episodes_in
 from keras_rl_parallel.replay.sequences import SequenceBuffer
 from keras_rl_parallel.replay.storage import Storage
 
-# The extras of an update that imitates: how much each step's action is to be copied, and the share
-# by which the policy's usual loss is held back.
-IMITATION_EXTRAS: Mapping[str, tuple[int, ...]] = {"imitation": (), "hold": ()}
-
-_LEAST_SHARE = float(os.environ.get("SHARE", 0.25))
-_STEPS_HELD = float(os.environ.get("HELD", 500))
-_STEPS_TO_HALVE = float(os.environ.get("HALVE", 1000))
-_EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = int(os.environ.get("EPOCHS", 300)), 1000, 10_000
+_LEAST_SHARE = 0.25  # Of a batch.
+_STEPS_HELD = 500  # A critic knows nothing of other actions than the teacher's at first.
+_IMITATED_SHARE, _LEAST_STEPS_IMITATED = 0.75, 3000  # Of the rest of a run.
+_EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 300, 1000, 10_000
+_ADVISED_STEPS = 3000
 _ROWS_AT_ONCE = 256
 _UNKNOWN_MEMORY = 1e-20  # As good as none, but not that of an episode's start.
+
+
+def imitation_extras(actions: ActionSpec) -> dict[str, tuple[int, ...]]:
+    """The shapes of those that an update gets in a run with demonstrations."""
+    return {"advice": actions.stored_shape, "imitation": (), "hold": ()}
 
 
 @dataclasses.dataclass
@@ -51,6 +53,9 @@ class Demonstrations:
 
     def has(self, source: str) -> bool:
         return any(each.source == source and not each.is_partial for each in self.recordings)
+
+    def wants_advice(self, step: int) -> bool:
+        return step - self.progress.first_step < _ADVISED_STEPS
 
     def new_episodes(self) -> list[tuple[float, int]]:
         """The return and the length of each, but for stumps, in the recordings that are new."""
@@ -108,27 +113,25 @@ class Demonstrations:
 
     def sample_alone(self, batches: int, batch_size: int, noise_size: int) -> Sample:
         """For the updates that give the policy its start."""
-        sample = self._sample(batches, batch_size, noise_size, imitation=1.0)
+        sample = _weighted(self._sample(batches, batch_size, noise_size), imitation=1.0, hold=1.0)
         self.progress.updates_left -= batches
-        sample.transitions.extras["hold"] = np.ones(sample.rows.shape, np.float32)
         if self._returns is not None:
             targets = (self._returns[~sample.rows] - sample.units.shift) / sample.units.scale
             sample.transitions.extras["target"] = targets.astype(np.float32)
         return sample
 
     def sample_with_replay(
-        self, batches: int, batch_size: int, noise_size: int, step: int
+        self, batches: int, batch_size: int, noise_size: int, step: int, last_step: float | None
     ) -> Sample:
         own_steps, length = step - self.progress.first_step, self._length
         share = max(_LEAST_SHARE, len(self) / (len(self) + self._replay.storage.rows))
         size = min(length * math.ceil(share * batch_size / length), batch_size - length)
         sample = self._replay.sample(batches, batch_size - size, noise_size)
         if size:
-            weight = 0.5 ** (own_steps / _STEPS_TO_HALVE) * batch_size / size
-            sample = sample.beside(self._sample(batches, size, noise_size, weight))
-        hold = np.full(sample.rows.shape, max(0, 1 - own_steps / _STEPS_HELD), np.float32)
-        sample.transitions.extras["hold"] = hold
-        return sample
+            sample = sample.beside(self._sample(batches, size, noise_size))
+        span = last_step - self.progress.first_step if last_step and last_step < math.inf else 0
+        imitation = max(0, 1 - own_steps / max(_IMITATED_SHARE * span, _LEAST_STEPS_IMITATED)) ** 2
+        return _weighted(sample, imitation, hold=max(0, 1 - own_steps / _STEPS_HELD))
 
     def take_feedback(self, sample: Sample, outputs: Mapping[str, Array]) -> None:
         """The replay's own steps come first in each batch."""
@@ -139,14 +142,14 @@ class Demonstrations:
             scaling = self._replay.scaling
             scaling.add_targets(sample.units, outputs["q"], outputs["td_error"], sample.weights)
 
-    def _sample(self, batches: int, batch_size: int, noise_size: int, imitation: float) -> Sample:
+    def _sample(self, batches: int, batch_size: int, noise_size: int) -> Sample:
         """Its rows are inverted, and so below 0, to tell them from the replay's."""
         assert self._buffer is not None
         self._buffer.storage.gamma = self._replay.storage.gamma
         sample = self._buffer.sample(batches, batch_size, noise_size)
-        is_imitated = self._imitated[sample.rows]
-        weights = imitation * is_imitated / max(self._imitated.mean(), 1 / len(self))
-        sample.transitions.extras["imitation"] = weights.astype(np.float32)
+        steps = sample.transitions
+        steps.extras["advice"] = steps.action.astype(np.float32)
+        steps.extras["is_advised"] = self._imitated[sample.rows].astype(np.float32)
         return dataclasses.replace(sample, rows=~sample.rows)
 
     def _add_to_scaling(self, storage: Storage, rows: Array) -> None:
@@ -158,6 +161,16 @@ class Demonstrations:
                 first, steps.action, rewards[part], ones, CUT * ones, last, ones, ones < 0
             )
             self._replay.scaling.add(chunk)
+
+
+def _weighted(sample: Sample, imitation: float, hold: float) -> Sample:
+    """The steps that have advice share the weight of a whole batch."""
+    extras = sample.transitions.extras
+    if (is_advised := extras.get("is_advised")) is not None:
+        share = np.maximum(is_advised.mean(axis=1, keepdims=True), 1 / is_advised.shape[1])
+        extras["imitation"] = (imitation * is_advised / share).astype(np.float32)
+    extras["hold"] = np.full(sample.rows.shape, hold, np.float32)
+    return sample
 
 
 def _joined(leaves: Any, storage: Storage) -> Array:

@@ -75,7 +75,7 @@ class Fit:
         self._eval_env = _inspect_eval_env(eval_env, env)
         self._budget = Budget.of(options, History())
         self._teacher, self._recordings = _read_demonstrations(demonstrations, env, options)
-        if self._teacher and not self._teacher.is_portable and options.actors != 0:
+        if self._teacher and not self._teacher.program.is_portable and options.actors != 0:
             raise ValueError(
                 "The controller cannot be copied to actors, as it refers to something like a lock, "
                 "a connection or an open file. Have it open that on its first call, or pass "

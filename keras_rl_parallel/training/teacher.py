@@ -45,9 +45,9 @@ class Teacher:
         self.steps = self._faults = 0
 
     @property
-    def is_portable(self) -> bool:
+    def program(self) -> ControllerProgram:
         assert isinstance(self._model.program, ControllerProgram)
-        return self._model.program.is_portable
+        return self._model.program
 
     @property
     def wants_steps(self) -> bool:

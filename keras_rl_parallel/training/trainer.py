@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_rl_parallel.actors.controller import Advised
 from keras_rl_parallel.actors.dispatcher import Dispatcher
 from keras_rl_parallel.actors.messages import (
     Episode,
@@ -248,9 +249,18 @@ class Trainer:
                 self._published_at, self._published = self._clock(), self._weights
             first = self._history.steps + in_flight
             policy = self._run.training_policy(first + steps // 2)
-            request = Request(steps, self._actor_model(self._published), policy, first_step=first)
+            acting = (
+                Advised(policy, teacher.program) if (teacher := self._adviser(first)) else policy
+            )
+            request = Request(steps, self._actor_model(self._published), acting, first_step=first)
             request = self._run.actor_program.completed(request)
             self._dispatcher.collect(request, Collecting(self._published, policy.is_uniform))
+
+    def _adviser(self, step: int) -> Teacher | None:
+        """The controller, for as long as the policy imitates enough to gain by its advice."""
+        algorithm = self._run.algorithm
+        takes_advice = algorithm.replays_demonstrations and not algorithm.state_size
+        return self._teacher if takes_advice and self._demonstrations.wants_advice(step) else None
 
     def _actor_model(self, weights: Snapshot) -> ActorModel:
         """The same object for the same weights, by which it is sent to each actor only once."""
@@ -300,8 +310,8 @@ class Trainer:
 
     def _sample(self, batches: int, batch_size: int, noise_size: int) -> Sample:
         if self._demonstrations and self._run.algorithm.replays_demonstrations:
-            step = self._history.steps
-            return self._demonstrations.sample_with_replay(batches, batch_size, noise_size, step)
+            steps = self._history.steps, self._state.schedule_steps
+            return self._demonstrations.sample_with_replay(batches, batch_size, noise_size, *steps)
         return self._buffer.sample(batches, batch_size, noise_size)
 
     def _submit(self, sample: Sample) -> None:

@@ -71,6 +71,22 @@ def test_remote_actors_alone_learn_cartpole_and_each_version_of_the_weights_goes
     assert krp.load("run/best.keras", env="CartPole-v1").evaluate(5, actors=0).mean > 60
 
 
+def test_controller_and_curriculum_reach_the_nodes(lab):
+    script = """
+        class Harder(krp.callbacks.Callback):
+            def on_evaluation_end(self, logs):
+                scores.append(logs["mean"])
+                self.agent.envs.set_attr("level", 1)
+                levels.extend(self.agent.envs.call("level"))
+
+        scores, levels, agent = [], [], krp.D3QN(toy_envs.Levelled, seed=0, **SMALL)
+        options = {"actors": 2, "envs_per_actor": 1, "cluster": "auto", "callbacks": [Harder()]}
+        agent.fit(200, demonstrations=lambda seen: int(seen.argmax()), verbose=0, **options)
+        tell(scores=[scores[0], scores[-1]], levels=sorted({*levels}))
+    """
+    assert User(lab, script).last() == {"scores": [5, -45], "levels": [1]}
+
+
 def test_env_reaches_the_nodes_from_a_cell_a_script_a_module_and_a_file(lab):
     write("rules/__init__.py", "")
     write("rules/pay.py", "PAY = 3")

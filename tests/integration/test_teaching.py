@@ -59,12 +59,22 @@ def test_edits_reach_every_actor_and_those_that_are_restarted():
     assert krp.load(history.run_dir, Levelled).envs.call("level") == [3]
 
 
+def test_sweep_by_a_score_plots_that_score():
+    fit = {"demonstrations": toy_envs.name_the_cue, "actors": 0}
+    env = lambda: toy_envs.Recall(pay=100)  # noqa: E731
+    result = krp.sweep(
+        [krp.D3QN], [env], steps=60, seeds=1, score="hits", fit_options=fit, verbose=0
+    )
+    curves = result.plot().axes[1]
+    assert curves.get_ylabel() == "hits" and set(curves.lines[0].get_ydata()) == {6}
+
+
 def test_sweep_file_gives_its_envs_arguments_and_a_teacher_and_its_runs_compare(capsys):
     toys = Path(toy_envs.__file__).as_posix()
     text = f"""
         agents = ["d3qn"]
         steps = 60
-        seeds = 2
+        seeds = 1
         run_dir = "sweep"
         env_kwargs = {{ length = 3 }}
 

@@ -21,7 +21,7 @@ def profiled(definition, step_seconds=1e-5, busy_share=1.0):
     record = definition.new_record()
     for env in definition.envs:
         record.profiles[env] = EnvProfile(
-            step_seconds, busy_share, 0.3, 20, GB // 20, [1, 3], 2, 200
+            step_seconds, busy_share, 0.3, 20, GB // 20, [1, 3] * 20, 2, 200
         )
     return record
 

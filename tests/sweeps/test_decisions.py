@@ -43,9 +43,13 @@ def test_interval_of_steady_seeds_is_students():
     ("candidates", "words"),
     [
         ([[[5], [7], [9]], [[6], [8], [10]]], "#1 a leads with 8 .* cannot be told apart"),
-        ([[[5], [5.1], [5.2]], [[9], [9.1], [9.2]]], "clearly ahead of #0 a.* scores 2\\.$"),
+        (
+            [[[5], [5.1], [5.2]], [[9], [9.1], [9.2]]],
+            "clearly ahead of #0 a.* scores 2 .* over 40 episodes\\.$",
+        ),
         ([[[5, 5]], [[9, 9]]], "one training seed cannot rule out luck"),
-        ([[[2, 2]], [[2, 2]]], "#0 a leads.*cannot be told apart.*not clearly better than chance"),
+        ([[[2, 2.2]], [[2, 2.2]]], "#0 a leads.*cannot be told apart.*not clearly better than"),
+        ([[[0, 0]], [[0, 0]]], "^No candidate beats a random policy.* is #0 a, with 0\\.$"),
     ],
 )
 def test_verdict_says_no_more_than_the_scores_allow(candidates, words):

@@ -67,10 +67,12 @@ def test_agent_ends_up_better_than_a_teacher_that_is_wrong_on_one_cue():
 def test_demonstrations_outlast_the_replay_and_keep_a_quarter_of_each_batch():
     agent = small_agent(toy_envs.Recall, buffer_size=200)
     agent.fit(1000, demonstrations=name_the_cue, demonstration_episodes=5, **SYNC)
-    sample = run_of(agent).demonstrations.sample_with_replay(50, 16, 0, 1000)
-    is_theirs, steps = sample.transitions.extras["imitation"] > 0, sample.transitions
+    sample = run_of(agent).demonstrations.sample_with_replay(50, 16, 0, 1000, 1000)
+    is_theirs, steps = sample.rows < 0, sample.transitions
     assert is_theirs.sum(axis=1).tolist() == [4] * 50
-    assert (steps.observation.argmax(axis=2) == steps.action)[is_theirs].all()
+    cues = steps.observation.argmax(axis=2)
+    assert (cues == steps.action)[is_theirs].all() and (cues != steps.action).any()
+    assert (cues == steps.extras["advice"]).all()  # Also where the agent has done otherwise.
 
 
 def test_resumed_run_has_them_from_its_checkpoint_and_takes_none_twice():
