@@ -18,13 +18,15 @@ def is_started_by_windows(process):
     return os.name == "nt" and process.cmdline()[0].endswith(("conhost.exe", "explorer.exe"))
 
 
-def pytest_configure():
-    import tensorflow as tf
-
+def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if hasattr(signal, "SIGHUP"):  # The same under `nohup`.
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    if config.getoption("numprocesses", None):  # This process only hands the tests out.
+        return
+    import tensorflow as tf
+
     # Logical devices can be made only before TensorFlow starts.
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 5)

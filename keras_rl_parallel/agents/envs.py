@@ -33,14 +33,15 @@ class Envs:
         is running, so one is made for the call.
         """
         edit = self._new_edit(name, (args, kwargs), is_call=True)
-        if self._run.live_envs is None:
-            results, edit = self._call_new_copy(edit)
-        else:
+        results = []
+        if self._run.live_envs:
             replies = self._run.live_envs.pool.call_envs(edit)
             for error in filter(None, (reply.error for reply in replies)):
                 raise EnvError(error)
             results = [pickle.loads(each) for reply in replies for each in reply.pickled_results]
             edit = next((reply.edit for reply in replies if reply.edit.effects), edit)
+        if not results:  # Also where the one copy has made way for an `eval_env`.
+            results, edit = self._call_new_copy(edit)
         if edit.effects:
             self._record(edit)
         return results

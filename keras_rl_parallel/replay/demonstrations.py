@@ -34,7 +34,9 @@ def imitation_extras(actions: ActionSpec) -> dict[str, tuple[int, ...]]:
 class Imitation:
     """How far a run has got with its demonstrations."""
 
-    counted: list[str] = dataclasses.field(default_factory=list)  # Sources that scaling has seen.
+    counted: list[str] = dataclasses.field(
+        default_factory=list
+    )  # Recordings that scaling has seen.
     updates_left: int = 0  # On the demonstrations alone.
     first_step: int = 0  # The run's count when the latest arrived.
 
@@ -60,7 +62,7 @@ class Demonstrations:
     def new_episodes(self) -> list[tuple[float, int]]:
         """The return and the length of each, but for stumps, in the recordings that are new."""
         found: list[tuple[float, int]] = []
-        for each in (each for each in self.recordings if each.source not in self.progress.counted):
+        for each in (each for each in self.recordings if each.key not in self.progress.counted):
             episodes = episodes_in(each.rows)
             is_whole = episodes.is_whole(each.rows)
             found += zip(
@@ -92,13 +94,11 @@ class Demonstrations:
             self._buffer.find_episodes()
         counted, new = {*self.progress.counted}, []
         for each, rows in zip(self.recordings, parts, strict=True):
-            new += [rows["serial"][rows["has_step"]]] * (each.source not in counted)
+            new += [rows["serial"][rows["has_step"]]] * (each.key not in counted)
         if new:
             self._add_to_scaling(storage, steps := np.concatenate(new))
             updates = min(max(_FEWEST_UPDATES, _EPOCHS * len(steps) // batch_size), _MOST_UPDATES)
-            self.progress = Imitation(
-                [e.source for e in self.recordings if not e.is_partial], updates, step
-            )
+            self.progress = Imitation([each.key for each in self.recordings], updates, step)
 
     def add_returns(self) -> None:
         """Give each sampled step its discounted return as "target", for a critic of states."""

@@ -30,6 +30,11 @@ class Recording:
     def __len__(self) -> int:
         return len(self.rows["serial"])
 
+    @property
+    def key(self) -> str:
+        """It also tells the parts of an interrupted recording apart."""
+        return f"{self.source}:{len(self)}"
+
     @classmethod
     def of(cls, storage: Storage, source: str = "") -> "Recording":
         """All steps are imitated. With no `source`, it is known by its content."""

@@ -305,8 +305,10 @@ def _take_on(run: Run, description: dict[str, Any], arrays: dict[str, Array]) ->
         values = arrays["episodes_info"][place].tolist()
         state.history.history[name] = [math.nan if math.isnan(x) else x for x in values]
     state.ranking = _ranking(description, arrays)
-    if run.env and state.scored_on and state.scored_on.kind == run.env.kind:
-        run.env.source.edits.set_state(description.get("env_attributes", {}), arrays)
+    attributes, env, stored = description.get("env_attributes"), run.env, state.scored_on
+    # An env that is made with other arguments is meant to be as those say.
+    if attributes and env and stored and env.identity()[:2] == (stored.kind, stored.arguments):
+        env.source.edits.set_state(attributes, arrays)
     if description["script"]:
         run.actor_program.set_state(description["script"], arrays)
     run.schedule.set_state(description["limiter"])

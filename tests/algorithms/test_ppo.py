@@ -326,7 +326,7 @@ def test_all_learners_predict_and_update_alike(where, settings, pretend_gpus):
     ("arguments", "message"),
     [
         ({"buffer_size": 1000}, "`buffer_size`. That is for agents with a replay.*`rollout_steps`"),
-        ({"n_epochs": 3}, "PPO calls that `epochs`"),
+        ({"n_epochs": 3}, "Did you mean `epochs`"),
         ({"rollout_steps": 100, "batch_size": 128}, "does not fit a round of 100.*at least 128"),
         ({"actor": dense(2, "sigmoid")}, "logits, or probabilities"),
         ({"actor": dense(5)}, "a logit or a probability for each action"),

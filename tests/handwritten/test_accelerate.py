@@ -186,12 +186,12 @@ def test_tapes_and_optimizers_follow_each_setting():
         in_graph = tf.function(lambda: model(x, training=False))()
         return model.get_weights(), of_inputs.numpy(), in_graph.numpy()
 
-    assert_close(
-        *map(
-            trained,
-            twins(lambda: dense(layers.Dropout(0.5), layers.BatchNormalization(center=False))),
-        )
-    )
+    def build():
+        # The normalization all but cancels a bias's gradient, and Adam would blow its rounding up.
+        middle = layers.Dropout(0.5), layers.BatchNormalization(center=False)
+        return dense(*middle, optimizer=keras.optimizers.Adam(epsilon=0.01))
+
+    assert_close(*map(trained, twins(build)))
 
 
 def test_what_only_keras_can_do_goes_there_and_is_said_once(capsys):

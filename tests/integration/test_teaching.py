@@ -57,6 +57,7 @@ def test_edits_reach_every_actor_and_those_that_are_restarted():
     assert seen[0] == seen[2] == [3] * 4 and len({*seen[1]}) == 2 and history.restarts == 1
     assert history.evaluations[-1]["mean"] < -140
     assert krp.load(history.run_dir, Levelled).envs.call("level") == [3]
+    assert krp.load(history.run_dir, Levelled, env_kwargs={"level": 7}).envs.call("level") == [7]
 
 
 def test_sweep_by_a_score_plots_that_score():
