@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import re
 import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -56,6 +57,12 @@ def number_cell(text: str) -> Html:
 
 def with_signs(text: str) -> str:
     return text.replace("+/-", "\N{PLUS-MINUS SIGN}")
+
+
+def with_code(text: str) -> list[str]:
+    """The parts of a text, with those between backticks as code."""
+    parts = enumerate(re.split(r"`([^`]+)`", text))
+    return [tag("code", part) if place % 2 else part for place, part in parts]
 
 
 def new_figure() -> Figure:

@@ -169,7 +169,11 @@ class Comparison:
         headings, *cells = self._cells()
         rows = (pages.table_row(*c[:3], *map(pages.number_cell, c[3:8]), *c[8:]) for c in cells)
         picture = pages.picture(self._draw(pages.new_figure()), "Scores and learning curves")
-        return [pages.table(headings, rows), *(tag("p", note) for note in self.notes), picture]
+        return [
+            pages.table(headings, rows),
+            *(tag("p", *pages.with_code(note)) for note in self.notes),
+            picture,
+        ]
 
     def _draw(self, figure: Figure) -> Figure:
         figure.set_size_inches(12, max(3.6, 1 + 0.25 * len(self._entries)))
@@ -210,6 +214,7 @@ class Comparison:
         right.set(xlabel="env steps", ylabel="return", title=title, xlim=(0, None))
         right.xaxis.set_major_formatter("{x:,.0f}")
         right.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
+        left.locator_params(axis="x", nbins=4)
         left.grid(axis="x", alpha=0.3)
         right.grid(alpha=0.3)
         return figure

@@ -40,6 +40,8 @@ class StoredRun:
         config, stored = folder.read_config(), newest_description(folder) or {}
         history, episodes = stored.get("history", {}), folder.read_returns()
         evaluations, scored_on = history.get("evaluations", []), stored.get("scored_on") or {}
+        best = _best_evaluation(folder, stored, evaluations)
+        cap = scored_on.get("cap") if best.get("capped") else None  # Or it has cut nothing.
         return cls(
             folder,
             algorithm=str((stored or config).get("algorithm", "")),
@@ -49,10 +51,8 @@ class StoredRun:
             seconds=history.get("seconds"),
             episodes=episodes,
             evaluations=evaluations,
-            terms=(scored_on["eval_env"] or scored_on["env"], scored_on["cap"])
-            if scored_on
-            else None,
-            best=_best_evaluation(folder, stored, evaluations),
+            terms=(scored_on["eval_env"] or scored_on["env"], cap) if scored_on else None,
+            best=best,
         )
 
 

@@ -130,6 +130,13 @@ def test_shell_trains_by_seconds_and_goals_and_compares_the_runs(capsys):
     assert main(["compare", "b"]) == 1 and "holds no run" in capsys.readouterr().err
 
 
+def test_runs_on_one_env_compare_though_their_budgets_gave_them_other_caps():
+    for name, steps in (("short", 20), ("long", 300)):
+        small_agent(warmup_steps=299).fit(steps, **SYNC | {"run_dir": name, "eval_every": steps})
+    verdict, lengths, _ = krp.compare(["short", "long"]).notes
+    assert verdict.startswith("The best model") and lengths.endswith("20 to 300 steps.")
+
+
 @pytest.mark.parametrize(
     ("algorithm", "name", "meant"),
     [

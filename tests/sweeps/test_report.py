@@ -20,7 +20,8 @@ FOLDER = SweepFolder.at("sweep")
     [
         ([[0, 0]] * 3, False, "Nothing is clearly better than chance"),
         ([[1], [3], [9]], False, "Nothing is clearly better than chance"),
-        ([[9], [9], [9.1]], True, r"Take #0 a with `result.best\(\)`"),
+        ([[9], [9], [9.1]], True, r"Take #0 a with <code>result.best\(\)"),
+        ([[3], [4], [19]], False, "Every seed of #0 a is above chance"),
     ],
 )
 def test_only_a_leader_above_chance_is_green_and_the_page_ends_with_advice(seeds, is_green, advice):
@@ -28,7 +29,7 @@ def test_only_a_leader_above_chance_is_green_and_the_page_ends_with_advice(seeds
     record.is_finished, record.candidates[1].trials[0].steps = True, 10
     page = report.page(record, FOLDER)
     assert ('class="lead"' in page) == is_green and not re.search(r"± 0[^.]", page)
-    assert re.search(f"What to do next</h2><ul><li>{advice}[^<]*</li></ul></body>", page)
+    assert re.search(f"What to do next</h2><ul><li>{advice}.*</li></ul></body>", page)
     assert "finalists trained for 70 to 100 steps" in page
 
 

@@ -134,6 +134,12 @@ def _next_step(record: SweepRecord, env: str) -> str:
     if not ranked:
         return "No candidate has a score. Mend what the Status column reports, and sweep again."
     leader, steps = ranked[0], ranked[0].candidate.steps
+    random = record.profiles[env].random_score or 0
+    if not beats_random(record, leader) and all(s.mean > random for s in leader.candidate.scores):
+        return (
+            f"Every seed of {title(leader.candidate)} is above chance, but they are too few to be "
+            "sure. Sweep again with more `seeds`."
+        )
     if not beats_random(record, leader):
         return (
             "Nothing is clearly better than chance yet. Check the env with `krp doctor`, and then "

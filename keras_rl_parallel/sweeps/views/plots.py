@@ -85,6 +85,7 @@ def _draw_ranking(
     axes.set_ylim(max(len(shown), 1) - 0.5, -0.5)
     scorer = plot_label(record.terms["score"] or "return")
     axes.set(title=plot_label(env), xlabel=f"{scorer}, with its 95% interval; ticks are seeds")
+    axes.locator_params(axis="x", nbins=5)
     axes.grid(axis="x", alpha=0.3)
 
 

@@ -9,6 +9,7 @@ from keras_rl_parallel.common.pages import (
     picture,
     table,
     table_row,
+    with_code,
     with_signs,
 )
 from keras_rl_parallel.common.text import Html, counted, duration, gist, show_score, tag
@@ -77,7 +78,9 @@ def live_table(headings: Iterable[str], rows: Iterable[list[str]], caption: str)
 
 
 def _listed(heading: str, lines: list[str]) -> list[Html]:
-    return [tag("h2", heading), tag("ul", *(tag("li", x) for x in lines))] if lines else []
+    return (
+        [tag("h2", heading), tag("ul", *(tag("li", *with_code(x)) for x in lines))] if lines else []
+    )
 
 
 def _grid(record: SweepRecord) -> Html:
