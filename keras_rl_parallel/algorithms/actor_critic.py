@@ -37,8 +37,6 @@ _MOST_NUMBERS_FOR_A_SMALL_NETWORK = 16
 _CRITICS_LEAD = 2000
 _IMITATION_WEIGHT = 4.0  # Beside values in the learner's units.
 _EPSILONS = ("epsilon_start", "epsilon_end")
-# For the preset of an algorithm that can update its actor less often than its critics.
-MANY_CRITIC_UPDATES = {"updates_per_step": 8, "policy_delay": 4}
 
 
 def policy_delay(default: int) -> Any:
@@ -169,7 +167,7 @@ class ActorCritic(Algorithm[Config]):
         numbers = sum(math.prod(leaf.shape) for leaf in spaces.observation.leaves)
         has_image = image_side(spaces.observation) > 0
         if has_image or numbers + spaces.action.size > _MOST_NUMBERS_FOR_A_SMALL_NETWORK:
-            batch_size = 64 if has_image else 128 if given.get("preset") else 256
+            batch_size = 64 if has_image else 256
             chosen |= {"hidden": (256, 256), "batch_size": batch_size, "learning_rate": 3e-4}
         return chosen
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from keras_rl_parallel.actors.policies import LARGEST_SQUASHED, LOG_STD_RANGE, SquashedGaussian
 from keras_rl_parallel.algorithms.actor_critic import (
-    MANY_CRITIC_UPDATES,
     ActorCritic,
     ActorCriticConfig,
     ActorCriticSettings,
@@ -169,7 +168,6 @@ class SACAlgorithm(ActorCritic[SACConfig]):
     means_are_squashed: bool = False  # As they are in a user's actor that gives actions.
 
     config_type = SACConfig
-    sample_efficient: ClassVar = ActorCritic.sample_efficient | MANY_CRITIC_UPDATES
 
     def last_actor_layer(self) -> keras.Layer:
         near_zero = keras.initializers.RandomUniform(-3e-3, 3e-3)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from keras_rl_parallel.algorithms.actor_critic import (
-    MANY_CRITIC_UPDATES,
     Critics,
     actor_loss,
     every_few_updates,
@@ -85,7 +84,6 @@ class TD3Update(Update):
 @register("TD3")
 class TD3Algorithm(DeterministicActor[TD3Config]):
     config_type = TD3Config
-    sample_efficient: ClassVar = DeterministicActor.sample_efficient | MANY_CRITIC_UPDATES
 
     def new_update(self, networks: Mapping[str, BoundModel]) -> Update:
         size = self.spaces.action.size
