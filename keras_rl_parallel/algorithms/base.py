@@ -46,6 +46,7 @@ _AUTO_BUFFER_SIZE = 100_000
 _AUTO_WARMUP_STEPS, _PRESET_WARMUP_STEPS = 1000, 250
 AUTO_WARMUP_SHARE = 0.1
 AUTO_N_STEP = 3
+MASKED_LOGIT = -1e9  # Of an action that a mask rules out. Finite, as 0 times infinity is NaN.
 _MOST_EXTRA_UPDATES = 3
 _PRIORITY_BYTES = 16
 _MAX_ROWS = 2**31 - 1  # Rows link to each other by int32.

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from keras_rl_parallel.actors.policies import EpsilonGreedy, Policy
-from keras_rl_parallel.algorithms.base import AUTO_N_STEP, new_gradient_step, register
+from keras_rl_parallel.algorithms.base import AUTO_N_STEP, MASKED_LOGIT, new_gradient_step, register
 from keras_rl_parallel.algorithms.config import (
     AgentConfig,
     AgentSettings,
@@ -42,7 +42,6 @@ _UPDATES_AVERAGED = 200
 _MOST_WEIGHTS_TO_AVERAGE_ALWAYS, _UPDATES_BETWEEN_AVERAGING = 100_000, 8
 _NEARLY_RANDOM_SHARE = 0.1
 _IMITATION_MARGIN = 0.1  # In the learner's units.
-_RULED_OUT = -1e9
 _AUTO_COPY_INTERVAL, _SHORT_COPY_INTERVAL = 250, 100
 # One frozen matrix is the quickest dueling head, but it grows with the square of the actions.
 _MOST_ACTIONS_FOR_ONE_MATRIX = 32
@@ -133,9 +132,9 @@ def _imitation_loss(q: Any, step: Transitions) -> Any:
     """A demonstrated action is to be worth more than the others. q: [B, actions]. Returns [B]."""
     if "imitation" not in step.extras:
         return 0.0
-    logits = tf.where(step.masked, _RULED_OUT, q / _IMITATION_MARGIN)
+    logits = tf.where(step.masked, MASKED_LOGIT, q / _IMITATION_MARGIN)
     likelihood = value_of(tf.nn.log_softmax(logits), tf.cast(step.extras["advice"], tf.int32))
-    is_allowed = tf.cast(likelihood > _RULED_OUT / 2, tf.float32)  # Advice may ignore a mask.
+    is_allowed = tf.cast(likelihood > MASKED_LOGIT / 2, tf.float32)  # Advice may ignore a mask.
     return -_IMITATION_MARGIN * step.extras["imitation"] * is_allowed * likelihood
 
 

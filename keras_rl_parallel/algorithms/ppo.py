@@ -18,7 +18,7 @@ from keras_rl_parallel.actors.policies import (
     Policy,
 )
 from keras_rl_parallel.algorithms.actor_critic import refuse_shared_weights
-from keras_rl_parallel.algorithms.base import new_gradient_step, register
+from keras_rl_parallel.algorithms.base import MASKED_LOGIT, new_gradient_step, register
 from keras_rl_parallel.algorithms.config import (
     RecurrentConfig,
     RecurrentSettings,
@@ -68,7 +68,6 @@ _ROWS_FOR_A_STEP = 6
 _VALUE_WEIGHT = 0.1  # Values have a spread of about 3 in the learner's units.
 _KL_WEIGHT = 3.0
 _BOUNDS_WEIGHT = 0.01
-_RULED_OUT = -1e9
 _CHANCE_KEPT, _STD_KEPT = 0.05, 0.25  # Of exploring, after imitation.
 
 
@@ -135,7 +134,7 @@ class CategoricalDistribution(NamedTuple):
 
     def imitation_loss(self, action: Any) -> Any:
         """The other allowed actions keep some chance, so that they are still tried."""
-        is_allowed = tf.cast(self.parameters > _RULED_OUT / 2, tf.float32)
+        is_allowed = tf.cast(self.parameters > MASKED_LOGIT / 2, tf.float32)
         others = tf.reduce_sum(is_allowed * self.parameters, 1) / tf.reduce_sum(is_allowed, 1)
         return -(1 - _CHANCE_KEPT) * self.log_probability(action) - _CHANCE_KEPT * others
 
@@ -261,7 +260,9 @@ class PPOUpdate(Update):
         logits = (
             tf.math.log(outputs + LEAST_PROBABILITY) if self._algorithm.has_softmax else outputs
         )
-        return CategoricalDistribution(tf.nn.log_softmax(tf.where(step.masked, _RULED_OUT, logits)))
+        return CategoricalDistribution(
+            tf.nn.log_softmax(tf.where(step.masked, MASKED_LOGIT, logits))
+        )
 
 
 def _inference(network: NetworkParameters, *inputs: Any) -> Any:
