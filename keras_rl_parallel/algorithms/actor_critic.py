@@ -4,38 +4,31 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
-import numpy as np
-
 from keras_rl_parallel.actors.policies import Policy, RepeatedRandomActions, UniformActions
-from keras_rl_parallel.algorithms.base import Algorithm, new_gradient_step
+from keras_rl_parallel.algorithms.base import Algorithm
 from keras_rl_parallel.algorithms.config import (
     LEARNING_RATE,
     AgentConfig,
     AgentSettings,
-    reward_factor,
     with_default,
 )
 from keras_rl_parallel.algorithms.schedules import RunProgress, epsilon_at
-from keras_rl_parallel.common.backend import keras, tf
-from keras_rl_parallel.common.settings import setting, whole
+from keras_rl_parallel.common.backend import keras
+from keras_rl_parallel.common.settings import FLAG, setting, whole
 from keras_rl_parallel.envs.actions import BoxActions
 from keras_rl_parallel.envs.spaces import Spaces
-from keras_rl_parallel.learner.gradient_step import TrainingPasses
-from keras_rl_parallel.learner.parameters import NetworkParameters
 from keras_rl_parallel.networks.bound import BoundModel
 from keras_rl_parallel.networks.defaults import build_network, image_side
 from keras_rl_parallel.networks.freshness import trained_layers
 from keras_rl_parallel.networks.validation import is_new
-from keras_rl_parallel.replay.storage import Transitions
 
 _MOST_NUMBERS_FOR_A_SMALL_NETWORK = 16
+_WARMUP_FOR_A_NUMBER, _LONGEST_WARMUP = 200, 5000
 _CRITICS_LEAD = 2000
-_IMITATION_WEIGHT = 4.0  # Beside values in the learner's units.
 _EPSILONS = ("epsilon_start", "epsilon_end")
 
 
@@ -58,77 +51,22 @@ class ActorCriticConfig(AgentConfig):
         whole(0),
         "Updates in which only the critics learn. The default is 2,000 for a trained `actor`.",
     )
+    average_weights: bool = setting(
+        False, FLAG, "Act, evaluate and save with the mean of the last 1,000 updates' actors."
+    )
 
 
 class ActorCriticSettings(AgentSettings, total=False):
     critic_learning_rate: Any
     actor_warmup_updates: int
+    average_weights: bool
 
 
 Config = TypeVar("Config", bound=ActorCriticConfig)
 
 
-class Critics:
-    """One Q-network or twins, with their targets and their optimizer."""
-
-    def __init__(self, model: BoundModel, count: int, config: ActorCriticConfig, seed: int) -> None:
-        self.online = [NetworkParameters(model) for _ in range(count)]
-        for twin in self.online[1:]:
-            # Shuffled, a critic that was trained on raw units could give values of any size.
-            (twin.perturb if trained_layers(model) else twin.shuffle)(np.random.default_rng(seed))
-        self.targets = [(critic.copy(), critic) for critic in self.online]
-        self.gradient_step = new_gradient_step(
-            self.online, config, seed + 1, config.critic_learning_rate
-        )
-        self._reward_scale = reward_factor(config)
-
-    def first_value(self, observation: list[Any], action: Any) -> Any:
-        return _lowest(self.online[:1], observation, action)
-
-    def lowest_value(self, observation: list[Any], action: Any) -> Any:
-        return _lowest(self.online, observation, action)
-
-    def lowest_target(self, observation: list[Any], action: Any) -> Any:
-        return _lowest([target for target, _ in self.targets], observation, action)
-
-    def loss(
-        self, step: Transitions, next_value: Any, train: TrainingPasses
-    ) -> tuple[Any, dict[str, Any]]:
-        """The squared TD errors, summed over the critics. next_value: [B]. Returns [B]."""
-        target = tf.stop_gradient(step.reward * self._reward_scale + step.discount * next_value)
-        q = tf.stack(
-            [tf.reshape(train(c, *step.observation, step.action), [-1]) for c in self.online]
-        )
-        values = {"td_error": tf.reduce_mean(tf.abs(target - q), axis=0), "q": q[0]}
-        return tf.reduce_sum(tf.square(target - q), axis=0), values
-
-
-def every_few_updates(
-    run: Callable[[], dict[str, Any]], zeros: dict[str, Any], number: Any, delay: int
-) -> dict[str, Any]:
-    """Returns the metrics of `run`, weighted so that their mean over all updates is right."""
-    if delay == 1:
-        return run()
-
-    def weighted() -> dict[str, Any]:
-        return {name: value * delay for name, value in run().items()}
-
-    return tf.cond(tf.equal(number % delay, 0), weighted, lambda: zeros)
-
-
-def actor_loss(value: Any, action: Any, step: Transitions) -> Any:
-    """From the critic's `value` of the actor's `action`, and from any demonstrated action."""
-    if "imitation" not in step.extras:
-        return -value
-    error = tf.reduce_mean(tf.square(action - step.extras["advice"]), axis=1)
-    return _IMITATION_WEIGHT * step.extras["imitation"] * error - (1 - step.extras["hold"]) * value
-
-
-def _lowest(critics: list[NetworkParameters], observation: list[Any], action: Any) -> Any:
-    """Returns [B]."""
-    return functools.reduce(
-        tf.minimum, [tf.reshape(q(*observation, action), [-1]) for q in critics]
-    )
+def _numbers_in_a_step(spaces: Spaces) -> int:
+    return sum(math.prod(leaf.shape) for leaf in spaces.observation.leaves) + spaces.action.size
 
 
 def refuse_shared_weights(actor: keras.Model, critic: keras.Model) -> None:
@@ -145,10 +83,16 @@ class ActorCritic(Algorithm[Config]):
 
     action_type = BoxActions
     roles: ClassVar = ("actor", "critic")
+    network_settings: ClassVar = ("average_weights",)
     sample_efficient: ClassVar = {
         "updates_per_step": 4,
         "layer_normalization": True,
-        "gamma_start": None,
+        "predict_dynamics": True,
+        "average_weights": True,
+        "recent_share": 0.5,
+        "weight_decay": 0.02,
+        "gamma_start": 0.98,
+        "epsilon_end": 0.0,
     }
     network_copies = 5
 
@@ -164,12 +108,20 @@ class ActorCritic(Algorithm[Config]):
         chosen = super().default_settings(spaces, given)
         if not given.keys().isdisjoint(("noise", "noise_std", "noise_decay_steps")):
             chosen |= dict.fromkeys(_EPSILONS, 0.0)
-        numbers = sum(math.prod(leaf.shape) for leaf in spaces.observation.leaves)
-        has_image = image_side(spaces.observation) > 0
-        if has_image or numbers + spaces.action.size > _MOST_NUMBERS_FOR_A_SMALL_NETWORK:
-            batch_size = 64 if has_image else 256
-            chosen |= {"hidden": (256, 256), "batch_size": batch_size, "learning_rate": 3e-4}
+        if image_side(spaces.observation):
+            return chosen | {"hidden": (256, 256), "batch_size": 64, "learning_rate": 3e-4}
+        if given.get("preset"):
+            return chosen | {"hidden": (256, 256)}
+        if _numbers_in_a_step(spaces) > _MOST_NUMBERS_FOR_A_SMALL_NETWORK:
+            chosen |= {"hidden": (256, 256), "batch_size": 256, "learning_rate": 3e-4}
         return chosen
+
+    @property
+    def longest_warmup(self) -> int:
+        """Many updates on a first few steps would settle on whatever those happen to favour."""
+        if not self.config.preset or image_side(self.spaces.observation):
+            return super().longest_warmup
+        return min(_WARMUP_FOR_A_NUMBER * _numbers_in_a_step(self.spaces), _LONGEST_WARMUP)
 
     def default_network(self, role: str) -> keras.Model:
         if role == "critic":

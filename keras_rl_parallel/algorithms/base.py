@@ -251,21 +251,35 @@ class Algorithm(abc.ABC, Generic[Config]):
         n_step = given_or(config.n_step, AUTO_N_STEP)
         storage = Storage(self.spaces, self.buffer_size(), n_step=n_step, gamma=config.gamma)
         parts = storage, np.random.default_rng(self.seed), scaling
-        cuts_returns = config.n_step == "auto" and isinstance(self.spaces.action, DiscreteActions)
-        if not config.prioritized:
-            return ReplayBuffer(*parts, cuts_returns=cuts_returns)
-        alpha, beta = config.priority_exponent, config.importance_exponent
-        return PrioritizedReplayBuffer(*parts, alpha=alpha, beta=beta, cuts_returns=cuts_returns)
+        if config.prioritized:
+            exponents = {"alpha": config.priority_exponent, "beta": config.importance_exponent}
+            buffer: ReplayBuffer = PrioritizedReplayBuffer(
+                *parts, **exponents, cuts_returns=self.cuts_returns
+            )
+        else:
+            buffer = ReplayBuffer(*parts, cuts_returns=self.cuts_returns)
+        buffer.recent_share, buffer.gives_outcomes = config.recent_share, config.predict_dynamics
+        return buffer
+
+    @property
+    def cuts_returns(self) -> bool:
+        """Whether a sum of rewards stops short of an action that the policy would not take."""
+        config, is_discrete = self._replay_config, isinstance(self.spaces.action, DiscreteActions)
+        return config.n_step == "auto" and (is_discrete or bool(config.preset))
 
     def new_schedule(self, steps: int | None, episodes: int | None) -> UpdateSchedule:
         """When to update, for a run whose first budget is this."""
         config = self._replay_config
-        longest = _PRESET_WARMUP_STEPS if config.preset else _AUTO_WARMUP_STEPS
-        automatic = int(min(longest, AUTO_WARMUP_SHARE * (steps or math.inf)))
+        automatic = int(min(self.longest_warmup, AUTO_WARMUP_SHARE * (steps or math.inf)))
         # A share of the episodes is not known in steps until the run gets there.
         may_end_early = config.warmup_steps == "auto" and episodes is not None
         warmup = given_or(config.warmup_steps, automatic)
         return UpdateSchedule(config.updates_per_step, warmup, may_end_early)
+
+    @property
+    def longest_warmup(self) -> int:
+        """The most steps for `warmup_steps="auto"`."""
+        return _PRESET_WARMUP_STEPS if self._replay_config.preset else _AUTO_WARMUP_STEPS
 
     @property
     def row_bytes(self) -> int:
@@ -299,6 +313,8 @@ class Algorithm(abc.ABC, Generic[Config]):
                 f"{cls.name} cannot take the actions {actions}. Use {others} or `krp.PPO`."
             )
         preset = cls.sample_efficient if settings.get("preset") else {}
+        implied = Algorithm.default_settings(spaces, settings)  # By the settings that were given.
+        preset = {name: value for name, value in preset.items() if name not in implied}
         chosen = {**cls.default_settings(spaces, settings), **preset, **settings}
         algorithm = cls(cls.config_type(**chosen), spaces, seed)
         if algorithm.outputs_are_values or algorithm.config.reward_scale != "auto":
@@ -310,7 +326,8 @@ class Algorithm(abc.ABC, Generic[Config]):
     @classmethod
     def fixed_settings(cls) -> tuple[str, ...]:
         """All settings that shape its networks."""
-        return "hidden", "layer_normalization", "normalize_observations", *cls.network_settings
+        shaping = "hidden", "layer_normalization", "normalize_observations", "predict_dynamics"
+        return *(name for name in shaping if name in cls.config_type.names()), *cls.network_settings
 
     @classmethod
     def settings_to_keep(

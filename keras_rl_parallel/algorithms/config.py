@@ -154,6 +154,17 @@ class AgentConfig(CommonConfig):
     importance_exponent: float = setting(
         1.0, FRACTION, "How fully importance weights undo the priorities' bias (beta)."
     )
+    recent_share: float = setting(
+        0.0,
+        number("a number from 0 to below 1", lambda value: 0 <= value < 1),
+        "The share of each batch that is drawn from the newest fifth of the replay.",
+    )
+    predict_dynamics: bool = setting(
+        False,
+        FLAG,
+        "Have the value network predict each step's reward and change of the observation too, so "
+        "that it learns more from a step.",
+    )
     tau: float = setting(
         1.0,
         number("a number above 0 and at most 1", lambda value: 0 < value <= 1),
@@ -234,6 +245,8 @@ class AgentSettings(CommonSettings, total=False):
     prioritized: bool
     priority_exponent: float
     importance_exponent: float
+    recent_share: float
+    predict_dynamics: bool
     tau: float
     epsilon_start: float
     epsilon_end: float

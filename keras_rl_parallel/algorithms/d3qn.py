@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from keras_rl_parallel.actors.policies import EpsilonGreedy, Policy
+from keras_rl_parallel.algorithms.averaging import move_average
 from keras_rl_parallel.algorithms.base import AUTO_N_STEP, MASKED_LOGIT, new_gradient_step, register
 from keras_rl_parallel.algorithms.config import (
     AgentConfig,
@@ -18,6 +19,7 @@ from keras_rl_parallel.algorithms.config import (
     RecurrentSettings,
     reward_factor,
 )
+from keras_rl_parallel.algorithms.dynamics import DynamicsHead
 from keras_rl_parallel.algorithms.recurrent import SHAPING_SETTINGS, RecurrentAlgorithm
 from keras_rl_parallel.algorithms.schedules import RunProgress, decay_steps, epsilon_greedy
 from keras_rl_parallel.common.backend import keras, tf
@@ -33,13 +35,12 @@ from keras_rl_parallel.networks.defaults import (
 )
 from keras_rl_parallel.networks.recurrent import over_sequences
 from keras_rl_parallel.replay.buffers import ReplayBuffer
+from keras_rl_parallel.replay.outcomes import outcome_extras
 from keras_rl_parallel.replay.scaling import Scaling
 from keras_rl_parallel.replay.sequences import SequenceBuffer
 from keras_rl_parallel.replay.storage import Storage, Transitions
 
 _UPDATES_AVERAGED = 200
-# A network with more weights than this is averaged only at every few updates, to save the time.
-_MOST_WEIGHTS_TO_AVERAGE_ALWAYS, _UPDATES_BETWEEN_AVERAGING = 100_000, 8
 _NEARLY_RANDOM_SHARE = 0.1
 _IMITATION_MARGIN = 0.1  # In the learner's units.
 _AUTO_COPY_INTERVAL, _SHORT_COPY_INTERVAL = 250, 100
@@ -157,28 +158,37 @@ def dueling_head(features: Any, actions: int) -> Any:
 
 
 class D3QNUpdate(Update):
-    def __init__(self, model: BoundModel, config: D3QNConfig, seed: int) -> None:
-        self._config = config
+    def __init__(self, algorithm: D3QNAlgorithm, model: BoundModel) -> None:
+        self._config = config = algorithm.config
         self._online, self._target = NetworkParameters(model), NetworkParameters(model)
-        self._gradient_step = new_gradient_step([self._online], config, seed)
+        self._heads: list[DynamicsHead] = []
+        if config.predict_dynamics:
+            self._heads = [DynamicsHead(self._online, algorithm.spaces)]
+            self.extras = outcome_extras(algorithm.spaces.observation)
+            self.metrics = (*self.metrics, "dynamics_loss")
+        self._gradient_step = new_gradient_step(
+            [self._online, *self._heads], config, algorithm.seed
+        )
         copies = _SHORT_COPY_INTERVAL if config.preset or config.recurrent else _AUTO_COPY_INTERVAL
         self._interval = given_or(config.target_update_interval, copies if config.tau == 1 else 1)
         # The average is then the policy, and loading a policy sets the other two.
         self._average = NetworkParameters(model) if config.average_weights else None
         policy = self._average or self._online
-        self.trained = [policy]
+        self.trained = [policy, *self._heads]
         self.targets = [(n, policy) for n in (self._target, self._online) if n is not policy]
         self.gradient_steps = [self._gradient_step]
         self.outputs = ("td_error", "gap") if config.n_step == "auto" else ("td_error",)
 
     def __call__(self, batch: Batch, number: Any) -> dict[str, Any]:
         values = self._gradient_step.step(self._loss, batch, number)
+        if self._heads:
+            values["loss"] -= batch.weights * values["dynamics_loss"]
         if self._interval == 1:
             self._move_target()
         else:
             tf.cond(tf.equal(number % self._interval, 0), self._move_target, lambda: None)
         if self._average:
-            self._move_average(self._average, number)
+            move_average(self._average, self._online, number, _UPDATES_AVERAGED)
         return values
 
     def _loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
@@ -190,26 +200,19 @@ class D3QNUpdate(Update):
             self._online(*step.next_observation) if self._config.double else None,
             step.next_masked,
         )
-        values = train(self._online, *step.observation)
+        if self._heads:
+            values, dynamics_loss = self._heads[0].run(step, train, *step.observation)
+        else:
+            values, dynamics_loss = train(self._online, *step.observation), 0.0
         q = value_of(values, step.action)
         error = tf.stop_gradient(target) - q
-        results = {"td_error": error, "q": q}
+        results = {"td_error": error, "q": q, "dynamics_loss": dynamics_loss}
         if "gap" in self.outputs:
             results["gap"] = _best_value(values, step.masked) - q
-        return self._loss_of(error) + _imitation_loss(values, step), results
+        return self._loss_of(error) + _imitation_loss(values, step) + dynamics_loss, results
 
     def _loss_of(self, error: Any) -> Any:
         return huber_loss(error) if self._config.loss == "huber" else 0.5 * tf.square(error)
-
-    def _move_average(self, average: NetworkParameters, number: Any) -> None:
-        """Over a tenth of the updates so far, until that is enough. Noisy rewards then cancel."""
-        span = tf.clip_by_value(tf.cast(number, tf.float32) / 10, 1.0, _UPDATES_AVERAGED)
-        if average.size <= _MOST_WEIGHTS_TO_AVERAGE_ALWAYS:
-            average.soft_update(self._online, 1 / span)
-            return
-        apart = _UPDATES_BETWEEN_AVERAGING
-        is_due, rate = tf.equal(number % apart, 0) | (span <= apart), tf.minimum(1.0, apart / span)
-        tf.cond(is_due, lambda: average.soft_update(self._online, rate), lambda: None)
 
     def _move_target(self) -> None:
         self._target.soft_update(self._online, self._config.tau)
@@ -218,9 +221,9 @@ class D3QNUpdate(Update):
 class RecurrentD3QNUpdate(D3QNUpdate):
     """The same on sequences, where each step's next values are those of the row after it."""
 
-    def __init__(self, model: BoundModel, config: D3QNConfig, seed: int) -> None:
-        super().__init__(model, config, seed)
-        self.outputs, self.sequence_length = ("td_error",), config.sequence_length
+    def __init__(self, algorithm: D3QNAlgorithm, model: BoundModel) -> None:
+        super().__init__(algorithm, model)
+        self.outputs, self.sequence_length = ("td_error",), algorithm.sequence_length
         self.extras = {"memory": (model.state_size,), "keeps": (), "has_target": ()}
 
     def _loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
@@ -285,7 +288,7 @@ class D3QNAlgorithm(RecurrentAlgorithm[D3QNConfig]):
 
     def new_update(self, networks: Mapping[str, BoundModel]) -> Update:
         kind = RecurrentD3QNUpdate if self.state_size else D3QNUpdate
-        return self.imitating(kind(networks["model"], self.config, self.seed))
+        return self.imitating(kind(self, networks["model"]))
 
     @property
     def outputs_are_values(self) -> bool:

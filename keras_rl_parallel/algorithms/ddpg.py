@@ -11,10 +11,13 @@ from keras_rl_parallel.algorithms.actor_critic import (
     ActorCritic,
     ActorCriticConfig,
     ActorCriticSettings,
-    Critics,
-    actor_loss,
 )
-from keras_rl_parallel.algorithms.base import new_gradient_step, register
+from keras_rl_parallel.algorithms.actor_critic_update import (
+    ActorCriticUpdate,
+    actor_loss,
+    lowest_value,
+)
+from keras_rl_parallel.algorithms.base import register
 from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.common.settings import NOT_NEGATIVE, setting, whole
 from keras_rl_parallel.learner.gradient_step import Batch, TrainingPasses, Update
@@ -48,36 +51,33 @@ class DDPGSettings(ActorCriticSettings, total=False):
     noise_decay_steps: int | None
 
 
-class DDPGUpdate(Update):
-    metrics = ("loss", "q", "actor_loss")
+class DDPGUpdate(ActorCriticUpdate):
+    def __init__(
+        self,
+        algorithm: ActorCritic[Any],
+        networks: Mapping[str, BoundModel],
+        *,
+        critics: int = 1,
+        delay: int = 1,
+    ) -> None:
+        super().__init__(algorithm, networks, critics=critics, delay=delay)
+        self._target_actor = NetworkParameters(networks["actor"])
+        self._followers.append((self._target_actor, self._actor))
+        self.targets = [(self._target_actor, self.trained[0]), *self.targets]
 
-    def __init__(self, actor: BoundModel, critic: BoundModel, config: DDPGConfig, seed: int):
-        self._tau = config.tau
-        self._actor, self._target_actor = NetworkParameters(actor), NetworkParameters(actor)
-        self._critics = Critics(critic, 1, config, seed)
-        self._gradient_step = new_gradient_step(
-            [self._actor], config, seed, held_updates=config.actor_warmup_updates
-        )
-        self.trained = [self._actor, *self._critics.online]
-        self.targets = [(self._target_actor, self._actor), *self._critics.targets]
-        self.gradient_steps = [self._gradient_step, self._critics.gradient_step]
+    def _next_action(self, batch: Batch) -> Any:
+        return self._target_actor(*batch.transitions.next_observation)
 
-    def __call__(self, batch: Batch, number: Any) -> dict[str, Any]:
-        values = self._critics.gradient_step.step(self._critic_loss, batch, number)
-        values["actor_loss"] = self._gradient_step.step(self._actor_loss, batch, number)["loss"]
-        for target, online in self.targets:
-            target.soft_update(online, self._tau)
-        return values
-
-    def _critic_loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
+    def _next_value(self, batch: Batch) -> Any:
         following = batch.transitions.next_observation
-        next_value = self._critics.lowest_target(following, self._target_actor(*following))
-        return self._critics.loss(batch.transitions, next_value, train)
+        return lowest_value(self._target_critics, following, self._next_action(batch))
 
     def _actor_loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
         step = batch.transitions
         action = train(self._actor, *step.observation)
-        return actor_loss(self._critics.first_value(step.observation, action), action, step), {}
+        value = lowest_value(self._critics[:1], step.observation, action)
+        loss = actor_loss(value, action, step)
+        return loss, {"actor_loss": loss, "value": value}
 
 
 Config = TypeVar("Config", bound=DDPGConfig)
@@ -102,5 +102,4 @@ class DDPGAlgorithm(DeterministicActor[DDPGConfig]):
     config_type = DDPGConfig
 
     def new_update(self, networks: Mapping[str, BoundModel]) -> Update:
-        update = DDPGUpdate(networks["actor"], networks["critic"], self.config, self.seed)
-        return self.imitating(update)
+        return self.imitating(DDPGUpdate(self, networks))

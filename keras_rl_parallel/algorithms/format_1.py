@@ -19,6 +19,8 @@ _NOT_STORED = {
     "correlated_noise": False,
     "actor_warmup_updates": 0,
     "extra_updates": False,
+    "recent_share": 0.0,
+    "predict_dynamics": False,
     "policy_delay": 1,  # Of SAC.
 }
 

@@ -5,24 +5,26 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from keras_rl_parallel.actors.policies import LARGEST_SQUASHED, LOG_STD_RANGE, SquashedGaussian
 from keras_rl_parallel.algorithms.actor_critic import (
     ActorCritic,
     ActorCriticConfig,
     ActorCriticSettings,
-    Critics,
-    actor_loss,
-    every_few_updates,
     policy_delay,
 )
-from keras_rl_parallel.algorithms.base import new_gradient_step, register
+from keras_rl_parallel.algorithms.actor_critic_update import (
+    ActorCriticUpdate,
+    actor_loss,
+    lowest_value,
+)
+from keras_rl_parallel.algorithms.base import register
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras, tf
-from keras_rl_parallel.common.settings import FLAG, NUMBER, POSITIVE, setting
+from keras_rl_parallel.common.settings import FLAG, NUMBER, POSITIVE, given_or, setting
 from keras_rl_parallel.learner.gradient_step import Batch, TrainingPasses, Update
-from keras_rl_parallel.learner.parameters import NetworkParameters, Parameters
+from keras_rl_parallel.learner.parameters import Parameters
 from keras_rl_parallel.networks.bound import BoundModel
 from keras_rl_parallel.networks.defaults import columns, inputs_for, seeded, trunk
 from keras_rl_parallel.networks.freshness import trained_layers
@@ -35,7 +37,6 @@ _STD_AROUND_A_TRAINED_ACTOR = 0.1  # At first. Its machine may not take wild act
 # A user's actor, whose means are through tanh already, joined to a network for the deviations.
 # The name travels in files, and marks it when it is loaded.
 _JOINED = "actor_with_log_std"
-_ACTOR_METRICS = ("actor_loss", "entropy", "temperature")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,66 +101,39 @@ class LogTemperature(Parameters):
             values[0] += math.log(old.scale / new.scale)
 
 
-class SACUpdate(Update):
-    metrics = ("loss", "q", *_ACTOR_METRICS)
+class SACUpdate(ActorCriticUpdate):
+    actor_metrics = ("actor_loss", "entropy", "temperature")
 
-    def __init__(
-        self, actor: BoundModel, critic: BoundModel, config: SACConfig, seed: int, action_size: int
-    ) -> None:
-        self._config = config
-        self._actor, self._is_squashed = NetworkParameters(actor), actor.model.name == _JOINED
-        self._critics = Critics(critic, 2, config, seed)
-        self._temperature = temperature = LogTemperature(config)
-        given = config.target_entropy
-        self._target_entropy = -action_size if isinstance(given, str) else given
-        # One optimizer serves both, as their losses have no weight in common.
-        self._gradient_step = new_gradient_step(
-            [self._actor, temperature],
-            config,
-            seed,
-            updates_apart=config.policy_delay,
-            held_updates=config.actor_warmup_updates,
+    def __init__(self, algorithm: SACAlgorithm, networks: Mapping[str, BoundModel]) -> None:
+        config, action_size = algorithm.config, algorithm.spaces.action.size
+        self._temperature = LogTemperature(config)
+        super().__init__(
+            algorithm, networks, critics=2, delay=config.policy_delay, others=[self._temperature]
         )
-        self.trained = [self._actor, *self._critics.online, temperature]
-        self.targets = self._critics.targets
-        self.gradient_steps = [self._gradient_step, self._critics.gradient_step]
+        self._is_squashed = networks["actor"].model.name == _JOINED
+        automatic = -action_size / 2 if config.preset else -action_size
+        self._target_entropy = given_or(config.target_entropy, automatic)
         self.noise_size = 2 * action_size
 
-    def __call__(self, batch: Batch, number: Any) -> dict[str, Any]:
-        def update_actor_and_targets() -> dict[str, Any]:
-            found = self._gradient_step.step(self._actor_and_temperature_loss, batch, number)
-            for target, online in self.targets:
-                target.soft_update(online, self._config.tau)
-            return {name: found[name] for name in _ACTOR_METRICS}
-
-        values = self._critics.gradient_step.step(self._critic_loss, batch, number)
-        zeros = dict.fromkeys(_ACTOR_METRICS, tf.zeros_like(values["loss"]))
-        delay = self._config.policy_delay
-        return values | every_few_updates(update_actor_and_targets, zeros, number, delay)
-
-    def _critic_loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
+    def _next_value(self, batch: Batch) -> Any:
         following, noise = batch.transitions.next_observation, tf.split(batch.noise, 2, axis=1)[0]
         action, log_density = draw_action(self._actor(*following), noise, self._is_squashed)
-        value = (
-            self._critics.lowest_target(following, action) - self._temperature.value() * log_density
-        )
-        return self._critics.loss(batch.transitions, value, train)
+        value = lowest_value(self._target_critics, following, action)
+        return value - self._temperature.value() * log_density
 
-    def _actor_and_temperature_loss(
-        self, batch: Batch, train: TrainingPasses
-    ) -> tuple[Any, dict[str, Any]]:
+    def _actor_loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
         observation, noise = batch.transitions.observation, tf.split(batch.noise, 2, axis=1)[1]
         action, log_density = draw_action(
             train(self._actor, *observation), noise, self._is_squashed
         )
         temperature = self._temperature.value() * tf.ones_like(log_density)
-        value = self._critics.lowest_value(observation, action)
+        value = lowest_value(self._critics, observation, action)
         loss = temperature * log_density + actor_loss(value, action, batch.transitions)
         values = {"actor_loss": loss, "entropy": -log_density, "temperature": temperature}
         if self._config.temperature == "auto":
             surplus = tf.stop_gradient(-log_density - self._target_entropy)
             loss += surplus * self._temperature.variables[0]
-        return loss, values
+        return loss, values | {"value": value}
 
 
 @register("SAC")
@@ -168,6 +142,11 @@ class SACAlgorithm(ActorCritic[SACConfig]):
     means_are_squashed: bool = False  # As they are in a user's actor that gives actions.
 
     config_type = SACConfig
+    sample_efficient: ClassVar = ActorCritic.sample_efficient | {
+        "policy_delay": 2,
+        "tau": 0.04,
+        "correlated_noise": False,
+    }
 
     def last_actor_layer(self) -> keras.Layer:
         near_zero = keras.initializers.RandomUniform(-3e-3, 3e-3)
@@ -196,9 +175,7 @@ class SACAlgorithm(ActorCritic[SACConfig]):
         return super().head(mean if self.means_are_squashed else squash(mean))
 
     def new_update(self, networks: Mapping[str, BoundModel]) -> Update:
-        size = self.spaces.action.size
-        update = SACUpdate(networks["actor"], networks["critic"], self.config, self.seed, size)
-        return self.imitating(update)
+        return self.imitating(SACUpdate(self, networks))
 
     def noise(self, step: int) -> SquashedGaussian:
         return SquashedGaussian(self.means_are_squashed, self.config.correlated_noise)

@@ -15,6 +15,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from keras_rl_parallel.common import pickling
 from keras_rl_parallel.common.arrays import Array
+from keras_rl_parallel.common.errors import RunError
 from keras_rl_parallel.envs.changes import name_of
 from keras_rl_parallel.envs.identity import digest_of
 from keras_rl_parallel.envs.object_graph import Route, find, methods_reached, names_in
@@ -40,6 +41,8 @@ class EditLog:
     latest: int = 0  # The highest number that has been given out.
     on_users_instance: int = 0  # It, and any copy of it, has had the edits up to this one.
     unstorable: set[str] = dataclasses.field(default_factory=set)
+    # Attributes that a resumed run had but could not store, with the edit that gave each its value.
+    lost: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     @property
     def digest(self) -> str:
@@ -58,6 +61,20 @@ class EditLog:
 
         self.edits = [*(old for old in self.edits if not is_replaced(old)), edit]
 
+    def check_none_is_lost(self) -> None:
+        """Raise a RunError if a resumed run would train on another env than it did."""
+        for name, held in self._still_lost().items():
+            method = "call" if held["is_call"] else "set_attr"
+            raise RunError(
+                f"This run had changed the env's `{name}`, which a checkpoint cannot hold. Repeat "
+                f"`agent.envs.{method}({held['edit']!r}, ...)` before `fit` or in a callback's "
+                "`on_train_begin`."
+            )
+
+    def _still_lost(self) -> dict[str, dict[str, Any]]:
+        made = {edit.name for edit in self.edits}
+        return {name: x for name, x in self.lost.items() if made.isdisjoint((name, x["edit"]))}
+
     def is_on_users_instance(self, edit: Edit) -> bool:
         """Whether taking it again would repeat a call there, or undo one."""
         had = (e for e in self.edits if edit.number <= e.number <= self.on_users_instance)
@@ -66,30 +83,38 @@ class EditLog:
     def get_state(self, arrays: dict[str, Array]) -> dict[str, Any]:
         """Each attribute as a literal, or as the name of an array that is added to `arrays`.
 
-        Of a call it keeps the effects, as nothing that a file names may be run.
+        Of a call it keeps the effects, as nothing that a file names may be run. Of a value that
+        takes pickle it keeps only which edit gave it.
         """
-        stored: dict[str, Any] = {}
-        pairs = (pair for e in self.edits for pair in e.effects or [(e.name, e.pickled)])
-        for name, pickled in dict(pairs).items():
+        stored = self._still_lost()
+        latest = {n: (x, e) for e in self.edits for n, x in e.effects or [(e.name, e.pickled)]}
+        for name, (pickled, edit) in latest.items():
             value = pickle.loads(pickled)
             if isinstance(value, np.ndarray) and not value.dtype.hasobject:
                 arrays[key := f"env_attribute_{len(stored)}"] = value
                 stored[name] = {"array": key}
             elif literal := _literal(value):
                 stored[name] = {"literal": literal}
-            elif name not in self.unstorable:
-                self.unstorable.add(name)
-                warnings.warn(
-                    f"Checkpoints leave out the env's `{name}`, as it takes pickle to store, so "
-                    "set it again after resuming. They keep numbers, text, lists and arrays.",
-                    stacklevel=1,
-                )
+            else:
+                stored[name] = {"edit": edit.name, "is_call": edit.is_call}
+                self._warn_once_of(name)
         return stored
+
+    def _warn_once_of(self, name: str) -> None:
+        if name not in self.unstorable:
+            self.unstorable.add(name)
+            warnings.warn(
+                f"Checkpoints leave out the env's `{name}`, as it takes pickle to store, so set it "
+                "again before you resume. They keep numbers, text, lists and arrays.",
+                stacklevel=1,
+            )
 
     def set_state(self, stored: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
         """An attribute that the user has set since stays as it is."""
         for name, held in stored.items():
-            if all(edit.name != name for edit in self.edits):
+            if "edit" in held:
+                self.lost[name] = held
+            elif all(edit.name != name for edit in self.edits):
                 value = (
                     arrays[held["array"]] if "array" in held else ast.literal_eval(held["literal"])
                 )

@@ -248,7 +248,7 @@ class Update(abc.ABC):
         metrics: The values whose means go to TensorBoard. By default "loss" and "q".
         outputs: The values that go back to the replay for each step. By default that is
             "td_error", which sets priorities. "gap" is how much less the step's action is worth
-            than the best one.
+            than the best one, or NaN if this update has not judged that.
         noise_size: Standard normal draws that it needs for each step, as `batch.noise`.
         extras: The shape of each field that the policy records, for `transitions.extras`.
         sequence_length: A device's share of a batch must hold whole sequences of so many steps.

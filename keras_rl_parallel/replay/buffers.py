@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.replay.chunk import Chunk
+from keras_rl_parallel.replay.outcomes import outcomes
 from keras_rl_parallel.replay.scaling import ENV_UNITS, Scaling, Units
 from keras_rl_parallel.replay.storage import Storage, Transitions
 from keras_rl_parallel.replay.sum_tree import SumTree
@@ -18,6 +19,7 @@ _PRIORITY_FLOOR = 1e-6
 _SHARE_OF_MEAN_ERROR = 0.1
 # An action that is worse than the best by less than this, in mean TD errors, may be as good.
 _TOLERATED_GAP = 0.5
+_RECENT_PART, _FEWEST_RECENT_ROWS = 0.2, 2000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +80,14 @@ class ReplayBuffer:
     With `cuts_returns`, an n-step return stops before an action that the policy would not take.
     That is Watkins's rule, and keeps exploration and old mistakes out of the values. An action is
     judged anew whenever its own step is sampled, which costs the learner no further pass.
+
+    Attributes:
+        recent_share: The share of each batch that is drawn from the newest fifth of the steps.
+        gives_outcomes: Whether samples have the targets of `predict_dynamics` among their extras.
     """
+
+    recent_share = 0.0
+    gives_outcomes = False
 
     def __init__(
         self,
@@ -102,8 +111,14 @@ class ReplayBuffer:
 
     def sample(self, batches: int, batch_size: int, noise_size: int = 0) -> Sample:
         """Noise is drawn here, so that it is in checkpoints and the same for any replicas."""
-        rows, weights = self._draw(batches, batch_size)
+        recent = int(self.recent_share * batch_size)
+        rows, weights = self._draw(batches, batch_size - recent)
+        if recent:
+            rows = np.hstack([rows, self._draw_recent(batches, recent)])
+            weights = np.hstack([weights, np.ones((batches, recent), np.float32)])
         steps = self.storage.gather(rows, self._is_off_policy)
+        if self.gives_outcomes:
+            steps.extras.update(outcomes(self.storage, rows))
         return self._in_learners_units(steps, rows, weights, noise_size)
 
     def scalars(self) -> dict[str, float]:
@@ -117,6 +132,7 @@ class ReplayBuffer:
         self.update_priorities(sample, errors := outputs["td_error"])
         if self._is_off_policy is not None and "gap" in outputs:
             kept = self.storage.unchanged_since(sample.rows, sample.written)
+            kept &= ~np.isnan(outputs["gap"])
             tolerance = _TOLERATED_GAP * np.abs(errors).mean()
             self._is_off_policy[sample.rows[kept]] = outputs["gap"][kept] > tolerance
         if "q" in outputs:
@@ -157,11 +173,22 @@ class ReplayBuffer:
     def _draw(self, batches: int, batch_size: int) -> tuple[Array, Array]:
         """Rows, and their importance weights."""
         rows = self.rng.integers(self.storage.rows, size=batches * batch_size)
+        rows = self._with_steps(rows).reshape(batches, batch_size)
+        return rows, np.ones(rows.shape, np.float32)
+
+    def _draw_recent(self, batches: int, count: int) -> Array:
+        storage = self.storage
+        span = min(storage.rows, max(_FEWEST_RECENT_ROWS, int(_RECENT_PART * storage.rows)))
+        serials = storage.written - 1 - self.rng.integers(span, size=batches * count)
+        return self._with_steps(serials % storage.capacity).reshape(batches, count)
+
+    def _with_steps(self, rows: Array) -> Array:
+        """Replace each row that holds no step with any that does."""
         redraw = np.flatnonzero(~self.storage.has_step.take(rows))
         while len(redraw):
             rows[redraw] = self.rng.integers(self.storage.rows, size=len(redraw))
             redraw = redraw[~self.storage.has_step[rows[redraw]]]
-        return rows.reshape(batches, batch_size), np.ones((batches, batch_size), np.float32)
+        return rows
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):

@@ -163,6 +163,14 @@ class Storage:
         goes_on = self.has_step.take(rows) & ~self._terminal.take(rows)
         return np.where(goes_on, self._following.take(rows), -1)
 
+    def leaf(self, index: int, rows: Array) -> Array:
+        """One array of each row's observation."""
+        return self._leaves[index].take(rows)
+
+    def rewards(self, rows: Array) -> Array:
+        """Each step's own, and not the sum of n."""
+        return self._reward.take(rows)
+
     def extra(self, name: str) -> Array:
         """A recorded field, for every row."""
         return self._extras[name]

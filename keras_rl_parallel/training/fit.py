@@ -130,6 +130,8 @@ class Fit:
                     return
                 self._callbacks.agent.stop_training = True  # Its models are only scored again.
                 earlier_reason = self._state.history.stop_reason
+            if not self._callbacks.changes_before_training:
+                self._env.source.edits.check_none_is_lost()
             self._open_history()
             with session.interrupts:
                 self._take_demonstrations()
@@ -353,6 +355,7 @@ class Fit:
         }
         with callbacks.calling(callbacks.run_info.weights):
             callbacks.on_train_begin(logs)
+        self._env.source.edits.check_none_is_lost()
         learner = run.prepare_learner()  # Again, for weights that `on_train_begin` has set.
         limit = self._options.max_episode_steps or (self._eval_env or self._env).limit
         evaluations = Evaluations(run, self._options, budget, self._scoring, callbacks, limit)

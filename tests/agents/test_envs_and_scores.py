@@ -81,6 +81,39 @@ def test_curriculum_leaves_the_best_of_its_last_level_and_resumes_there_with_its
     assert not [*Path("run").glob("episodes-*")]
 
 
+class Terrain(Levelled):
+    ground = None
+
+    def pave(self, top):
+        self.ground = range(top)
+
+
+@pytest.mark.filterwarnings("ignore:Checkpoints leave out the env's `ground`")
+@pytest.mark.parametrize("how", [("set_attr", "ground", range(3)), ("call", "pave", 3)], ids=str)
+def test_run_does_not_resume_without_a_change_that_it_could_not_store(how):
+    method, *arguments = how
+
+    class Again(krp.callbacks.Callback):
+        def on_train_begin(self, logs):
+            getattr(self.agent.envs, method)(*arguments)
+
+    class Idle(krp.callbacks.Callback):
+        def on_train_begin(self, logs):
+            pass
+
+    options = SYNC | {"run_dir": "run", "resume": True}
+    with pytest.warns(UserWarning, match="leave out the env's `ground`"):
+        small_agent(Terrain).fit(50, callbacks=[Again()], **options)
+    for callbacks in ([], [Idle()]):
+        with pytest.raises(krp.RunError, match=rf"`ground`.*{method}\('{arguments[0]}', \.\.\.\)"):
+            small_agent(Terrain).fit(100, callbacks=callbacks, **options)
+    assert small_agent(Terrain).fit(100, callbacks=[Again()], **options).steps == 100
+    agent = small_agent(Terrain)
+    getattr(agent.envs, method)(*arguments)
+    assert agent.fit(150, **options).steps == 150
+    assert agent.envs.call("ground") == [range(3)]
+
+
 def test_any_policy_is_scored_on_the_same_episodes():
     class Sequence:
         def reset(self):
