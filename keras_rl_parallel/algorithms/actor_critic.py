@@ -16,6 +16,7 @@ from keras_rl_parallel.algorithms.config import (
     AgentSettings,
     with_default,
 )
+from keras_rl_parallel.algorithms.dynamics import last_dense_layer
 from keras_rl_parallel.algorithms.schedules import RunProgress, epsilon_at
 from keras_rl_parallel.common.backend import keras
 from keras_rl_parallel.common.settings import FLAG, setting, whole
@@ -25,6 +26,8 @@ from keras_rl_parallel.networks.bound import BoundModel
 from keras_rl_parallel.networks.defaults import build_network, image_side
 from keras_rl_parallel.networks.freshness import trained_layers
 from keras_rl_parallel.networks.validation import is_new
+from keras_rl_parallel.replay.buffers import ReplayBuffer
+from keras_rl_parallel.replay.scaling import Scaling
 
 _MOST_NUMBERS_FOR_A_SMALL_NETWORK = 16
 _WARMUP_FOR_A_NUMBER, _LONGEST_WARMUP = 200, 5000
@@ -54,12 +57,19 @@ class ActorCriticConfig(AgentConfig):
     average_weights: bool = setting(
         False, FLAG, "Act, evaluate and save with the mean of the last 1,000 updates' actors."
     )
+    predict_dynamics: bool = setting(
+        False,
+        FLAG,
+        "Have the critics predict each step's reward and change of the observation too, so that "
+        "they learn more from a step.",
+    )
 
 
 class ActorCriticSettings(AgentSettings, total=False):
     critic_learning_rate: Any
     actor_warmup_updates: int
     average_weights: bool
+    predict_dynamics: bool
 
 
 Config = TypeVar("Config", bound=ActorCriticConfig)
@@ -83,9 +93,9 @@ class ActorCritic(Algorithm[Config]):
 
     action_type = BoxActions
     roles: ClassVar = ("actor", "critic")
-    network_settings: ClassVar = ("average_weights",)
+    network_settings: ClassVar = ("average_weights", "predict_dynamics")
     sample_efficient: ClassVar = {
-        "updates_per_step": 4,
+        "updates_per_step": 2,
         "layer_normalization": True,
         "predict_dynamics": True,
         "average_weights": True,
@@ -136,14 +146,27 @@ class ActorCritic(Algorithm[Config]):
     def adapted_to(self, networks: Mapping[str, BoundModel], given: Mapping[str, Any]) -> Self:
         if len(networks) == len(self.roles):
             refuse_shared_weights(networks["actor"].model, networks["critic"].model)
-        if not (is_new(given.get("actor")) and trained_layers(networks["actor"])):
-            return self
-        # A trained actor knows its way already, and its machine may not take random actions.
-        # A critic that has not learned that way yet would lead it astray.
-        defaults = dict.fromkeys(_EPSILONS, 0.0) | {"actor_warmup_updates": _CRITICS_LEAD}
+        defaults: dict[str, Any] = {}
+        critic = networks.get("critic")
+        if self.config.predict_dynamics and critic and not last_dense_layer(critic):
+            if given.get("predict_dynamics"):
+                raise ValueError(
+                    "`predict_dynamics` needs a critic that ends in a trainable `Dense` layer. Add "
+                    "one, or leave out the setting."
+                )
+            defaults["predict_dynamics"] = False
+        if is_new(given.get("actor")) and trained_layers(networks["actor"]):
+            # A trained actor knows its way already, and its machine may not take random actions.
+            # A critic that has not learned that way yet would lead it astray.
+            defaults |= dict.fromkeys(_EPSILONS, 0.0) | {"actor_warmup_updates": _CRITICS_LEAD}
         unset: Any = {name: value for name, value in defaults.items() if name not in given}
         config: Any = dataclasses.replace(self.config, **unset)
         return dataclasses.replace(self, config=config)
+
+    def new_buffer(self, scaling: Scaling) -> ReplayBuffer:
+        buffer = super().new_buffer(scaling)
+        buffer.gives_outcomes = self.config.predict_dynamics
+        return buffer
 
     def policy(self, progress: RunProgress) -> Policy:
         noise, epsilon = self.noise(progress.step), epsilon_at(self.config, progress)

@@ -258,7 +258,7 @@ class Algorithm(abc.ABC, Generic[Config]):
             )
         else:
             buffer = ReplayBuffer(*parts, cuts_returns=self.cuts_returns)
-        buffer.recent_share, buffer.gives_outcomes = config.recent_share, config.predict_dynamics
+        buffer.recent_share = config.recent_share
         return buffer
 
     @property
@@ -326,8 +326,7 @@ class Algorithm(abc.ABC, Generic[Config]):
     @classmethod
     def fixed_settings(cls) -> tuple[str, ...]:
         """All settings that shape its networks."""
-        shaping = "hidden", "layer_normalization", "normalize_observations", "predict_dynamics"
-        return *(name for name in shaping if name in cls.config_type.names()), *cls.network_settings
+        return "hidden", "layer_normalization", "normalize_observations", *cls.network_settings
 
     @classmethod
     def settings_to_keep(

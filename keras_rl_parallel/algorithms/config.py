@@ -144,8 +144,8 @@ class AgentConfig(CommonConfig):
     n_step: int | str = setting(
         "auto",
         whole(1, limits.LONGEST_N_STEP).or_("auto"),
-        "Rewards summed before bootstrapping. Auto is 3, and D3QN stops short of an action that "
-        "it would no longer take.",
+        "Rewards summed before bootstrapping. Auto is 3, and with D3QN or the preset it stops "
+        "short of an action that the agent would no longer take.",
     )
     prioritized: bool = setting(True, FLAG, "Sample steps with large TD errors more often.")
     priority_exponent: float = setting(
@@ -158,12 +158,6 @@ class AgentConfig(CommonConfig):
         0.0,
         number("a number from 0 to below 1", lambda value: 0 <= value < 1),
         "The share of each batch that is drawn from the newest fifth of the replay.",
-    )
-    predict_dynamics: bool = setting(
-        False,
-        FLAG,
-        "Have the value network predict each step's reward and change of the observation too, so "
-        "that it learns more from a step.",
     )
     tau: float = setting(
         1.0,
@@ -183,7 +177,7 @@ class AgentConfig(CommonConfig):
     preset: str | None = setting(
         None,
         one_of("sample_efficient", None),
-        "Other defaults. With sample_efficient, many updates make up for few steps of a slow env.",
+        "Other defaults. With sample_efficient, more work makes up for few steps of a slow env.",
     )
 
 
@@ -246,7 +240,6 @@ class AgentSettings(CommonSettings, total=False):
     priority_exponent: float
     importance_exponent: float
     recent_share: float
-    predict_dynamics: bool
     tau: float
     epsilon_start: float
     epsilon_end: float

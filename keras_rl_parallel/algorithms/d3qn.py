@@ -19,7 +19,6 @@ from keras_rl_parallel.algorithms.config import (
     RecurrentSettings,
     reward_factor,
 )
-from keras_rl_parallel.algorithms.dynamics import DynamicsHead
 from keras_rl_parallel.algorithms.recurrent import SHAPING_SETTINGS, RecurrentAlgorithm
 from keras_rl_parallel.algorithms.schedules import RunProgress, decay_steps, epsilon_greedy
 from keras_rl_parallel.common.backend import keras, tf
@@ -35,7 +34,6 @@ from keras_rl_parallel.networks.defaults import (
 )
 from keras_rl_parallel.networks.recurrent import over_sequences
 from keras_rl_parallel.replay.buffers import ReplayBuffer
-from keras_rl_parallel.replay.outcomes import outcome_extras
 from keras_rl_parallel.replay.scaling import Scaling
 from keras_rl_parallel.replay.sequences import SequenceBuffer
 from keras_rl_parallel.replay.storage import Storage, Transitions
@@ -158,31 +156,22 @@ def dueling_head(features: Any, actions: int) -> Any:
 
 
 class D3QNUpdate(Update):
-    def __init__(self, algorithm: D3QNAlgorithm, model: BoundModel) -> None:
-        self._config = config = algorithm.config
+    def __init__(self, model: BoundModel, config: D3QNConfig, seed: int) -> None:
+        self._config = config
         self._online, self._target = NetworkParameters(model), NetworkParameters(model)
-        self._heads: list[DynamicsHead] = []
-        if config.predict_dynamics:
-            self._heads = [DynamicsHead(self._online, algorithm.spaces)]
-            self.extras = outcome_extras(algorithm.spaces.observation)
-            self.metrics = (*self.metrics, "dynamics_loss")
-        self._gradient_step = new_gradient_step(
-            [self._online, *self._heads], config, algorithm.seed
-        )
-        copies = _SHORT_COPY_INTERVAL if config.preset or config.recurrent else _AUTO_COPY_INTERVAL
+        self._gradient_step = new_gradient_step([self._online], config, seed)
+        copies = _SHORT_COPY_INTERVAL if config.recurrent else _AUTO_COPY_INTERVAL
         self._interval = given_or(config.target_update_interval, copies if config.tau == 1 else 1)
         # The average is then the policy, and loading a policy sets the other two.
         self._average = NetworkParameters(model) if config.average_weights else None
         policy = self._average or self._online
-        self.trained = [policy, *self._heads]
+        self.trained = [policy]
         self.targets = [(n, policy) for n in (self._target, self._online) if n is not policy]
         self.gradient_steps = [self._gradient_step]
         self.outputs = ("td_error", "gap") if config.n_step == "auto" else ("td_error",)
 
     def __call__(self, batch: Batch, number: Any) -> dict[str, Any]:
         values = self._gradient_step.step(self._loss, batch, number)
-        if self._heads:
-            values["loss"] -= batch.weights * values["dynamics_loss"]
         if self._interval == 1:
             self._move_target()
         else:
@@ -200,16 +189,13 @@ class D3QNUpdate(Update):
             self._online(*step.next_observation) if self._config.double else None,
             step.next_masked,
         )
-        if self._heads:
-            values, dynamics_loss = self._heads[0].run(step, train, *step.observation)
-        else:
-            values, dynamics_loss = train(self._online, *step.observation), 0.0
+        values = train(self._online, *step.observation)
         q = value_of(values, step.action)
         error = tf.stop_gradient(target) - q
-        results = {"td_error": error, "q": q, "dynamics_loss": dynamics_loss}
+        results = {"td_error": error, "q": q}
         if "gap" in self.outputs:
             results["gap"] = _best_value(values, step.masked) - q
-        return self._loss_of(error) + _imitation_loss(values, step) + dynamics_loss, results
+        return self._loss_of(error) + _imitation_loss(values, step), results
 
     def _loss_of(self, error: Any) -> Any:
         return huber_loss(error) if self._config.loss == "huber" else 0.5 * tf.square(error)
@@ -221,9 +207,9 @@ class D3QNUpdate(Update):
 class RecurrentD3QNUpdate(D3QNUpdate):
     """The same on sequences, where each step's next values are those of the row after it."""
 
-    def __init__(self, algorithm: D3QNAlgorithm, model: BoundModel) -> None:
-        super().__init__(algorithm, model)
-        self.outputs, self.sequence_length = ("td_error",), algorithm.sequence_length
+    def __init__(self, model: BoundModel, config: D3QNConfig, seed: int) -> None:
+        super().__init__(model, config, seed)
+        self.outputs, self.sequence_length = ("td_error",), config.sequence_length
         self.extras = {"memory": (model.state_size,), "keeps": (), "has_target": ()}
 
     def _loss(self, batch: Batch, train: TrainingPasses) -> tuple[Any, dict[str, Any]]:
@@ -250,7 +236,12 @@ class RecurrentD3QNUpdate(D3QNUpdate):
 class D3QNAlgorithm(RecurrentAlgorithm[D3QNConfig]):
     config_type = D3QNConfig
     network_settings: ClassVar = ("dueling", *SHAPING_SETTINGS)
-    sample_efficient: ClassVar = {"updates_per_step": 2, "layer_normalization": True}
+    sample_efficient: ClassVar = {
+        "updates_per_step": 2,
+        "layer_normalization": True,
+        "prioritized": False,
+        "recent_share": 0.5,
+    }
 
     @classmethod
     def default_settings(cls, spaces: Spaces, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -266,12 +257,14 @@ class D3QNAlgorithm(RecurrentAlgorithm[D3QNConfig]):
 
     @classmethod
     def configured(cls, spaces: Spaces, settings: Mapping[str, Any], seed: int) -> Self:
-        if settings.get("recurrent") and settings.get("prioritized"):
-            raise ValueError(
-                "With `recurrent`, sequences are drawn evenly. Leave out `prioritized`."
-            )
+        for name in ("prioritized", "recent_share"):
+            if settings.get("recurrent") and settings.get(name):
+                raise ValueError(
+                    f"With `recurrent`, sequences are drawn evenly. Leave out `{name}`."
+                )
         if settings.get("recurrent") and settings.get("preset"):
-            settings = {"updates_per_step": 0.25, **settings}  # Its batches are larger.
+            # Its batches are larger.
+            settings = {"updates_per_step": 0.25, "recent_share": 0.0, **settings}
         return super().configured(spaces, settings, seed)
 
     def default_network(self, role: str) -> keras.Model:
@@ -288,7 +281,7 @@ class D3QNAlgorithm(RecurrentAlgorithm[D3QNConfig]):
 
     def new_update(self, networks: Mapping[str, BoundModel]) -> Update:
         kind = RecurrentD3QNUpdate if self.state_size else D3QNUpdate
-        return self.imitating(kind(self, networks["model"]))
+        return self.imitating(kind(networks["model"], self.config, self.seed))
 
     @property
     def outputs_are_values(self) -> bool:

@@ -1,4 +1,4 @@
-"""`predict_dynamics`: a value network's last features also predict what a step brings about.
+"""`predict_dynamics`: a critic's last features also predict what a step brings about.
 
 A step then teaches a whole vector, and not one noisy number, so that the features are good long
 before the values are. It follows MR.Q (Fujimoto et al., 2025), but needs no encoder of its own.
@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from keras_rl_parallel.common.backend import keras, tf
-from keras_rl_parallel.envs.actions import DiscreteActions
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.gradient_step import TrainingPasses
 from keras_rl_parallel.learner.parameters import NetworkParameters, Parameters
@@ -24,18 +23,15 @@ _WEIGHT = 10.0  # Beside squared TD errors in the learner's units.
 
 
 class DynamicsHead(Parameters):
-    """A linear layer beside a network's last, which only training uses.
+    """A linear layer beside a critic's last, which only training uses."""
 
-    A Q-network does not take the action, so each discrete action weights the features its own way.
-    """
+    label = "DynamicsHead"
 
     def __init__(self, network: NetworkParameters, spaces: Spaces) -> None:
         self._network, self._layer = network, last_dense_layer(network.bound)
         width, (size,) = self._layer.kernel.shape[0], outcome_extras(spaces.observation)["outcome"]
         # From zeros, it does not disturb a network that has been trained without it.
         values = {"kernel": np.zeros((width, size)), "bias": np.zeros(size)}
-        if isinstance(spaces.action, DiscreteActions):
-            values["gains"] = np.ones((spaces.action.size, width))
         super().__init__([keras.Variable(x, dtype="float32", name=n) for n, x in values.items()])
 
     def run(self, step: Transitions, train: TrainingPasses, *inputs: Any) -> tuple[Any, Any]:
@@ -44,9 +40,7 @@ class DynamicsHead(Parameters):
         with intercepted({self._layer: functools.partial(_note_input, seen)}):
             outputs = train(self._network, *inputs)
         features = tf.cast(seen[-1], tf.float32)
-        kernel, bias, *gains = (variable.value for variable in self.variables)
-        for by_action in gains:
-            features *= tf.matmul(tf.one_hot(step.action, by_action.shape[0]), by_action)
+        kernel, bias = (variable.value for variable in self.variables)
         error = tf.matmul(features, kernel) + bias - step.extras["outcome"]
         return outputs, _WEIGHT * step.extras["has_outcome"] * tf.reduce_mean(tf.square(error), 1)
 

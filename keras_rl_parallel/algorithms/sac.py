@@ -23,6 +23,7 @@ from keras_rl_parallel.algorithms.base import register
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras, tf
 from keras_rl_parallel.common.settings import FLAG, NUMBER, POSITIVE, given_or, setting
+from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.gradient_step import Batch, TrainingPasses, Update
 from keras_rl_parallel.learner.parameters import Parameters
 from keras_rl_parallel.networks.bound import BoundModel
@@ -111,8 +112,7 @@ class SACUpdate(ActorCriticUpdate):
             algorithm, networks, critics=2, delay=config.policy_delay, others=[self._temperature]
         )
         self._is_squashed = networks["actor"].model.name == _JOINED
-        automatic = -action_size / 2 if config.preset else -action_size
-        self._target_entropy = given_or(config.target_entropy, automatic)
+        self._target_entropy = given_or(config.target_entropy, -action_size)
         self.noise_size = 2 * action_size
 
     def _next_value(self, batch: Batch) -> Any:
@@ -147,6 +147,11 @@ class SACAlgorithm(ActorCritic[SACConfig]):
         "tau": 0.04,
         "correlated_noise": False,
     }
+
+    @classmethod
+    def default_settings(cls, spaces: Spaces, given: Mapping[str, Any]) -> dict[str, Any]:
+        chosen = super().default_settings(spaces, given)
+        return chosen | ({"target_entropy": -spaces.action.size / 2} if given.get("preset") else {})
 
     def last_actor_layer(self) -> keras.Layer:
         near_zero = keras.initializers.RandomUniform(-3e-3, 3e-3)

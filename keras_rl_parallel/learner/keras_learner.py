@@ -59,6 +59,7 @@ class Task(NamedTuple):
     def describe(self) -> dict[str, str]:
         bounds = {id(n.bound): n.bound for n in [self.normalizer, *self.networks] if n}
         networks = [bound.describe() for bound in bounds.values()]
+        networks += [group.label for group in self.update.trained if group.label]
         optimizers = [
             f"{type(step.optimizer).__name__} with {len(step.slots)} variables"
             for step in self.update.gradient_steps

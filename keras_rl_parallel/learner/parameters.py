@@ -23,7 +23,9 @@ _VAST = 1e15
 
 
 class Parameters:
-    """Variables that an update trains or moves."""
+    """Variables that an update trains or moves. A `label` names them in a checkpoint."""
+
+    label = ""
 
     def __init__(self, variables: list[keras.Variable]) -> None:
         self.variables = variables

@@ -130,7 +130,9 @@ class NativeRunner(Runner):
         self._agent = agent_spec.build(spec.env, job.seed, spec.settings)
         self._run = run_of(self._agent)
         if spec.has_format_1_defaults:
-            self._run.keep_settings(format_1_defaults(self._agent.config, spec.env.spaces))
+            config, spaces = self._agent.config, spec.env.spaces
+            plain = self._run.algorithm.configured(spaces, {}, job.seed).config
+            self._run.keep_settings(format_1_defaults(config, spaces, plain))
 
     def _train(self, spec: TrialSpec, job: Job, options: dict[str, Any]) -> History:
         users = [c for c in options["callbacks"] if isinstance(c, BestModels)]

@@ -97,7 +97,7 @@ def test_editors_and_signatures_show_what_the_dataclasses_hold():
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "env", "updates"), [(krp.D3QN, toy_envs.Match, 2), (krp.SAC, toy_envs.Aim, 4)]
+    ("algorithm", "env", "updates"), [(krp.D3QN, toy_envs.Match, 2), (krp.SAC, toy_envs.Aim, 2)]
 )
 def test_preset_changes_defaults_only_and_survives_a_file(algorithm, env, updates):
     agent = algorithm(env, preset="sample_efficient", hidden=(8,))

@@ -146,6 +146,14 @@ def test_one_two_and_four_replicas_give_the_same_weights(algorithm):
     np.testing.assert_allclose([two, four], [one, one], atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
+def test_replicas_agree_with_the_preset():
+    preset = {"preset": "sample_efficient"}
+    np.testing.assert_allclose(
+        trained_on(2, krp.SAC, preset), trained_on(1, krp.SAC, preset), atol=1e-4, rtol=0
+    )
+
+
 @pytest.mark.parametrize(
     ("algorithm", "count"), [(krp.D3QN, 4), (krp.DDPG, 2), (krp.TD3, 2), (krp.SAC, 2)]
 )

@@ -10,13 +10,7 @@ from helpers import QUIET, block_graph, replicas, run_block, small_agent, spaces
 import keras_rl_parallel as krp
 from keras_rl_parallel.agents.agent import run_of
 from keras_rl_parallel.algorithms import d3qn
-from keras_rl_parallel.algorithms.d3qn import (
-    D3QNAlgorithm,
-    D3QNUpdate,
-    dueling_head,
-    huber_loss,
-    td_target,
-)
+from keras_rl_parallel.algorithms.d3qn import D3QNUpdate, dueling_head, huber_loss, td_target
 from keras_rl_parallel.learner import function_cache, gradient_step
 from keras_rl_parallel.learner.devices import Placement
 from keras_rl_parallel.learner.gradient_step import Update
@@ -60,7 +54,7 @@ def table_learner(online, target, count=1, batch_size=2, **settings):
     plain = {"optimizer": "sgd", "learning_rate": 1.0, "max_grad_norm": None, "loss": "huber"}
     plain |= {"average_weights": False, "weight_decay": 0}
     config = krp.D3QNConfig(**{**plain, **settings})
-    update = D3QNUpdate(D3QNAlgorithm(config, PAIR, seed=0), bind(model, PAIR.observation))
+    update = D3QNUpdate(bind(model, PAIR.observation), config, seed=0)
     strategy = Placement(strategy=replicas(count)).strategy
     learner = TensorFlowLearner(Task(update, PAIR, batch_size), strategy)
     learner.load_weights(np.array([online, target], np.float32).ravel())

@@ -88,6 +88,10 @@ def test_actor_critics(algorithm):
     assert_same_after_a_block(getattr(krp, algorithm), CONTINUOUS)
 
 
+def test_sac_with_the_preset():
+    assert_same_after_a_block(krp.SAC, CONTINUOUS, preset="sample_efficient")
+
+
 def test_an_added_algorithm():
     known = dict(ALGORITHMS)
     try:

@@ -181,6 +181,43 @@ def test_uniform_sampling_is_even_and_skips_final_observations():
     np.testing.assert_allclose(shares(replay), [0.25] * 4 + [0], atol=0.015)
 
 
+@pytest.mark.parametrize("is_prioritized", [False, True])
+def test_recent_share_is_drawn_from_the_newest_fifth_of_a_ring_that_has_wrapped(is_prioritized):
+    storage = Storage(NUMBER, 20_000, n_step=1, gamma=1)
+    replay = (
+        prioritized(20_000) if is_prioritized else ReplayBuffer(storage, np.random.default_rng(0))
+    )
+    replay.recent_share = 0.5
+    for first in range(0, 22_000, 1000):
+        replay.add(chunk_of((0, first > 0, np.arange(first, first + 1001), np.ones(1000), OPEN)))
+    drawn = replay.sample(100, 200).transitions.observation
+    assert drawn.shape == (100, 200) and drawn.max() < 22_000
+    assert np.mean(drawn >= 18_000) == pytest.approx(0.5 + 0.5 / 5, abs=0.01)
+
+
+def test_outcomes_are_standardized_single_steps_in_any_units():
+    storage = Storage(NUMBER, 32, n_step=3, gamma=1)
+    replay = ReplayBuffer(storage, np.random.default_rng(0))
+    replay.gives_outcomes = True
+    seen = 10**12 + np.array([0, 1, 4, 5, 8, 99])  # Float32 would lose these changes of 1 and 3.
+    replay.add(chunk_of((0, False, seen, [5e6, 5e6, -5e6, -5e6, 7], TERMINATED)))
+    sample = replay.sample(2, 50)
+    extras, goes_on = sample.transitions.extras, sample.rows < 4
+    np.testing.assert_array_equal(extras["has_outcome"], goes_on)
+    expected = np.array([[1, -1], [1, 1], [-1, -1], [-1, 1]])
+    np.testing.assert_allclose(extras["outcome"][goes_on], expected[sample.rows[goes_on]])
+
+
+def test_action_stays_as_it_was_judged_until_an_update_judges_it_again():
+    storage = Storage(NUMBER, 32, n_step=3, gamma=1)
+    replay = ReplayBuffer(storage, np.random.default_rng(0), cuts_returns=True)
+    replay.add(chunk_of((0, False, [0, 1, 2, 3, 4], [1] * 4, CUT)))
+    for gap, longest in ((9.0, 1), (np.nan, 1), (0.0, 3)):
+        ones = np.ones((sample := replay.sample(1, 99)).rows.shape)
+        replay.take_feedback(sample, {"td_error": ones, "gap": gap * ones})
+        assert replay.sample(1, 99).transitions.reward.max() == longest
+
+
 def test_priorities_set_shares_and_importance_weights():
     replay = four_steps(prioritized())
     sample = replay.sample(1, 4)
