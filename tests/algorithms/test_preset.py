@@ -129,7 +129,7 @@ def test_run_resumes_whole_and_its_model_trains_on(algorithm):
     )
     assert loaded.fit(40, **SYNC).updates > agent.history.updates
     fixed["predict_dynamics"] = False
-    with pytest.raises(krp.RunError, match="other network.*DynamicsHead"):
+    with pytest.raises(krp.RunError, match=r"other network.*DynamicsHead"):
         fit("run", 120)
 
 
