@@ -68,10 +68,10 @@ class ActorCriticUpdate(Update):
         )
         # The average is then the policy, and loading a policy sets the actor.
         self._average = self._actor.copy() if config.average_weights else None
-        policy = self._average or self._actor
-        self.trained = [policy, *self._critics, *others, *self._heads]
+        self._policy = self._average or self._actor
+        self.trained = [self._policy, *self._critics, *others, *self._heads]
         self._followers = [*zip(self._target_critics, self._critics, strict=True)]
-        self.targets = [*self._followers, *[(self._actor, policy)] * bool(self._average)]
+        self.targets = [*self._followers, *[(self._actor, self._policy)] * bool(self._average)]
         self.gradient_steps = [self._actors_step, self._critics_step]
         self.metrics = ("loss", "q", *self.actor_metrics, *["dynamics_loss"] * bool(self._heads))
         self.outputs = ("td_error", "gap") if algorithm.cuts_returns else ("td_error",)

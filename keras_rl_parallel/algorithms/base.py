@@ -252,9 +252,9 @@ class Algorithm(abc.ABC, Generic[Config]):
         storage = Storage(self.spaces, self.buffer_size(), n_step=n_step, gamma=config.gamma)
         parts = storage, np.random.default_rng(self.seed), scaling
         if config.prioritized:
-            exponents = {"alpha": config.priority_exponent, "beta": config.importance_exponent}
+            alpha, beta = config.priority_exponent, config.importance_exponent
             buffer: ReplayBuffer = PrioritizedReplayBuffer(
-                *parts, **exponents, cuts_returns=self.cuts_returns
+                *parts, alpha=alpha, beta=beta, cuts_returns=self.cuts_returns
             )
         else:
             buffer = ReplayBuffer(*parts, cuts_returns=self.cuts_returns)

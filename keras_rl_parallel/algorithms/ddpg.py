@@ -63,7 +63,7 @@ class DDPGUpdate(ActorCriticUpdate):
         super().__init__(algorithm, networks, critics=critics, delay=delay)
         self._target_actor = NetworkParameters(networks["actor"])
         self._followers.append((self._target_actor, self._actor))
-        self.targets = [(self._target_actor, self.trained[0]), *self.targets]
+        self.targets = [(self._target_actor, self._policy), *self.targets]
 
     def _next_action(self, batch: Batch) -> Any:
         return self._target_actor(*batch.transitions.next_observation)

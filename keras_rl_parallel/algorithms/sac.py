@@ -22,7 +22,7 @@ from keras_rl_parallel.algorithms.actor_critic_update import (
 from keras_rl_parallel.algorithms.base import register
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras, tf
-from keras_rl_parallel.common.settings import FLAG, NUMBER, POSITIVE, given_or, setting
+from keras_rl_parallel.common.settings import FLAG, NUMBER, POSITIVE, setting
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.gradient_step import Batch, TrainingPasses, Update
 from keras_rl_parallel.learner.parameters import Parameters
@@ -112,7 +112,8 @@ class SACUpdate(ActorCriticUpdate):
             algorithm, networks, critics=2, delay=config.policy_delay, others=[self._temperature]
         )
         self._is_squashed = networks["actor"].model.name == _JOINED
-        self._target_entropy = given_or(config.target_entropy, -action_size)
+        given = config.target_entropy
+        self._target_entropy = -action_size if isinstance(given, str) else given
         self.noise_size = 2 * action_size
 
     def _next_value(self, batch: Batch) -> Any:

@@ -133,6 +133,16 @@ def test_run_resumes_whole_and_its_model_trains_on(algorithm):
         fit("run", 120)
 
 
+def test_teacher_gives_the_averaged_policy_its_start():
+    def teacher(observation):
+        return toy_envs.Aim.marks[observation.argmax()]
+
+    agent = krp.SAC(toy_envs.Aim, **SMALL)
+    agent.fit(50, demonstrations=teacher, demonstration_episodes=20, **SYNC)
+    for cue, mark in zip(np.eye(2), toy_envs.Aim.marks, strict=True):
+        np.testing.assert_allclose((agent.predict(cue) - mark) / [0.5, 200], 0, atol=0.15)
+
+
 def test_settings_that_are_given_keep_what_they_imply():
     config = krp.SAC(toy_envs.Aim, gamma=0.999, optimizer="sgd", **PRESET).config
     assert (config.gamma_start, config.weight_decay) == (None, 0)
