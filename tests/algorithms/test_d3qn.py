@@ -9,7 +9,7 @@ from helpers import QUIET, block_graph, replicas, run_block, small_agent, spaces
 
 import keras_rl_parallel as krp
 from keras_rl_parallel.agents.agent import run_of
-from keras_rl_parallel.algorithms import d3qn
+from keras_rl_parallel.algorithms import averaging
 from keras_rl_parallel.algorithms.d3qn import D3QNUpdate, dueling_head, huber_loss, td_target
 from keras_rl_parallel.learner import function_cache, gradient_step
 from keras_rl_parallel.learner.devices import Placement
@@ -104,7 +104,7 @@ def test_squared_loss_and_weight_decay_worked_by_hand(most_joined, monkeypatch):
 
 @pytest.mark.parametrize(("most_weights", "lag"), [(100, 199), (0, 192)])
 def test_the_policy_is_the_average_of_recent_weights(most_weights, lag, monkeypatch):
-    monkeypatch.setattr(d3qn, "_MOST_WEIGHTS_TO_AVERAGE_ALWAYS", most_weights)
+    monkeypatch.setattr(averaging, "_MOST_WEIGHTS_TO_AVERAGE_ALWAYS", most_weights)
     learner = table_learner(np.zeros((2, 2)), np.zeros((2, 2)), average_weights=True)
     learner.start_at(8000)
     for _ in range(8):  # Q rises by 1 at each update.
