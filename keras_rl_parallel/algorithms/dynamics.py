@@ -6,7 +6,6 @@ before the values are. It follows MR.Q (Fujimoto et al., 2025), but needs no enc
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from keras_rl_parallel.common.backend import keras, tf
 from keras_rl_parallel.envs.spaces import Spaces
 from keras_rl_parallel.learner.gradient_step import TrainingPasses
 from keras_rl_parallel.learner.parameters import NetworkParameters, Parameters
-from keras_rl_parallel.networks.bound import BoundModel, intercepted
+from keras_rl_parallel.networks.bound import BoundModel, recorded_calls
 from keras_rl_parallel.replay.outcomes import outcome_extras
 from keras_rl_parallel.replay.storage import Transitions
 
@@ -36,29 +35,17 @@ class DynamicsHead(Parameters):
 
     def run(self, step: Transitions, train: TrainingPasses, *inputs: Any) -> tuple[Any, Any]:
         """The network's outputs in training, and the loss of each step's prediction, [B]."""
-        seen: list[Any] = []
-        with intercepted({self._layer: functools.partial(_note_input, seen)}):
+        with recorded_calls([self._layer]) as calls:
             outputs = train(self._network, *inputs)
-        features = tf.cast(seen[-1], tf.float32)
+        features = tf.cast(calls[-1][1], tf.float32)
         kernel, bias = (variable.value for variable in self.variables)
         error = tf.matmul(features, kernel) + bias - step.extras["outcome"]
         return outputs, _WEIGHT * step.extras["has_outcome"] * tf.reduce_mean(tf.square(error), 1)
 
 
-def _note_input(seen: list[Any], call: Any, x: Any) -> Any:
-    seen.append(x)
-    return call(x)
-
-
 def last_dense_layer(bound: BoundModel) -> Any:
     """The last that is trained and takes a vector, or None. It goes by trial, to read any model."""
-    called: list[Any] = []
-
-    def note(layer: Any, call: Any, x: Any) -> Any:
-        called.extend([layer] * (len(x.shape) == 2))
-        return call(x)
-
     layers = [x for x in bound.layers if isinstance(x, keras.layers.Dense) and x.trainable]
-    with intercepted({layer: functools.partial(note, layer) for layer in layers}):
+    with recorded_calls(layers) as calls:
         bound(bound.blank_inputs())
-    return called[-1] if called else None
+    return next((layer for layer, x in reversed(calls) if len(x.shape) == 2), None)

@@ -128,6 +128,19 @@ def intercepted(wrappers: Mapping[Any, Wrapper]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def recorded_calls(layers: Iterable[Any]) -> Iterator[list[tuple[Any, Any]]]:
+    """Meanwhile, each call of one of the layers adds the layer and its input to the list."""
+    calls: list[tuple[Any, Any]] = []
+
+    def record(layer: Any, call: Any, x: Any) -> Any:
+        calls.append((layer, x))
+        return call(x)
+
+    with intercepted({layer: functools.partial(record, layer) for layer in layers}):
+        yield calls
+
+
+@contextlib.contextmanager
 def without_cudnn(layers: Iterable[keras.Layer]) -> Iterator[None]:
     """Meanwhile, recurrent layers use plain ops.
 

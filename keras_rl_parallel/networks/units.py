@@ -20,7 +20,7 @@ from keras_rl_parallel.common import internals
 from keras_rl_parallel.common.arrays import Array
 from keras_rl_parallel.common.backend import keras, tf
 from keras_rl_parallel.envs.observations import ObservationSpec
-from keras_rl_parallel.networks.bound import BoundModel, FirstLayer, ValueHead, intercepted
+from keras_rl_parallel.networks.bound import BoundModel, FirstLayer, ValueHead, recorded_calls
 from keras_rl_parallel.networks.validation import probe_inputs, random_weights
 from keras_rl_parallel.networks.weights import beside
 from keras_rl_parallel.replay.standardization import Standardization
@@ -142,15 +142,12 @@ def _inputs_of(
     layers: Sequence[Any], bound: BoundModel, weights: Sequence[Any], inputs: Sequence[Any]
 ) -> dict[Any, Any]:
     """What each of the layers that are called gets in one pass, as [rows, features]."""
-    calls: dict[Any, list[Any]] = {}
-
-    def record(layer: Any, call: Any, x: Any) -> Any:
-        calls.setdefault(layer, []).append(tf.reshape(tf.cast(x, tf.float32), [-1, x.shape[-1]]))
-        return call(x)
-
-    with intercepted({layer: functools.partial(record, layer) for layer in layers}):
+    with recorded_calls(layers) as calls:
         bound.run(weights, inputs, [0, 0], training=False)
-    return {layer: tf.concat(rows, axis=0) for layer, rows in calls.items()}
+    found: dict[Any, list[Any]] = {}
+    for layer, x in calls:
+        found.setdefault(layer, []).append(tf.reshape(tf.cast(x, tf.float32), [-1, x.shape[-1]]))
+    return {layer: tf.concat(rows, axis=0) for layer, rows in found.items()}
 
 
 def _can_be_folded(layer: Any) -> bool:
@@ -182,23 +179,18 @@ def find_value_head(bound: BoundModel, spec: ObservationSpec) -> ValueHead | Non
         for layer in bound.layers
         if layer.trainable_weights and len(internals.all_layers(layer)) == 1
     }
-    called: list[Any] = []
-
-    def note(layer: Any, call: Any, x: Any) -> Any:
-        called.append(layer)
-        return call(x)
 
     def outputs(changes: dict[int, Any]) -> Array:
         changed = [changes.get(place, weight) for place, weight in enumerate(weights)]
         whole = bound.run(changed, inputs, [0, 0], training=False).output.numpy()
         return whole[:, : -bound.state_size] if bound.state_size else whole
 
-    with intercepted({layer: functools.partial(note, layer) for layer in owned}):
+    with recorded_calls(owned) as calls:
         plain = outputs({})
     is_half = any(layer.compute_dtype != "float32" for layer in bound.layers)
     size = float(np.abs(plain).max())
     tolerance = (2e-2 if is_half else 1e-3) * size
-    last = list(dict.fromkeys(reversed(called)))[:_LAYERS_TRIED]
+    last = list(dict.fromkeys(layer for layer, _ in reversed(calls)))[:_LAYERS_TRIED]
     for count in range(1, _MOST_LAYERS + 1):
         for layers in itertools.combinations(last, count):
             scaled = [place for layer in layers for place in owned[layer]]
